@@ -1,0 +1,47 @@
+"""The queue memory, as equal pages."""
+
+from dataclasses import dataclass
+
+from router.core.region import Region
+
+
+@dataclass(slots=True, eq=False)
+class Page:
+    index: int
+    memory: memoryview
+    first: int  # the number of its first message
+    end: int = 0  # bytes written
+    live: int = 0  # messages not yet settled; at zero the page is free
+
+
+class Pool:
+    """Three shares: the dead letters', one guaranteed page for each subscription, and the rest."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self.total = region.pages
+        self.for_dead_letters = min(self.total, max(1, self.total // 16))
+        rest = self.total - self.for_dead_letters
+        # Half of a small pool, a quarter of a large one; by default, enough for one in every slot.
+        self.guaranteed = min((rest + 1) // 2, max(1_280, rest // 4))
+        self.shared = rest - self.guaranteed
+        self.shared_free = self.shared
+        self._touched = 0
+        self._returned: list[int] = []  # taken first, so that few pages ever become resident
+
+    @property
+    def used(self) -> int:
+        return self._touched - len(self._returned)
+
+    def take(self, first: int, shared: bool) -> Page:
+        self.shared_free -= shared
+        if self._returned:
+            index = self._returned.pop()
+        else:
+            index = self._touched
+            self._touched += 1
+        return Page(index, self._region.page(index), first)
+
+    def give_back(self, page: Page, shared: bool) -> None:
+        self.shared_free += shared
+        self._returned.append(page.index)

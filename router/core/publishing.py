@@ -1,0 +1,135 @@
+"""Putting messages in backlogs: in every one that matches, or in none."""
+
+import logging
+from bisect import bisect_left
+from itertools import accumulate
+
+from router.core.agenda import Agenda
+from router.core.backlog import record_size
+from router.core.connection import Connection
+from router.core.kinds import Epitaph, Lossy
+from router.core.ledger import Ledger
+from router.core.queues import Queues
+from router.core.subscription import Subscription
+from router.wire import frames
+from router.wire.batches import Batch, fitting
+from router.wire.frames import Status
+from router.wire.names import check_queue
+
+FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just one message
+LOG_EVERY = 100_000
+
+
+class Publishing:
+    """A handler for each frame, named after it. A ValueError is answered Refused."""
+
+    def __init__(self, queues: Queues, agenda: Agenda, ledger: Ledger) -> None:
+        self._queues, self._pool, self._agenda, self._ledger = queues, queues.pool, agenda, ledger
+        self.open = True
+        self._logged = 0
+        self._logged_at = -1.0
+
+    def publish(self, source: Connection, tag: int, queue: bytes, data: memoryview) -> None:
+        batch = Batch(data)
+        batch.check()
+        targets = self._queues.index.match(check_queue(queue))
+        self._agenda.effort += len(self._queues.index.shapes)
+        count = self._store(source, tag, queue, targets, batch.lengths, batch.payloads)
+        self._ledger.published += count
+
+    def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
+        letters, member = self._queues.dead_letters, source.members.get(subscriber)
+        if member is None or member.subscription is not letters or number not in member.flight:
+            raise ValueError(f"this connection does not hold dead letter {number}")
+        run = letters.taken[number]
+        epitaph = Epitaph.of(run)
+        home = self._queues.groups.get((epitaph.pattern, epitaph.group))
+        home = home or self._queues.subscriptions.get(epitaph.origin)
+        targets = [home] if home else []
+        if self._store(source, tag, epitaph.queue, targets, run.lengths, run.payloads):
+            letters.ack(member, range(number, number + 1))
+
+    def tick(self) -> None:
+        published = self._ledger.published
+        due = published // LOG_EVERY > self._logged // LOG_EVERY
+        if due and self._agenda.now - self._logged_at >= 1:
+            self._logged, self._logged_at = published, self._agenda.now
+            self._ledger.log(logging.INFO, f"published {published:,} messages so far")
+
+    def _store(
+        self,
+        source: Connection,
+        tag: int,
+        queue: bytes,
+        targets: list[Subscription],
+        lengths: tuple[int, ...],
+        payloads: memoryview,
+    ) -> int:
+        """Store the longest prefix that all `targets` have room for, answer, and give its count."""
+        has_turn = source.stop_waiting(tag)
+        if not (targets and self.open):
+            self._ledger.unavailable += 1
+            why = b"no subscription takes it" if self.open else b"the server is shutting down"
+            source.answer(tag, Status.UNAVAILABLE, 0, why)
+            return 0
+
+        envelope = frames.pack_texts(queue)
+        count = len(lengths)
+        self._agenda.effort += 10 * len(targets)
+        if len(targets) * (len(payloads) + 2 * count) > FAN_OUT_BYTES:
+            count = fitting(lengths, FAN_OUT_BYTES // len(targets)) or 1
+        if self._pool.shared_free <= len(targets):  # room is scarce
+            need = record_size(envelope, 1, lengths[0])
+            full = self._full(targets, need)
+            ahead = None if has_turn else next((s for s in targets if s.line), None)
+            if blocker := full or ahead:
+                self._refuse(source, tag, queue, blocker, need, alone=len(targets) == 1)
+                return 0
+            count = self._longest_prefix(targets, envelope, lengths[:count])
+            # A lossy subscription may use only the pages that the others leave.
+            targets.sort(key=lambda target: isinstance(target, Lossy))
+        if count < len(lengths):
+            lengths = lengths[:count]
+            payloads = payloads[: sum(lengths)]
+
+        for target in targets:
+            target.store(envelope, lengths, payloads)
+        self._agenda.effort += len(targets) * len(payloads) // 2_000
+        self._ledger.accepted += count
+        source.answer(tag, Status.ACCEPTED, count)
+        return count
+
+    def _full(self, targets: list[Subscription], size: int) -> Subscription | None:
+        """The one to blame if not all of `targets` can store a record of `size` bytes."""
+        needy = [target for target in targets if not target.has_room(size)]
+        if len(needy) <= self._pool.shared_free:
+            return None
+        return max(needy, key=lambda target: len(target.backlog.pages))
+
+    def _longest_prefix(
+        self, targets: list[Subscription], envelope: bytes, lengths: tuple[int, ...]
+    ) -> int:
+        if not self._full(targets, record_size(envelope, len(lengths), sum(lengths))):
+            return len(lengths)
+        sizes = [record_size(envelope, n, size) for n, size in enumerate(accumulate(lengths), 1)]
+        return bisect_left(sizes, True, key=lambda size: bool(self._full(targets, size)))
+
+    def _refuse(
+        self,
+        source: Connection,
+        tag: int,
+        queue: bytes,
+        blocker: Subscription,
+        need: int,
+        alone: bool,
+    ) -> None:
+        def fits() -> bool:
+            # If another is to blame by now, this sender must move on to that one's line.
+            matching = [blocker] if alone else self._queues.index.match(queue)
+            self._agenda.effort += len(matching) // 4
+            return self._full(matching, need) is not blocker
+
+        source.wait(tag, blocker.line, need, fits)
+        blocker.last_refusal = (self._agenda.now, queue, need)
+        self._ledger.busy += 1
+        source.answer(tag, Status.BUSY, 0, f"{blocker} is full".encode())

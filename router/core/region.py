@@ -1,0 +1,37 @@
+"""The one mapping that holds every payload, and how it is divided."""
+
+import mmap
+from contextlib import suppress
+
+from router.wire.limits import MAX_CLIENT_BODY
+
+SLOT_BYTES = 133_141
+INPUT_BYTES = 4 + MAX_CLIENT_BODY
+OUTPUT_BYTES = SLOT_BYTES - INPUT_BYTES
+PAGE_BYTES = 68 * 1024  # holds the largest dead letter, so no message spans two pages
+
+
+def region_bytes(slots: int, queue_memory: int) -> int:
+    return slots * SLOT_BYTES + queue_memory
+
+
+class Region:
+    """Pages first, then a range per slot. The system backs each part when it is first written."""
+
+    def __init__(self, slots: int, queue_memory: int) -> None:
+        # Private: a shared mapping is slower to touch, and a forked child could write to it.
+        self.memory = mmap.mmap(-1, region_bytes(slots, queue_memory), flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+            with suppress(OSError):  # a kernel built without huge pages
+                self.memory.madvise(mmap.MADV_NOHUGEPAGE)  # or one byte makes 2 MiB resident
+        self.view = memoryview(self.memory)
+        self.pages = queue_memory // PAGE_BYTES
+        self._queue_memory = queue_memory
+
+    def slot_start(self, slot: int) -> int:
+        """Where a slot's range begins: its input, then its output."""
+        return self._queue_memory + slot * SLOT_BYTES
+
+    def page(self, index: int) -> memoryview:
+        """A page, which is its taker's until the pool has it back."""
+        return self.view[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]

@@ -1,0 +1,98 @@
+"""The hot loop: routing the base protocol's Send frames.
+
+It is dense on purpose. An object and a call for each frame would make it several times slower.
+"""
+
+import struct
+from mmap import mmap
+
+from router.core.agenda import Agenda
+from router.core.connection import Connection
+from router.core.ledger import Ledger
+from router.core.output import Output
+from router.wire import frames
+from router.wire.limits import MAX_BODY, MIN_SEND_BODY
+
+_ACCEPTED = frames.ACCEPTED.pack()
+_BUSY = frames.BUSY.pack()
+_UNAVAILABLE = frames.UNAVAILABLE.pack()
+_SEND = frames.SEND.type
+_MAX_FRAME = 4 + MAX_BODY
+
+_peek = struct.Struct(">I13s").unpack_from  # the length; the type and the id as one key
+
+
+def route_sends(
+    source: Connection, memory: mmap, routes: dict[bytes, Output], agenda: Agenda, ledger: Ledger
+) -> bool:
+    """Route the complete Sends at the start of `source`'s input, and answer each.
+
+    A Send and its Deliver differ only in type and id. Those are patched in place, and a run of
+    frames for one destination is copied at once. `_peek` may look past the input's end, but never
+    past the slot's range, and a frame that ends beyond `end` is not touched.
+
+    Return False if a destination has to be written to before the next frame can be answered.
+    """
+    at, end, stamp, move = source.start, source.end, source.stamp, memory.move
+    answers, dirty = source.output.answers, agenda.dirty
+    dirty[source.output] = None
+    targets: dict[bytes, Output] = {}
+    accepted = 0  # and not yet answered
+    finished = True
+
+    length, route = _peek(memory, at)
+    stop = at + length + 4
+    while stop <= end and MIN_SEND_BODY <= length <= MAX_BODY:
+        target = targets.get(route)
+        if target is None and (target := routes.get(route)) is not None:
+            targets[route] = target
+            target.spare = min(target.direct_room(False), _MAX_FRAME)
+            dirty[target] = None
+
+        if target is not None and stop <= (limit := at + target.spare):
+            if limit > end:
+                limit = end
+            run, run_route, count, most = at, route, 0, target.max_queued - target.queued
+            while True:
+                memory[at + 4 : at + 17] = stamp
+                count += 1
+                at = stop
+                length, route = _peek(memory, at)
+                stop = at + length + 4
+                if route != run_route or stop > limit or length < MIN_SEND_BODY or count == most:
+                    break
+            size = at - run
+            move(target.end, run, size)
+            target.end += size
+            target.credit -= size
+            target.queued += count
+            target.spare = target.spare - size if count < most else 0
+            accepted += count
+            continue
+
+        if target is None:
+            if route[0] != _SEND:
+                break
+            refusal = _UNAVAILABLE
+            ledger.unavailable += 1
+        elif target.credit_room(False) < stop - at:
+            refusal = _BUSY
+            ledger.busy += 1
+            target.starved = True
+        elif target.merely_full() or target.direct_room(False) >= stop - at:
+            finished = False
+            break
+        else:
+            refusal = _BUSY
+            ledger.busy += 1
+        answers += _ACCEPTED * accepted + refusal
+        ledger.accepted += accepted
+        accepted = 0
+        at = stop
+        length, route = _peek(memory, at)
+        stop = at + length + 4
+
+    answers += _ACCEPTED * accepted
+    ledger.accepted += accepted
+    source.start = at
+    return finished

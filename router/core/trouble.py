@@ -1,0 +1,77 @@
+"""What is wrong right now, in plain words and worst first."""
+
+import heapq
+from collections.abc import Iterator
+
+from router.core.broker import Broker
+from router.core.subscription import MAX_SET_ASIDE, Subscription
+from router.wire.units import format_duration, format_size, plural
+
+MOST_OF_A_KIND = 3
+RECENT_SECONDS = 5  # a backlog that was full this lately is still called full
+NEGLECT_SECONDS = 60  # a group may be without members for this long before it is named
+
+
+def is_full(broker: Broker, subscription: Subscription) -> bool:
+    if not subscription.last_refusal or not len(subscription):
+        return False
+    at, _, need = subscription.last_refusal
+    no_room = not (subscription.has_room(need) or broker.queues.pool.shared_free)
+    return no_room or broker.agenda.now - at < RECENT_SECONDS
+
+
+def describe_trouble(broker: Broker, stalled: Iterator[int]) -> list[str]:
+    full, neglected = [], []
+    for subscription in broker.queues.subscriptions.values():
+        if is_full(broker, subscription):
+            full.append(subscription)
+        elif not subscription.members and (subscription.oldest_age() or 0) > NEGLECT_SECONDS:
+            neglected.append(subscription)
+    clients = [connection for slot in stalled if (connection := broker.slots.holders[slot])]
+
+    lines = [_busy(subscription) for subscription in _largest(full)]
+    lines += _more(len(full), "full subscription")
+    for client in clients[:MOST_OF_A_KIND]:
+        if client.output.starved:
+            lines.append(f"Busy on client {client}: it is not taking its messages fast enough")
+        else:
+            waiting = format_size(client.output.waiting)
+            lines.append(f"Client {client} is stalled: {waiting} wait for it to read")
+    lines += _more(len(clients), "stalled client")
+    if broker.slots.used == broker.slots.total:
+        lines.append(f"All {broker.slots.total:,} slots are taken: new clients are refused")
+    for group in _largest(neglected):
+        lines.append(
+            f"Nobody works on {group}: it holds {plural(len(group), 'message')}, {_oldest(group)}"
+        )
+    lines += _more(len(neglected), "idle group")
+    if dead := len(broker.queues.dead_letters):
+        lines.append(f"{plural(dead, 'dead letter')} to look at: see `routerctl dead`")
+    return lines
+
+
+def _largest(subscriptions: list[Subscription]) -> list[Subscription]:
+    return heapq.nlargest(MOST_OF_A_KIND, subscriptions, key=lambda s: len(s.backlog.pages))
+
+
+def _more(count: int, noun: str) -> list[str]:
+    rest = count - MOST_OF_A_KIND
+    return [f"… and {plural(rest, 'more ' + noun)}"] if rest > 0 else []
+
+
+def _busy(subscription: Subscription) -> str:
+    assert subscription.last_refusal is not None
+    queue = subscription.last_refusal[1].decode()
+    if not subscription.members:
+        why = "has no members"
+    elif len(subscription.delayed) >= MAX_SET_ASIDE:
+        why = f"has paused with {len(subscription.delayed):,} failed messages awaiting a retry"
+    else:
+        members = plural(len(subscription.members), "member")
+        why = f"has {members} holding {subscription.in_flight():,} unsettled"
+    who = f"group {subscription.group.decode()}" if subscription.group else str(subscription)
+    return f"Busy on {queue}: {who} is full, {why}, {_oldest(subscription)}"
+
+
+def _oldest(subscription: Subscription) -> str:
+    return f"and its oldest message is {format_duration(subscription.oldest_age() or 0)} old"

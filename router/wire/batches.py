@@ -1,0 +1,71 @@
+"""Many payloads in one frame: a count, every length, then every payload.
+
+With the lengths apart, a run of messages is two slices, and moves without a step per message.
+"""
+
+import io
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from router.wire.frames import Malformed
+from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, check_payload
+
+
+def pack_lengths(lengths: Sequence[int]) -> bytes:
+    """The part of a batch that comes before its payloads."""
+    return struct.pack(f">{len(lengths) + 1}H", len(lengths), *lengths)
+
+
+def pack_batch(payloads: Sequence[bytes]) -> bytes:
+    return pack_lengths(list(map(len, payloads))) + b"".join(payloads)
+
+
+def fitting(lengths: Sequence[int], room: int, overhead: int = 2) -> int:
+    """How many of the first messages fit in `room`, at `overhead` bytes more for each."""
+    if sum(lengths) + overhead * len(lengths) <= room:
+        return len(lengths)
+    return bisect_right(list(accumulate(length + overhead for length in lengths)), room)
+
+
+def ranges(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Cover `numbers` with as few (first, count) pairs as possible."""
+    ordered = sorted(set(numbers))
+    start = 0
+    while start < len(ordered):
+        # Within a run of consecutive numbers, number minus position is constant.
+        stop = len(ordered)
+        if ordered[-1] - ordered[start] != stop - 1 - start:
+            stop = bisect_right(range(stop), ordered[start] - start, key=lambda i: ordered[i] - i)
+        yield ordered[start], stop - start
+        start = stop
+
+
+class Batch:
+    """A batch as it was received. It borrows `data`, and lives no longer than that."""
+
+    __slots__ = ("lengths", "payloads")
+
+    def __init__(self, data: memoryview) -> None:
+        count = int.from_bytes(data[:2])
+        if not count or len(data) < 2 + 2 * count:
+            raise Malformed("a batch is empty or too short for its count")
+        self.lengths: tuple[int, ...] = struct.unpack_from(f">{count}H", data, 2)
+        self.payloads = data[2 + 2 * count :]
+        if sum(self.lengths) != len(self.payloads):
+            raise Malformed("a batch's lengths do not add up to its size")
+
+    def check(self) -> None:
+        """Raise ValueError if it is past a limit."""
+        count = len(self.lengths)
+        size = len(self.payloads) + 2 * count
+        if count > MAX_BATCH or size > MAX_BATCH_BYTES:
+            check_payload(max(self.lengths))
+            raise ValueError(
+                f"the batch is {count:,} messages in {size:,} bytes; "
+                f"the limits are {MAX_BATCH:,} and {MAX_BATCH_BYTES:,}"
+            )
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(io.BytesIO(self.payloads).read, self.lengths)

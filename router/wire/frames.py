@@ -1,0 +1,121 @@
+"""Every frame's layout. docs/protocol.md says what each one means."""
+
+import struct
+from enum import IntEnum
+from typing import Any
+
+LENGTH = struct.Struct(">I")
+MAGIC = b"SLOTROUT"
+VERSION = 1
+
+
+class Malformed(Exception):
+    """The peer sent bytes that fit no layout. It ends the connection."""
+
+
+class Reason(IntEnum):
+    """Why a ProtocolError was sent."""
+
+    BAD_FRAME = 1
+    TOO_LONG = 2
+    TRUNCATED = 3
+    NO_SLOT = 4
+    NO_TOKEN = 5
+
+
+class Status(IntEnum):
+    """What an Answer says. The first three equal the types of the base protocol's answers."""
+
+    ACCEPTED = 3
+    BUSY = 4
+    UNAVAILABLE = 5
+    REFUSED = 6
+
+
+class Layout:
+    """A frame type: fixed fields, then texts of a length byte each, then perhaps a tail."""
+
+    def __init__(self, type: int, fixed: str = "", texts: int = 0, tail: bool = False) -> None:
+        self.type = type
+        self._head = struct.Struct(">IB" + fixed)
+        self._fixed = struct.Struct(">x" + fixed)
+        self._count = len(self._fixed.unpack(bytes(self._fixed.size)))
+        self._texts = texts
+        self._tail = tail
+        self.head_size = self._head.size
+
+    def head(self, rest: int, *fixed: int | bytes) -> bytes:
+        """The start of a frame that `rest` more bytes will complete."""
+        return self._head.pack(self._fixed.size + rest, self.type, *fixed)
+
+    def pack(self, *fields: Any) -> bytes:
+        count = self._count
+        rest = pack_texts(*fields[count : count + self._texts]) if self._texts else b""
+        if self._tail:
+            rest += fields[-1]
+        return self._head.pack(self._fixed.size + len(rest), self.type, *fields[:count]) + rest
+
+    def unpack(self, body: memoryview) -> list[Any]:
+        """The fields of a body. A tail is a view of `body`, and lives no longer than it."""
+        at = self._fixed.size
+        try:
+            fields = list(self._fixed.unpack_from(body))
+            for _ in range(self._texts):
+                start, at = at + 1, at + 1 + body[at]
+                fields.append(bytes(body[start:at]))
+        except (struct.error, IndexError):
+            raise Malformed(f"a frame of type {self.type} is too short") from None
+        if at > len(body) or (at < len(body) and not self._tail):
+            raise Malformed(f"a frame of type {self.type} has the wrong length")
+        if self._tail:
+            fields.append(body[at:])
+        return fields
+
+
+def pack_texts(*texts: bytes) -> bytes:
+    return b"".join([len(text).to_bytes() + text for text in texts])
+
+
+# The base protocol.
+REGISTER = Layout(1, "12s")  # id
+SEND = Layout(2, "12s", tail=True)  # destination; payload
+ACCEPTED = Layout(3)
+BUSY = Layout(4)
+UNAVAILABLE = Layout(5)
+DELIVER = Layout(6, "12s", tail=True)  # sender; payload
+PROTOCOL_ERROR = Layout(7, "B")  # reason
+
+# Questions. Each gets one Answer with its tag, which for Hello is 0.
+HELLO = Layout(16, "8sHBI", texts=2)  # magic, version, shared, credit; name, token
+PING = Layout(17, "Q")  # tag
+SEND_BATCH = Layout(18, "Q", texts=1, tail=True)  # tag; address; batch
+REQUEST = Layout(19, "Q", texts=1, tail=True)  # tag; address; payload
+REPLY = Layout(20, "Q12sQ", tail=True)  # tag, caller, call; payload
+PUBLISH = Layout(21, "Q", texts=1, tail=True)  # tag; queue; batch
+SUBSCRIBE = Layout(22, "QBII", texts=2)  # tag, lossy, window, retry timeout; pattern, group
+UNSUBSCRIBE = Layout(23, "QQ")  # tag, subscriber
+DELETE_GROUP = Layout(24, "QB", texts=2)  # tag, if empty; pattern, group
+REQUEUE = Layout(25, "QQQ")  # tag, subscriber, number
+LIST_DEAD = Layout(26, "QQ")  # tag, first number
+PEERS = Layout(27, "QI")  # tag, first slot
+STATS = Layout(28, "Q")  # tag
+
+# Statements, which get no answer.
+CREDIT = Layout(32, "I")  # bytes
+CANCEL = Layout(33, "Q")  # tag
+ACK = Layout(34, "QQH")  # subscriber, first number, count
+HOLD = Layout(35, "QQH")  # subscriber, first number, count
+NACK = Layout(36, "QQI")  # subscriber, number, delay
+RELEASE = Layout(37, "QQ")  # subscriber, number
+REJECT = Layout(38, "QQ", texts=1)  # subscriber, number; reason
+DECLINE = Layout(39, "12sQ")  # caller, call
+
+# From the server.
+ANSWER = Layout(48, "QBI", tail=True)  # tag, status, count; detail
+ROOM = Layout(49, "Q")  # tag
+ENDED = Layout(50, "Q")  # tag of a Request or a Subscribe
+CALL = Layout(51, "12sQ", tail=True)  # caller, call; payload
+RETURN = Layout(52, "Q", tail=True)  # tag; payload
+JOBS = Layout(53, "QQI", texts=1, tail=True)  # subscriber, first number, attempt; queue; batch
+# subscriber, number, attempts, origin; queue, pattern, group, reason; payload
+DEAD_LETTER = Layout(54, "QQIQ", texts=4, tail=True)

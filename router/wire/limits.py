@@ -1,0 +1,43 @@
+"""The limits that both ends of a connection know."""
+
+MAX_PAYLOAD = 65_523
+MAX_TEXT = 255  # bytes in a name, a pattern, a token or a reason
+
+MIN_SEND_BODY = 13
+MAX_BODY = 65_536  # before Hello, and of a Send at any time
+MAX_CLIENT_BODY = 65_792  # after Hello: room for a queue name beside the largest payload
+MAX_SERVER_BODY = 67_000  # room for all that a dead letter carries
+
+MAX_BATCH = 1_024  # messages in one frame
+MAX_BATCH_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for each
+
+MAX_WINDOW = 4_096
+MAX_CALLS = 256  # requests that one connection may await replies to
+MAX_WAITS = 256  # refused batches that one connection may await room for
+
+MIN_RETRY_TIMEOUT = 0.01
+MAX_SECONDS = 86_400  # of a retry timeout or a delay
+
+
+def check_range(what: str, value: float, low: float, high: float, unit: str = "") -> None:
+    """Raise ValueError, giving the value and the limit, unless `low <= value <= high`."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{what} is {value:,}{unit}; it must be {low:,} to {high:,}{unit}")
+
+
+def check_count(what: str, value: int, low: int, high: int) -> None:
+    """As `check_range`, for whole numbers."""
+    if isinstance(value, float):
+        raise TypeError(f"{what} must be a whole number, not {value!r}")
+    check_range(what, value, low, high)
+
+
+def check_retry_timeout(what: str, seconds: float) -> None:
+    check_range(what, seconds, MIN_RETRY_TIMEOUT, MAX_SECONDS, " s")
+
+
+def check_payload(size: int) -> None:
+    if size > MAX_PAYLOAD:
+        raise ValueError(f"the payload is {size:,} bytes; the limit is {MAX_PAYLOAD:,}")
