@@ -1,0 +1,45 @@
+"""Who may read the status."""
+
+import hmac
+import ipaddress
+import re
+
+from flask import request
+from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.exceptions import Forbidden, MethodNotAllowed, Unauthorized
+
+_PORT = re.compile(r":[0-9]*\Z")
+
+
+def guard(token: str | None, loopback: bool) -> None:
+    if request.method not in ("GET", "HEAD"):
+        raise MethodNotAllowed(["GET", "HEAD"], "This server only reads: use GET or HEAD.")
+    if token is None:
+        if not _is_own_host(request.headers.get("Host", "localhost"), loopback):
+            raise Forbidden("That Host is foreign. Use localhost or an address, or set a token.")
+    elif request.path != "/healthz" and not hmac.compare_digest(_offered(), token.strip().encode()):
+        raise Unauthorized(
+            "Give the token: as a Bearer token, or as the password with any user name.",
+            www_authenticate=WWWAuthenticate("basic", {"realm": "Slot Router", "charset": "UTF-8"}),
+        )
+
+
+def _offered() -> bytes:
+    scheme, _, rest = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return rest.encode("latin-1").strip()
+    basic = request.authorization
+    return (basic.password or basic.username or "").strip().encode() if basic else b""
+
+
+def _is_own_host(host: str, loopback: bool) -> bool:
+    """A web page can point a public name at this port, and then read it as its own.
+
+    A name without a dot, such as a Docker service's, cannot be public.
+    """
+    name = _PORT.sub("", host).strip("[]").lower()
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name.removesuffix(".") == "localhost" or not (loopback or "." in name)
+    return address.is_loopback or not loopback

@@ -1,0 +1,68 @@
+"""The snapshot, as Prometheus wants it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+MAX_LABELLED = 50  # subscriptions, worst first, whose groups get series of their own
+
+# The metric, the section and the key in the snapshot, and the help text.
+_PLAIN = [
+    (Counter, "published", "messages", "published", "Messages accepted for queues."),
+    (Counter, "acked", "messages", "acked", "Queue messages settled as done."),
+    (Counter, "retries", "messages", "retries", "Queue messages sent again."),
+    (Counter, "died", "messages", "dead", "Queue messages rejected or out of retries."),
+    (Gauge, "slots", "slots", "total", "Slots in the region."),
+    (Gauge, "slots_used", "slots", "used", "Slots that hold a connection."),
+    (Gauge, "slots_stalled", "slots", "stalled", "Slots whose client is behind."),
+    (Gauge, "region_bytes", "region", "bytes", "The size of the region."),
+    (Gauge, "region_used_bytes", "region", "used_bytes", "Slots and pages in use."),
+    (Gauge, "shared_pages", "region", "shared_pages", "Pages that any backlog may take."),
+    (Gauge, "shared_pages_used", "region", "shared_pages_used", "Shared pages in use."),
+    (Gauge, "subscriptions", "subscriptions", "total", "Subscriptions, groups included."),
+    (Gauge, "subscriptions_full", "subscriptions", "full", "Subscriptions that cause Busy."),
+    (Gauge, "backlog_messages", "subscriptions", "backlog", "Unsettled messages in all."),
+    (Gauge, "dead_letters", "dead_letters", "count", "Dead letters that are kept."),
+]
+_PER_GROUP = [
+    (Gauge, "group_backlog_messages", "backlog", "A group's unsettled messages."),
+    (Gauge, "group_oldest_seconds", "oldest", "The age of a group's oldest message."),
+    (Gauge, "group_members", "members", "A group's members."),
+    (Gauge, "group_in_flight_messages", "in_flight", "Messages that a group's members hold."),
+    (Gauge, "group_full", "full", "Whether a group causes Busy."),
+    (Counter, "group_retries", "retries", "A group's messages sent again."),
+    (Counter, "group_died", "dead", "A group's messages rejected or out of retries."),
+]
+
+
+class SnapshotCollector(Collector):
+    def __init__(self, snapshot: Callable[..., dict[str, Any]]) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._snapshot(rows=MAX_LABELLED)
+        answers = {k: status["messages"][k] for k in ("accepted", "busy", "unavailable", "refused")}
+        yield _by("answers", "Messages accepted, and refusals.", "answer", answers)
+        yield _by("discards", "Accepted messages that were dropped.", "reason", status["discards"])
+        yield _by("disconnects", "Connections that ended.", "cause", status["disconnects"])
+        yield Gauge("router_uptime_seconds", "Time since the start.", status["uptime"])
+        yield Counter("router_log_lines_dropped", "Unwritten lines.", status["log_lines_dropped"])
+        for kind, name, section, key, text in _PLAIN:
+            yield kind(f"router_{name}", text, status[section][key])
+        groups = [row for row in status["subscriptions"]["rows"] if row["group"]]
+        for kind, name, key, text in _PER_GROUP:
+            family = kind(f"router_{name}", text, labels=["pattern", "group"])
+            for row in groups:
+                family.add_metric([row["pattern"], row["group"]], row[key] or 0)
+            yield family
+
+
+def _by(name: str, text: str, label: str, counts: dict[str, int]) -> Metric:
+    family = Counter(f"router_{name}", text, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

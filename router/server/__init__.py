@@ -1,0 +1,1 @@
+"""The gevent side: sockets, greenlets, timers and shutdown around the core."""

@@ -1,0 +1,39 @@
+"""Everything about a server that is fixed at its start."""
+
+from dataclasses import dataclass
+
+from router.core.settings import Settings
+from router.wire.limits import MAX_SECONDS, check_range
+from router.wire.tcp import Endpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(Settings):
+    """A server's settings, with times in seconds and sizes in bytes. It reads no environment.
+
+    Attributes:
+        slots: How many clients can be connected at once.
+        queue_memory: The part of the region that holds backlogs; 0 turns queues off.
+        max_queued: How many direct messages may wait for one client; by default, all that fit.
+        first_generation: By default the start time in nanoseconds, so that ids never repeat.
+        groups: Groups that exist from the start, each as `"PATTERN=NAME"`.
+        subscriber_window_size: The window of a subscriber that is in no group and asks for none.
+        subscriber_retry_timeout: How long a message may stay unsettled before it is sent again.
+        max_subscriber_retries: How often it is sent again before it becomes a dead letter.
+        token: The secret that clients and readers of the status page must give.
+        allow_anonymous: Allow listening beyond loopback without a token.
+        admin: Where to serve the status page, as `"host:port"`; by default, nowhere.
+        drain_timeout: How long a shutdown goes on delivering.
+        once: Serve one connection to its end, then stop.
+    """
+
+    allow_anonymous: bool = False
+    admin: str | None = None
+    drain_timeout: float = 5.0
+    once: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("drain_timeout", self.drain_timeout, 0, MAX_SECONDS, " s")
+        if self.admin is not None:
+            Endpoint.parse(self.admin)

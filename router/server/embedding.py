@@ -1,0 +1,139 @@
+"""A server inside your own program, on a thread of its own."""
+
+import logging
+import os
+import queue
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+import gevent
+from gevent import monkey
+
+from router.server.config import ServerConfig
+from router.server.native import new_queue, start_thread
+from router.server.server import Server
+
+
+class ServerHandle:
+    """A running server. Leaving its `with` block shuts it down, and so does dropping it.
+
+    Attributes:
+        addr: Where clients connect, as `"host:port"`.
+        admin_addr: Where the status page is served, or None.
+    """
+
+    def __init__(self, addr: str, config: ServerConfig) -> None:
+        self._thread = _ServerThread(addr, config)
+        self.addr = str(self._thread.server.endpoint)
+        admin = self._thread.server.admin_endpoint
+        self.admin_addr = str(admin) if admin else None
+        self._signal_stop = weakref.finalize(self, self._thread.post, self._thread.server.stop)
+
+    def snapshot(self, **query: Any) -> dict[str, Any]:
+        """The server's status, as `/api/status` gives it and with the same parameters."""
+        status: dict[str, Any] = self._thread.call(partial(self._thread.server.snapshot, **query))
+        return status
+
+    def shutdown(self) -> None:
+        """Drain, close every connection, and wait until the port is free."""
+        self._signal_stop()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"<ServerHandle {self.addr}>"
+
+
+def start_server(addr: str, config: ServerConfig | None = None) -> ServerHandle:
+    """Start a server at `addr`. It is listening when this returns.
+
+    Raises ValueError for bad settings, and OSError for a lack of a port, descriptors or memory.
+    """
+    return ServerHandle(addr, config or ServerConfig())
+
+
+def start_server_random_port(config: ServerConfig | None = None) -> ServerHandle:
+    """Start a server on loopback, at a port that the system picks."""
+    return start_server("127.0.0.1:0", config)
+
+
+class _ServerThread:
+    """Everything of gevent's is made inside the thread, and reached through one async watcher."""
+
+    def __init__(self, addr: str, config: ServerConfig) -> None:
+        self._pid = os.getpid()
+        self._requests: deque[Callable[[], None]] = deque()
+        self._ended = False
+        # Keeps `post` from ringing a watcher that is being closed. A finalizer may re-enter it.
+        self._ringing = monkey.get_original("_thread", "RLock")()
+        self._doorbell: Any = None
+        started = new_queue()
+        start_thread(partial(self._run, addr, config, started))
+        outcome = started.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        self.server: Server = outcome
+
+    def post(self, request: Callable[[], None]) -> None:
+        """Have the thread run `request`. In a forked child there is no such thread."""
+        if os.getpid() == self._pid:
+            with self._ringing:
+                if self._doorbell:
+                    self._requests.append(request)
+                    self._doorbell.send()
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        def run() -> None:
+            try:
+                outcomes.put(function())
+            except Exception as error:
+                outcomes.put(error)
+
+        outcomes = new_queue()
+        self.post(run)
+        while self._alive():
+            with suppress(queue.Empty):
+                outcome = outcomes.get(timeout=0.05)
+                if isinstance(outcome, Exception):
+                    raise outcome
+                return outcome
+        raise RuntimeError("the server is not running")
+
+    def join(self) -> None:
+        while self._alive():
+            time.sleep(0.002)  # in a patched program, this lets the host's greenlets finish reading
+
+    def _alive(self) -> bool:
+        return not self._ended and os.getpid() == self._pid
+
+    def _run(self, addr: str, config: ServerConfig, started: "queue.SimpleQueue[Any]") -> None:
+        hub = gevent.get_hub()
+        doorbell = self._doorbell = hub.loop.async_()
+        doorbell.start(self._answer_the_door)
+        try:
+            server = Server(addr, config, logging.getLogger("router.server").log)
+        except Exception as error:
+            started.put(error)
+        else:
+            started.put(server)
+            server.run()
+        finally:
+            with self._ringing:
+                self._doorbell = None
+            doorbell.close()
+            hub.destroy(destroy_loop=True)  # or each start leaks two descriptors
+            self._ended = True
+
+    def _answer_the_door(self) -> None:
+        while self._requests:
+            self._requests.popleft()()

@@ -1,0 +1,117 @@
+"""Serving the admin app from the router's own loop, without letting it take the loop over."""
+
+import io
+import logging
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gevent
+import gevent.socket
+from gevent.lock import Semaphore
+from gevent.pywsgi import WSGIHandler, WSGIServer
+
+from admin import create_app
+from router.core.ledger import Log
+from router.server.listener import Lingerer, Listener, hang_up
+
+MAX_CLIENTS = 32  # one more ends the oldest, so idle clients cannot shut out a probe
+MAX_HEAD = 16_384
+DEADLINE = 10.0
+REST_FACTOR = 9  # after a request, the next waits this many times as long as that one took
+
+
+class AdminServer:
+    """One request per connection. A request's body is never read."""
+
+    def __init__(
+        self, listener: Listener, snapshot: Callable[..., Any], token: str | None, log: Log
+    ) -> None:
+        self._app = create_app(snapshot, token, loopback=listener.is_loopback)
+        self._clients: dict[gevent.Greenlet[..., None], None] = {}
+        self._lingerer = Lingerer()
+        self._turn, self._rested_at = Semaphore(), 0.0
+        # It supplies the WSGI environment, and never listens. Naming it saves a DNS look-up.
+        self._wsgi = WSGIServer(
+            listener.endpoint,
+            self._paced,
+            log=None,
+            error_log=_ErrorLog(log),
+            environ={
+                "SERVER_NAME": listener.endpoint.host,
+                "SERVER_PORT": str(listener.endpoint.port),
+            },
+        )
+        listener.start(self._welcome)
+
+    def close(self) -> None:
+        gevent.killall(list(self._clients))
+
+    def _welcome(self, sock: socket.socket, peer: str) -> None:
+        if len(self._clients) >= MAX_CLIENTS:
+            next(iter(self._clients)).kill()
+        self._clients[gevent.spawn(self._serve, sock, peer)] = None
+
+    def _serve(self, sock: socket.socket, peer: str) -> None:
+        client = gevent.socket.socket(fileno=sock.detach())
+        try:
+            with suppress(OSError), gevent.Timeout(DEADLINE, TimeoutError):
+                if head := _read_head(client):
+                    _Handler(client, peer, self._wsgi).answer(head)
+                client.setblocking(False)
+                self._lingerer.close(client)
+        finally:
+            del self._clients[gevent.getcurrent()]  # type: ignore[arg-type]
+            hang_up(client)
+
+    def _paced(self, environ: Any, start_response: Any) -> Any:
+        """Give HTTP a tenth of the loop at most. A probe is cheap, and does not queue."""
+        if environ["PATH_INFO"] == "/healthz":
+            return self._app(environ, start_response)
+        with self._turn:
+            gevent.sleep(max(0.0, self._rested_at - time.monotonic()))
+            began = time.thread_time()
+            try:
+                return self._app(environ, start_response)
+            finally:
+                self._rested_at = time.monotonic() + (time.thread_time() - began) * REST_FACTOR
+
+
+class _Handler(WSGIHandler):
+    def answer(self, head: bytes) -> None:
+        self.rfile.close()
+        self.rfile = io.BytesIO(head)  # type: ignore[assignment]
+        outcome = self.handle_one_request()
+        if isinstance(outcome, tuple):  # the request was malformed
+            self.socket.sendall(outcome[1])
+
+    def finalize_headers(self) -> None:
+        self.response_headers.append((b"Connection", b"close"))  # type: ignore[union-attr, arg-type]
+        super().finalize_headers()
+
+    def log_error(self, msg: str, *args: object) -> None:
+        """A stranger's bad request is not our error, and could hold the token."""
+
+
+class _ErrorLog(io.StringIO):
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def write(self, text: str) -> int:
+        self._log(logging.ERROR, text.rstrip())
+        return len(text)
+
+
+def _read_head(client: socket.socket) -> bytes | None:
+    head = b""
+    while b"\n\r\n" not in head and b"\n\n" not in head:
+        if len(head) >= MAX_HEAD:
+            client.sendall(b"HTTP/1.1 431 Headers Too Large\r\nConnection: close\r\n\r\n")
+            return None
+        gevent.socket.wait_read(client.fileno())
+        if not (data := client.recv(MAX_HEAD - len(head))):
+            return None
+        head += data
+    return head

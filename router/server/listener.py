@@ -1,0 +1,129 @@
+"""Accepting connections, and closing them so that the last bytes arrive."""
+
+import ipaddress
+import logging
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import gevent
+from gevent import monkey
+from gevent.socket import wait_read
+
+from router.core.ledger import Log
+from router.wire.tcp import Endpoint
+
+BACKLOG = 4_096
+SOCKET_BUFFER = 128 * 1024  # each way; Linux doubles it. Left alone, it can grow to megabytes.
+MAX_LINGERING = 64
+LINGER_SECONDS = 10
+LINGER_SILENCE = 1
+
+# The standard socket, not gevent's: one that is full must fail at once, not switch greenlets.
+_Socket: type[socket.socket] = monkey.get_original("socket", "socket")
+_resolve = monkey.get_original("socket", "getaddrinfo")
+
+
+class Listener:
+    def __init__(self, wanted: Endpoint, may_be_open: bool, log: Log) -> None:
+        self._log = log
+        # A name with both kinds of address, such as localhost, means its IPv4 one.
+        found = _resolve(wanted.host, wanted.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda row: row[0] != socket.AF_INET)
+        self.is_loopback = ipaddress.ip_address(address[0]).is_loopback
+        if not (self.is_loopback or may_be_open):
+            raise ValueError(
+                f"{wanted} is open to the network: set a token (ROUTER_TOKEN or --token-file), "
+                "or pass --allow-anonymous"
+            )
+        self._socket = _listen(family, address)
+        self.endpoint = Endpoint(*self._socket.getsockname()[:2])
+        # Go last in a turn, so that a client who closes and reconnects finds its old slot free.
+        self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1, priority=-2)
+        self._accepting: gevent.Greenlet[..., None] | None = None
+
+    def start(self, welcome: Callable[[socket.socket, str], None]) -> None:
+        """Pass each new socket and its peer's address to `welcome`, one a turn."""
+        self._accepting = gevent.spawn(self._accept, welcome)
+
+    def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        if self._accepting and self._accepting is not gevent.getcurrent():
+            self._accepting.kill()
+        self._readable.close()
+        hang_up(self._socket)
+
+    def _accept(self, welcome: Callable[[socket.socket, str], None]) -> None:
+        hub, failing = gevent.get_hub(), False
+        while self._socket.fileno() >= 0:
+            hub.wait(self._readable)
+            try:
+                descriptor, address = self._socket._accept()  # type: ignore[attr-defined]
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:
+                if not failing:
+                    self._log(logging.ERROR, f"cannot accept connections: {error.strerror}")
+                failing = True
+                gevent.sleep(0.1)
+                continue
+            failing = False
+            # socket.accept() would give a gevent socket in a patched program.
+            sock = _Socket(fileno=descriptor)
+            sock.setblocking(False)
+            welcome(sock, str(Endpoint(*address[:2])))
+
+
+def _listen(family: int, address: tuple[str, int]) -> socket.socket:
+    sock = _Socket(family, socket.SOCK_STREAM)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SOCKET_BUFFER)
+        sock.bind(address)
+        sock.listen(BACKLOG)
+        sock.setblocking(False)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Close for good, even if a forked child still has the descriptor."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()
+
+
+class Lingerer:
+    """Closing with input unread sends a reset, which can destroy what the peer has yet to read."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._scrap = bytearray(65_536)
+
+    def close(self, sock: socket.socket) -> None:
+        """Say that we are done, and discard input until the peer is too, or time is up."""
+        deadline = time.monotonic() + LINGER_SECONDS
+        self._count += 1
+        try:
+            sock.shutdown(socket.SHUT_WR)
+            while self._discard(sock) and self._count <= MAX_LINGERING:
+                if time.monotonic() > deadline:
+                    break
+                wait_read(sock.fileno(), LINGER_SILENCE)
+        except OSError:
+            pass  # the peer is silent or gone
+        finally:
+            self._count -= 1
+            hang_up(sock)
+
+    def _discard(self, sock: socket.socket) -> bool:
+        """Return whether more may come."""
+        try:
+            return sock.recv_into(self._scrap) > 0
+        except BlockingIOError:
+            return True

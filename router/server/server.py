@@ -1,0 +1,209 @@
+"""One running server: its listeners, its clock and its orderly end."""
+
+import logging
+import socket
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import gevent
+from gevent.event import Event
+from gevent.pool import Group
+
+from router.core.broker import Broker
+from router.core.connection import Connection
+from router.core.ledger import Cause, Log
+from router.core.region import region_bytes
+from router.core.slots import GenerationsUsedUp
+from router.core.snapshot import Query, snapshot
+from router.server import preflight
+from router.server.config import ServerConfig
+from router.server.links import Link, Switchboard
+from router.server.listener import Lingerer, Listener, hang_up
+from router.server.log import BoundedLog
+from router.server.preflight import StartError
+from router.wire import frames, tcp
+from router.wire.tcp import Endpoint
+from router.wire.units import format_size, plural
+
+EXIT_FAILURE = 3
+EXIT_PROTOCOL_ERROR = 4
+HISTORY_SECONDS = 300
+CHARTED = ("accepted", "busy", "unavailable", "retries")
+
+_EXIT_AFTER = {Cause.CLOSED: 0, Cause.SHUTDOWN: 0, Cause.PROTOCOL_ERROR: EXIT_PROTOCOL_ERROR}
+
+
+class Server:
+    """Made, run and stopped in one thread, on that thread's hub."""
+
+    def __init__(self, address: str, config: ServerConfig, sink: Log) -> None:
+        """Allocate and listen. Raises ValueError for bad settings, and else StartError."""
+        self._config = config
+        self._version = version("slot-router")
+        self._started = time.monotonic()
+        self._stopping, self._impatient = Event(), False
+        self._exit_code = 0
+        self._greenlets = Group()
+        self._lingerer = Lingerer()
+        self._history: deque[tuple[float, list[int]]] = deque(maxlen=HISTORY_SECONDS + 1)
+        self.admin_endpoint: Endpoint | None = None
+        with ExitStack() as resources:
+            self._log = BoundedLog(sink)
+            resources.callback(self._log.close)
+            preflight.check_memory(config)
+            preflight.reserve_descriptors(config.slots, "--slots")
+            self._broker = self._allocate()
+            self._broker.greeting.summary = self._summary
+            self._board = Switchboard(self._broker)
+            resources.callback(self._board.close)
+            self._listener = self._listen(address, "--listen", resources)
+            self.endpoint = self._listener.endpoint
+            if config.admin is not None:
+                self._serve_admin(self._listen(config.admin, "--admin", resources), resources)
+            self._resources = resources.pop_all()
+
+    def run(self) -> int:
+        """Serve until stopped, and return the exit code."""
+        with self._resources:
+            size = format_size(len(self._broker.region.view))
+            slots = plural(self._config.slots, "slot")
+            self._log(logging.INFO, f"listening on {self.endpoint}: {slots}, a region of {size}")
+            if self.admin_endpoint:
+                self._log(logging.INFO, f"status page at http://{self.admin_endpoint}/")
+            self._listener.start(self._welcome)
+            self._watch(self._greenlets.spawn(self._keep_time))
+            self._stopping.wait()
+            self._listener.close()
+            self._drain()
+            self._greenlets.kill()
+        return self._exit_code
+
+    def stop(self) -> None:
+        """Begin to shut down. Asked a second time, stop draining."""
+        self._impatient = self._stopping.is_set()
+        self._stopping.set()
+
+    def snapshot(self, **query: Any) -> dict[str, Any]:
+        """The status as plain data. `query` takes the fields of `Query`."""
+        settings = asdict(self._config) | {"token": self._config.token is not None}
+        settings["groups"] = list(self._config.groups)
+        settings["first_generation"] = str(self._broker.slots.first_generation)
+        return {
+            "version": self._version,
+            "uptime": round(time.monotonic() - self._started, 3),
+            **snapshot(self._broker, Query(**query)),
+            "history": self._rates(),
+            "log_lines_dropped": self._log.dropped,
+            "settings": {"listen": str(self.endpoint), **settings},
+        }
+
+    def _summary(self) -> dict[str, Any]:
+        """The snapshot, cut to fit one frame."""
+        summary = self.snapshot(rows=10, unused=False)
+        del summary["history"], summary["slots"]["map"], summary["settings"]["groups"]
+        return summary
+
+    def _allocate(self) -> Broker:
+        config = self._config
+        try:
+            return Broker(config, config.first_generation or time.time_ns(), self._log)
+        except (OSError, OverflowError, MemoryError):
+            size = format_size(region_bytes(config.slots, config.queue_memory))
+            raise StartError(
+                f"cannot allocate a region of {size}; {preflight.SHRINK_HINT}"
+            ) from None
+
+    def _listen(self, address: str, option: str, resources: ExitStack) -> Listener:
+        may_be_open = self._config.token is not None or self._config.allow_anonymous
+        endpoint = Endpoint.parse(address)
+        try:
+            listener = Listener(endpoint, may_be_open, self._log)
+        except OSError as error:
+            why = f"cannot listen on {endpoint}: {error.strerror}; {option} sets another address"
+            raise StartError(why) from None
+        resources.callback(listener.close)
+        return listener
+
+    def _serve_admin(self, listener: Listener, resources: ExitStack) -> None:
+        from router.server.http import AdminServer  # Flask is loaded only when it is wanted
+
+        admin = AdminServer(listener, self.snapshot, self._config.token, self._log)
+        resources.callback(admin.close)
+        self.admin_endpoint = listener.endpoint
+
+    def _welcome(self, sock: socket.socket, peer: str) -> None:
+        if self._config.once:
+            self._listener.close()
+        self._watch(self._greenlets.spawn(self._serve, sock, peer))
+
+    def _serve(self, sock: socket.socket, peer: str) -> None:
+        try:
+            with suppress(OSError):  # if it is gone already, the first write will say so
+                tcp.tune(sock)
+            connection = self._broker.open(peer, time.monotonic())
+            if connection is None:
+                with suppress(OSError):
+                    sock.send(frames.PROTOCOL_ERROR.pack(frames.Reason.NO_SLOT))
+            else:
+                Link(self._board, connection, sock).serve()
+            self._lingerer.close(sock)
+            if connection and self._config.once:
+                self._finish_once(connection)
+        except GenerationsUsedUp as error:
+            self._abort(f"{error}; restart with a lower --first-generation")
+        finally:
+            hang_up(sock)
+
+    def _finish_once(self, connection: Connection) -> None:
+        assert connection.cause is not None
+        self._exit_code = _EXIT_AFTER.get(connection.cause, EXIT_FAILURE)
+        self._stopping.set()
+
+    def _watch(self, greenlet: "gevent.Greenlet[..., None]") -> None:
+        """After a fault of our own the core may be half changed, and cannot be trusted."""
+        greenlet.link_exception(lambda dead: self._abort(f"internal error: {dead.exception!r}"))
+
+    def _abort(self, why: str) -> None:
+        self._log(logging.ERROR, why)
+        self._exit_code, self._impatient = EXIT_FAILURE, True
+        self._stopping.set()
+
+    def _keep_time(self) -> None:
+        ledger = self._broker.ledger
+        while True:
+            now = time.monotonic()
+            self._broker.tick(now)
+            self._board.flush()
+            if not self._history or int(now) != int(self._history[-1][0]):
+                self._history.append((now, [getattr(ledger, name) for name in CHARTED]))
+            gevent.sleep(self._broker.agenda.scan_interval)
+
+    def _rates(self) -> dict[str, list[float]]:
+        """For each charted counter, its rate in each of the last seconds, oldest first."""
+        steps = list(zip(self._history, list(self._history)[1:], strict=False))
+        return {
+            name: [
+                (new[i] - old[i]) / max(1, round(to - since)) for (since, old), (to, new) in steps
+            ]
+            for i, name in enumerate(CHARTED)
+        }
+
+    def _drain(self) -> None:
+        deadline = time.monotonic() + self._config.drain_timeout
+        self._broker.drain()
+        self._board.flush()
+        while not (self._impatient or self._broker.drained()) and time.monotonic() < deadline:
+            gevent.sleep(0.02)
+        queues = self._broker.queues
+        for subscription in queues.subscriptions.values():
+            if left := len(subscription):
+                self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
+        if left := len(queues.dead_letters):
+            self._log(logging.WARNING, f"left {plural(left, 'dead letter')}")
+        if left := sum(c.output.queued for c in self._broker.slots.holders if c):
+            self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
+        self._log(logging.INFO, "stopped")
