@@ -1,0 +1,68 @@
+"""Slot Router: direct messages, requests and acknowledged queues, in fixed memory.
+
+`connect` gives a blocking client and `router.aio.connect` one for asyncio. `start_server` runs a
+server inside your program; gevent is loaded only if you do that.
+"""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from router.client.blocking import Client, connect
+from router.client.blocking_messages import DeadLetter, Job, Message, Subscription
+from router.client.errors import (
+    Busy,
+    Closed,
+    ConnectionLost,
+    NoReply,
+    Refused,
+    RouterError,
+    Unavailable,
+    Unreachable,
+)
+from router.client.inquiries import DeadLetterInfo, Peer
+from router.wire.ids import RouterId
+from router.wire.limits import MAX_PAYLOAD
+
+if TYPE_CHECKING:
+    from router import aio
+    from router.server.config import ServerConfig
+    from router.server.embedding import ServerHandle, start_server, start_server_random_port
+
+__all__ = [
+    "MAX_PAYLOAD",
+    "Busy",
+    "Client",
+    "Closed",
+    "ConnectionLost",
+    "DeadLetter",
+    "DeadLetterInfo",
+    "Job",
+    "Message",
+    "NoReply",
+    "Peer",
+    "Refused",
+    "RouterError",
+    "RouterId",
+    "ServerConfig",
+    "ServerHandle",
+    "Subscription",
+    "Unavailable",
+    "Unreachable",
+    "aio",
+    "connect",
+    "start_server",
+    "start_server_random_port",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "aio":
+        return importlib.import_module("router.aio")
+    if name == "ServerConfig":
+        return importlib.import_module("router.server.config").ServerConfig
+    if name in ("ServerHandle", "start_server", "start_server_random_port"):
+        return getattr(importlib.import_module("router.server.embedding"), name)
+    raise AttributeError(f"module 'router' has no attribute {name!r}")

@@ -1,0 +1,45 @@
+"""What a shell can wait for."""
+
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Something that changes as frames arrive. The asyncio shell listens; the other one looks."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[], None]] = []
+
+    def notify(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+
+class Pending(Signal, Generic[T]):
+    """The outcome of a call, which may not be known yet."""
+
+    value: T
+    error: Exception | None = None
+    done = False
+
+    def succeed(self, value: T) -> Self:
+        self.value, self.done = value, True
+        self.notify()
+        return self
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.done = error, True
+        self.notify()
+
+    def if_done(self) -> Self | None:
+        return self if self.done else None
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return self.value
+
+    def abandon(self) -> None:
+        """The caller has stopped waiting: send no more for it, and undo what can be undone."""
