@@ -1,0 +1,3 @@
+from router.cli.serve import main
+
+main()

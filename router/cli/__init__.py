@@ -1,0 +1,1 @@
+"""The commands: `slot-router` and `routerctl`."""

@@ -1,0 +1,105 @@
+"""How every `routerctl` command reaches the server, and turns errors into exit codes."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import click
+
+from router.cli.parsing import EXIT_USAGE, TIME, TOKEN_FILE, Failure, say
+from router.client.blocking import Client, connect
+from router.client.errors import Busy, ConnectionLost, NoReply, Refused, RouterError, Unavailable
+
+EXIT_FAILED = 1
+EXIT_NO_CONNECTION = 3
+EXIT_UNAVAILABLE = 5
+CONNECT_TIMEOUT = 5.0
+
+_EXIT_CODES: dict[type[Exception], int] = {
+    ValueError: EXIT_USAGE,
+    ConnectionLost: EXIT_NO_CONNECTION,
+    Busy: 4,
+    Unavailable: EXIT_UNAVAILABLE,
+    NoReply: 6,
+    TimeoutError: 6,
+    RouterError: EXIT_FAILED,
+    OSError: EXIT_FAILED,
+}
+FAILURES = tuple(_EXIT_CODES)
+
+name_option = click.option("--name", help="Hold this name, which others can send to.")
+shared_option = click.option("--shared", is_flag=True, help="Share the name with other replicas.")
+count_option = click.option("--count", type=click.IntRange(1), help="Stop after this many.")
+
+
+def timeout_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option("--timeout", type=TIME, help=help)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The server that a command is for."""
+
+    addr: str | None
+    token: str | None
+
+    @contextmanager
+    def connect(
+        self, name: str | None = None, shared: bool = False, timeout: float | None = None
+    ) -> Iterator[Client]:
+        """A short `timeout` shortens the wait for a silent server too, down to a second."""
+        patience = CONNECT_TIMEOUT if timeout is None else min(CONNECT_TIMEOUT, max(timeout, 1))
+        try:
+            client = connect(
+                self.addr, name=name, shared=shared, token=self.token, timeout=patience
+            )
+        except Refused as error:
+            raise Failure(EXIT_NO_CONNECTION, error) from None
+        with client:
+            yield client
+
+
+def failure(error: Exception, note: str = "") -> Failure:
+    code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
+    return Failure(code, f"{error}{note}")
+
+
+def command(function: Callable[..., Any]) -> click.Command:
+    """Make a command of a function that takes a Target first, and `as_json` among the rest."""
+
+    @click.command(function.__name__.rstrip("_").replace("_", "-"))
+    @click.option(
+        "--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]"
+    )
+    @click.option(
+        "--token-file",
+        type=TOKEN_FILE,
+        envvar="ROUTER_TOKEN_FILE",
+        help="Read the token here, not from ROUTER_TOKEN.",
+    )
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+    @wraps(function)
+    def wrapper(server: str | None, token_file: str | None, **rest: Any) -> Any:
+        if server is None:
+            server = click.get_current_context().obj  # given before the command's name
+        try:
+            return function(Target(server, token_file), **rest)
+        except FAILURES as error:
+            raise failure(error) from None
+
+    return wrapper
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def report_reconnections() -> None:
+    """For commands that outlive a connection."""
+    log = logging.getLogger("router.client")
+    log.setLevel(logging.INFO)
+    log.addHandler(_Notices())

@@ -1,0 +1,44 @@
+"""`routerctl`: the client as a command."""
+
+import sys
+
+import click
+
+from router.cli import direct, inquiries, queues
+from router.cli.load.command import load
+from router.cli.parsing import SETTINGS, run
+from router.cli.stdout import Quit
+
+
+@click.group(
+    context_settings=SETTINGS,
+    commands=[
+        *(direct.send, direct.listen, direct.request, direct.reply),
+        *(queues.pub, queues.sub, queues.work, queues.dead, queues.delete_group),
+        *(inquiries.peers, inquiries.stats, inquiries.ping, load),
+    ],
+)
+@click.option("--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]")
+@click.version_option(package_name="slot-router")
+@click.pass_context
+def routerctl(context: click.Context, server: str | None) -> None:
+    """Talk to a Slot Router. Data goes to standard output, and all else to standard error.
+
+    \b
+    Example:
+      routerctl listen --name alice &
+      routerctl send alice 'hello'
+
+    \b
+    Exit codes:
+      1 refused or failed    3 no connection, or an unknown outcome    5 Unavailable
+      2 bad usage or input   4 Busy                                    6 timed out, or no reply
+    """
+    context.obj = server
+
+
+def main() -> None:
+    try:
+        run(routerctl, "routerctl")
+    except Quit as end:
+        sys.exit(end.exit_code)

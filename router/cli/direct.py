@@ -1,0 +1,164 @@
+"""`routerctl send`, `listen`, `request` and `reply`."""
+
+import tempfile
+from collections.abc import Sequence
+
+import click
+
+from router.cli.connecting import (
+    Target,
+    command,
+    count_option,
+    name_option,
+    shared_option,
+    timeout_option,
+)
+from router.cli.consuming import program_argument, run_program, take
+from router.cli.parsing import say
+from router.cli.stdin import lines_option, pour, read_messages
+from router.cli.stdout import print_json, print_payload, quit_if_unread
+from router.client.blocking import Client
+from router.client.blocking_messages import Message
+from router.client.errors import Busy, ConnectionLost
+from router.client.options import to_address
+from router.wire.limits import MAX_PAYLOAD
+
+
+@command
+@click.argument("to")
+@click.argument("text", required=False)
+@lines_option
+@name_option
+@timeout_option("Give up after this long of Busy.  [default: never]")
+def send(
+    target: Target,
+    to: str,
+    text: str | None,
+    lines: bool,
+    name: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Send TEXT, or standard input, to a name or an id.
+
+    \b
+    Example:
+      routerctl send alice 'hello'
+    """
+    to_address(to)
+    groups = read_messages(text, lines)
+    with target.connect(name, timeout=timeout) as client:
+        accepted = pour(groups, lambda group: client.send_many(to, group, timeout=timeout), lines)
+    if as_json:
+        print_json({"accepted": accepted})
+
+
+@command
+@name_option
+@shared_option
+@count_option
+@timeout_option("Give up after this long without a message.  [default: never]")
+def listen(
+    target: Target,
+    name: str | None,
+    shared: bool,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Print direct messages, one a line.
+
+    \b
+    Example:
+      routerctl listen --name alice
+    """
+    with target.connect(name, shared) as client:
+        for message in take(client.receive, _greeting(client), count, timeout, quit_if_unread):
+            print_payload(message.payload, as_json, sender=str(message.sender))
+            message.decline()
+
+
+@command
+@click.argument("to")
+@click.argument("text", required=False)
+@lines_option
+@name_option
+@timeout_option("Give up on a request after this long.  [default: never]")
+def request(
+    target: Target,
+    to: str,
+    text: str | None,
+    lines: bool,
+    name: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Send TEXT, or standard input, and print the reply.
+
+    \b
+    Example:
+      routerctl request upper 'hello' --timeout 2s
+    """
+
+    def ask(group: list[bytes]) -> int:
+        for payload in group:
+            print_payload(client.request(to, payload, timeout=timeout), as_json)
+        return len(group)
+
+    to_address(to)
+    one_by_one = ([payload] for group in read_messages(text, lines) for payload in group)
+    with target.connect(name, timeout=timeout) as client:
+        pour(one_by_one, ask, lines)
+
+
+@command
+@program_argument
+@name_option
+@shared_option
+@count_option
+@timeout_option("Give up after this long without a request.  [default: never]")
+def reply(
+    target: Target,
+    program: Sequence[str],
+    name: str | None,
+    shared: bool,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Answer each request with COMMAND's output.
+
+    COMMAND gets the payload on standard input. If it fails, the caller is told at once that no
+    reply will come.
+
+    \b
+    Example:
+      routerctl reply --name upper --shared -- tr a-z A-Z
+    """
+    with target.connect(name, shared) as client:
+        for message in take(client.receive, _greeting(client), count, timeout):
+            if problem := _answer(message, program):
+                message.decline()
+                say(f"no reply to {message.sender}: {problem}")
+            if as_json:
+                print_json({"sender": str(message.sender), "error": problem})
+
+
+def _answer(message: Message, program: Sequence[str]) -> str | None:
+    """Reply with the program's output, or say why not."""
+    with tempfile.TemporaryFile() as output:
+        environment = {"ROUTER_SENDER": str(message.sender)}
+        if problem := run_program(program, message.payload, environment, output.fileno()):
+            return problem
+        output.seek(0)
+        payload = output.read(MAX_PAYLOAD + 1)
+    if len(payload) > MAX_PAYLOAD:
+        return f"{program[0]} printed more than the limit of {MAX_PAYLOAD:,} bytes"
+    try:
+        return None if message.reply(payload) else "the caller has stopped waiting"
+    except (Busy, ConnectionLost) as error:
+        return str(error)
+
+
+def _greeting(client: Client) -> str:
+    return f"listening as {client.id}" + (f", named {client.name}" if client.name else "")

@@ -1,0 +1,1 @@
+"""`routerctl load`: many greenlet clients that check everything they receive."""

@@ -1,0 +1,86 @@
+"""The client's state machine on a gevent socket, for one greenlet and one connection.
+
+It has no thread and no timer, so that ten thousand of them cost nothing while they wait.
+"""
+
+import socket
+import time
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import gevent
+import gevent.socket
+
+from router.client.inbox import BaseMessage
+from router.client.jobs import BaseDeadLetter, BaseJob
+from router.client.options import Options
+from router.client.pending import Pending
+from router.client.session import TICK, Session, Shell
+from router.wire import tcp
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class GreenClient:
+    def __init__(self, options: Options) -> None:
+        self.session = Session(options, Shell(self, BaseMessage, BaseJob, BaseDeadLetter))
+        self._exchange = self.session.exchange
+        self._ticked_at = self._exchange.now = time.monotonic()
+        try:
+            self._socket = gevent.socket.create_connection(options.endpoint)
+        except OSError as error:
+            self.session.lost(error)
+            self.session.first_connection.result()
+        tcp.tune(self._socket)
+        self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1)
+        self.session.connected()
+        self.wait(self.session.first_connection.if_done)
+
+    def run(
+        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
+    ) -> T:
+        return self.wait(call(self.session, *a, **k).if_done).result()
+
+    def wait(self, attempt: Callable[[], T | None]) -> T:
+        """Read until `attempt` gives something. A lost connection is an error."""
+        while (value := attempt()) is None:
+            try:
+                self.flush()
+                if self._read():
+                    continue
+                self.session.lost(None)
+            except OSError as error:
+                self.session.lost(error)
+            raise self._exchange.unknown_outcome()
+        return value
+
+    def flush(self) -> None:
+        now = self._exchange.now = time.monotonic()
+        if now - self._ticked_at >= TICK:
+            self._ticked_at = now
+            self.session.tick()
+        if outgoing := self._exchange.outgoing:
+            self._socket.sendall(outgoing)
+            outgoing.clear()
+
+    def leave(self) -> None:
+        """Half-close, and read all that the server had accepted for us."""
+        for feed in self.session.feeds:
+            feed.close()
+        self.flush()
+        self._socket.shutdown(socket.SHUT_WR)
+        while self._read():
+            pass
+        self.close()
+
+    def close(self) -> None:
+        self._readable.close()
+        self._socket.close()
+
+    def _read(self) -> bool:
+        gevent.get_hub().wait(self._readable)  # a busy socket would never let the others run
+        data = self._socket.recv(128 * 1024)
+        self._exchange.now = time.monotonic()
+        self.session.receive(data)
+        return bool(data)

@@ -1,0 +1,71 @@
+"""What both commands do with their arguments, and how they end."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from router.wire.names import check_token, printable
+from router.wire.units import parse_duration, parse_size
+
+EXIT_USAGE = 2
+EXIT_INTERRUPTED = 130
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class Parsed(click.ParamType[Any]):
+    """A parameter that `parse` reads, or refuses with a ValueError."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _read_token(path: str) -> str:
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            return check_token(file.read(65_536)).decode()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+
+
+SIZE = Parsed("size", parse_size)
+TIME = Parsed("time", parse_duration)
+TOKEN_FILE = Parsed("file", _read_token)
+
+
+class Failure(click.ClickException):
+    """Ends the command with one line and an exit code."""
+
+    def __init__(self, exit_code: int, cause: object) -> None:
+        super().__init__(str(cause))
+        self.exit_code = exit_code  # type: ignore[misc]
+
+
+def say(line: str) -> None:
+    """Write one line to standard error. It holds no lock, so any thread may block in it."""
+    os.write(2, printable(line).encode() + b"\n")
+
+
+def run(command: click.Command, name: str) -> NoReturn:
+    """Run a command, with click's usage blocks cut down to one line."""
+    try:
+        sys.exit(command.main(prog_name=name, standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(EXIT_USAGE)
+    except click.ClickException as error:
+        say(f"{name}: {error.format_message()}")
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(EXIT_INTERRUPTED)

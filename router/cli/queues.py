@@ -1,0 +1,235 @@
+"""`routerctl pub`, `sub`, `work`, `dead` and `delete-group`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+import click
+
+from router.cli.connecting import (
+    EXIT_FAILED,
+    EXIT_UNAVAILABLE,
+    Target,
+    command,
+    count_option,
+    name_option,
+    timeout_option,
+)
+from router.cli.consuming import program_argument, run_program, take
+from router.cli.parsing import TIME, Failure, say
+from router.cli.stdin import lines_option, pour, read_messages
+from router.cli.stdout import print_json, print_payload, quit_if_unread
+from router.client.blocking import Client
+from router.client.errors import Refused, Unavailable
+from router.wire.limits import MAX_WINDOW
+from router.wire.names import check_pattern, check_queue
+from router.wire.units import plural
+
+group_option = click.option("--group", help="Share the messages with this group.")
+window_option = click.option(
+    "--window", type=int, help="Unsettled messages at once.  [default: 1 in a group, else 128]"
+)
+
+
+@command
+@click.argument("queue")
+@click.argument("text", required=False)
+@lines_option
+@name_option
+@timeout_option("Give up after this long of Busy.  [default: never]")
+def pub(
+    target: Target,
+    queue: str,
+    text: str | None,
+    lines: bool,
+    name: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Publish TEXT, or standard input, to a queue.
+
+    \b
+    Example:
+      tail -f app.log | routerctl pub logs.app --lines
+    """
+    check_queue(queue)
+    groups = read_messages(text, lines)
+    with target.connect(name, timeout=timeout) as client:
+        accepted = pour(groups, lambda g: client.publish_many(queue, g, timeout=timeout), lines)
+    if as_json:
+        print_json({"accepted": accepted})
+
+
+@command
+@click.argument("pattern")
+@group_option
+@click.option("--lossy", is_flag=True, help="Skip messages when behind; never slow a publisher.")
+@window_option
+@name_option
+@count_option
+@timeout_option("Give up after this long without a message.  [default: never]")
+def sub(
+    target: Target,
+    pattern: str,
+    group: str | None,
+    lossy: bool,
+    window: int | None,
+    name: str | None,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Print queue messages, one a line, and ack each once it is written.
+
+    \b
+    Example:
+      routerctl sub 'logs.>' --group archive >> all.log
+    """
+    check_pattern(pattern)
+    with target.connect(name) as client:
+        jobs = client.subscribe(pattern, group=group, lossy=lossy, window=window, max_hold=None)
+        missed = 0
+        for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
+            with job:
+                print_payload(job.payload, as_json, queue=job.queue, attempt=job.attempt)
+            if jobs.missed > missed:
+                say(f"missed {plural(jobs.missed - missed, 'message')}")
+                missed = jobs.missed
+
+
+class _JobFailed(Exception):
+    pass
+
+
+@command
+@click.argument("pattern")
+@program_argument
+@group_option
+@window_option
+@click.option(
+    "--max-hold", type=TIME, default="1h", help="Let a job time out after this.  [default: 1h]"
+)
+@name_option
+@count_option
+@timeout_option("Give up after this long without a job.  [default: never]")
+def work(
+    target: Target,
+    pattern: str,
+    program: Sequence[str],
+    group: str | None,
+    window: int | None,
+    max_hold: float,
+    name: str | None,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Run COMMAND for each job, with the payload on standard input.
+
+    Exit 0 acks the job; anything else has it retried after 1, 10, then 60 seconds. COMMAND finds
+    ROUTER_QUEUE and ROUTER_ATTEMPT in its environment. SIGTERM lets the current job finish.
+
+    \b
+    Example:
+      routerctl work 'jobs.*' --group workers -- ./resize.py
+    """
+    check_pattern(pattern)
+    with target.connect(name) as client:
+        jobs = client.subscribe(pattern, group=group, window=window, max_hold=max_hold)
+        for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout):
+            environment = {"ROUTER_QUEUE": job.queue, "ROUTER_ATTEMPT": str(job.attempt)}
+            with suppress(_JobFailed), job:
+                # With --json, standard output is ours alone.
+                problem = run_program(program, job.payload, environment, 2 if as_json else None)
+                if problem:
+                    say(f"attempt {job.attempt} on {job.queue} failed: {problem}")
+                    raise _JobFailed
+            if as_json:
+                print_json({"queue": job.queue, "attempt": job.attempt, "error": problem})
+
+
+@command
+@click.option("--requeue", is_flag=True, help="Return each one to its own group.")
+@click.option("--purge", is_flag=True, help="Delete them.")
+@count_option
+@timeout_option("Give up on --requeue after this long of Busy.  [default: never]")
+def dead(
+    target: Target,
+    requeue: bool,
+    purge: bool,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """List the dead letters, oldest first, and leave them there.
+
+    \b
+    Example:
+      routerctl dead --requeue --count 10
+    """
+    if requeue and purge:
+        raise click.UsageError("give either --requeue or --purge, not both")
+    with target.connect(timeout=timeout) as client:
+        if requeue or purge:
+            return _clear_dead(client, requeue, count, timeout, as_json)
+        letters = islice(client.list_dead_letters(), count)
+        if not as_json:
+            from router.cli.tables import print_dead_letters
+
+            return print_dead_letters(letters)
+        for letter in letters:
+            facts = letter._asdict()
+            print_payload(facts.pop("payload"), True, **facts)
+    return None
+
+
+def _clear_dead(
+    client: Client, requeue: bool, count: int | None, timeout: float | None, as_json: bool
+) -> None:
+    """Take only those that are there now: a requeued one may die again at once."""
+    present = client.stats()["dead_letters"]["count"]
+    done = homeless = 0
+    with client.dead_letters(window=MAX_WINDOW) as letters, suppress(TimeoutError):
+        while done + homeless < present and done != count:
+            letter = letters.receive(timeout=1)  # another client may be holding the rest
+            try:
+                letter.requeue(timeout=timeout) if requeue else letter.ack()
+                done += 1
+            except Unavailable:
+                homeless += 1
+    verb = "requeued" if requeue else "purged"
+    if as_json:
+        print_json({verb: done, "left": present - done})
+    else:
+        say(f"{verb} {done:,} of {plural(present, 'dead letter')}")
+    if homeless:
+        why = f"{plural(homeless, 'dead letter')} stayed: the subscription is gone"
+        raise Failure(EXIT_UNAVAILABLE, why)
+
+
+@command
+@click.argument("pattern")
+@click.argument("name", metavar="GROUP", required=False)
+@click.option("--group", help="Another way to give GROUP.")
+@click.option("--force", is_flag=True, help="Even if it holds messages, which are discarded.")
+def delete_group(
+    target: Target, pattern: str, name: str | None, group: str | None, force: bool, as_json: bool
+) -> None:
+    """Delete a group, so that it collects no more.
+
+    \b
+    Example:
+      routerctl delete-group 'jobs.*' workers
+    """
+    if (name is None) == (group is None):
+        raise click.UsageError("give the group's name once, after its pattern")
+    with target.connect() as client:
+        try:
+            discarded = client.delete_group(pattern, name or group or "", if_empty=not force)
+        except Refused as error:
+            hint = "; --force deletes it anyway" if str(error).startswith("group ") else ""
+            raise Failure(EXIT_FAILED, f"{error}{hint}") from None
+    if as_json:
+        print_json({"discarded": discarded})
+    else:
+        say(f"deleted it, and discarded {plural(discarded, 'message')}")

@@ -1,0 +1,124 @@
+"""`slot-router`: the server as a process."""
+
+import gc
+import logging
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+import gevent
+
+from router.cli.parsing import EXIT_USAGE, SETTINGS, SIZE, TIME, TOKEN_FILE, Failure, run, say
+from router.server.config import ServerConfig
+from router.server.preflight import StartError
+from router.server.server import EXIT_FAILURE, Server
+from router.wire.tcp import DEFAULT_ADDRESS, Endpoint
+
+DEFAULT_ADMIN = "127.0.0.1:9004"
+
+
+@click.command(context_settings=SETTINGS | {"auto_envvar_prefix": "ROUTER"})
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    default=DEFAULT_ADDRESS,
+    help=f"Where clients connect.  [default: {DEFAULT_ADDRESS}]",
+)
+@click.option("--ephemeral", is_flag=True, help="Let the system pick the port.")
+@click.option("--once", is_flag=True, help="As --ephemeral; serve one connection, then exit.")
+@click.option("--slots", type=int, help="Clients at once, at 133,141 bytes each.  [default: 1024]")
+@click.option("--queue-memory", type=SIZE, help="For backlogs; 0 for none.  [default: 256MiB]")
+@click.option(
+    "--max-queued",
+    type=int,
+    help="Direct messages that may wait for one client.  [default: all that fit]",
+)
+@click.option(
+    "--first-generation",
+    type=int,
+    help="Of each slot.  [default: the time in nanoseconds, so that ids never repeat]",
+)
+@click.option(
+    "--group",
+    metavar="PATTERN=NAME",
+    multiple=True,
+    help="A group that collects from the start. May be repeated.",
+)
+@click.option(
+    "--subscriber-window-size",
+    type=int,
+    help="Unsettled messages for a subscriber outside a group.  [default: 128]",
+)
+@click.option(
+    "--subscriber-retry-timeout",
+    type=TIME,
+    help="Send an unsettled message again after this.  [default: 10s]",
+)
+@click.option(
+    "--max-subscriber-retries",
+    type=int,
+    help="Retries before a message is a dead letter.  [default: 3]",
+)
+@click.option(
+    "--admin",
+    metavar="HOST:PORT",
+    help=f"Where the status page is.  [default: {DEFAULT_ADMIN}; off with --ephemeral or --once]",
+)
+@click.option("--no-admin", is_flag=True, help="Serve no status page, whatever --admin says.")
+@click.option("--token-file", type=TOKEN_FILE, help="Read the token here, not from ROUTER_TOKEN.")
+@click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback without a token.")
+@click.option("--drain-timeout", type=TIME, help="How long a shutdown delivers.  [default: 5s]")
+@click.version_option(package_name="slot-router")
+def serve(
+    listen: str,
+    ephemeral: bool,
+    group: tuple[str, ...],
+    admin: str | None,
+    no_admin: bool,
+    token_file: str | None,
+    **fields: Any,
+) -> int:
+    """Run a Slot Router. Once it listens, it prints its port on standard output.
+
+    Every option is also an environment variable: --queue-memory is ROUTER_QUEUE_MEMORY.
+
+    \b
+    Example:
+      slot-router --slots 256 --queue-memory 64MiB --group 'jobs.*=workers'
+    """
+    any_port = ephemeral or fields["once"]
+    if admin is None and not any_port:
+        admin = DEFAULT_ADMIN
+    try:
+        endpoint = Endpoint.parse(listen)
+        config = ServerConfig(
+            groups=group,
+            admin=None if no_admin else admin,
+            token=token_file or os.environ.get("ROUTER_TOKEN") or None,
+            **{name: value for name, value in fields.items() if value is not None},
+        )
+        server = Server(str(endpoint._replace(port=0) if any_port else endpoint), config, _log)
+    except StartError as error:
+        raise Failure(EXIT_FAILURE, error) from None
+    except ValueError as error:
+        field, _, rest = str(error).partition(" ")
+        why = f"--{field.replace('_', '-')} {rest}" if field in fields else error
+        raise Failure(EXIT_USAGE, why) from None
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        gevent.signal_handler(number, server.stop)
+    gc.freeze()  # what is loaded stays; collections need not look through it again
+    with suppress(OSError):  # nobody has to read it
+        os.write(1, b"%d\n" % server.endpoint.port)
+    return server.run()
+
+
+def _log(level: int, line: str) -> None:
+    say(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {logging.getLevelName(level)} {line}")
+
+
+def main() -> None:
+    run(serve, "slot-router")

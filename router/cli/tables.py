@@ -1,0 +1,118 @@
+"""Tables for people. It is imported late, because rich takes a while to load."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from router.cli.parsing import say
+from router.cli.stdout import write
+from router.client.inquiries import DeadLetterInfo, Peer
+from router.wire.names import printable
+from router.wire.units import format_duration, format_size
+
+MAX_LISTED = 1_000
+_HEALTH_STYLES = {"ok": "bold green", "trouble": "bold red", "draining": "bold yellow"}
+
+
+def show(*parts: RenderableType) -> None:
+    """Print with no markup, since names are anyone's text, and in a pipe with no wrapping."""
+    width = None if os.isatty(1) else 4_000
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as capture:
+        for part in parts:
+            console.print(part)
+    write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()).encode())
+
+
+def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A head that starts with `>` is aligned to the right."""
+    columns = [
+        Column(head.lstrip(">"), justify="right" if head[:1] == ">" else "left", overflow="fold")
+        for head in heads
+    ]
+    made = Table(*columns, box=None, pad_edge=False, show_header=any(c.header for c in columns))
+    for row in rows:
+        made.add_row(*map(_cell, row))
+    return made
+
+
+def print_peers(peers: list[Peer]) -> None:
+    if not peers:
+        return say("no other client is connected")
+    rows = [(str(peer.id), peer.name, "shared" if peer.shared else "") for peer in peers]
+    return show(table(("ID", "NAME", ""), rows))
+
+
+def print_dead_letters(letters: Iterable[DeadLetterInfo]) -> None:
+    rows: list[tuple[object, ...]] = []
+    for letter in letters:
+        if len(rows) == MAX_LISTED:
+            say(f"these are the oldest {MAX_LISTED:,}; --json lists them all")
+            break
+        start = letter.payload[:60].decode(errors="backslashreplace")
+        preview = start + "…" * (len(letter.payload) > 60)
+        rows.append((letter.queue, letter.group, letter.attempt, letter.reason, preview))
+    if not rows:
+        return say("there are no dead letters")
+    return show(table(("QUEUE", "GROUP", ">ATTEMPTS", "REASON", "PAYLOAD"), rows))
+
+
+def print_status(status: dict[str, Any]) -> None:
+    slots, region, queues = status["slots"], status["region"], status["subscriptions"]
+    messages = status["messages"]
+    show(
+        Text.assemble(
+            (status["health"].upper(), _HEALTH_STYLES[status["health"]]),
+            f"  Slot Router {status['version']}, up {format_duration(status['uptime'])}",
+        ),
+        *(Text(printable(line), "red") for line in status["trouble"]),
+        "",
+        table(
+            ("", ""),
+            [
+                ("Answers", _counts(messages, ("accepted", "busy", "unavailable", "refused"))),
+                ("Queues", _counts(messages, ("published", "acked", "retries", "dead"))),
+                ("Discards", _counts(status["discards"])),
+                ("Disconnects", _counts(status["disconnects"])),
+                ("Slots", _counts(slots, ("total", "used", "stalled", "closing"))),
+                (
+                    "Region",
+                    f"{format_size(region['used_bytes'])} of {format_size(region['bytes'])}",
+                ),
+            ],
+        ),
+    )
+    if queues["rows"]:
+        heads = "PATTERN", "SUBSCRIPTION", ">BACKLOG", ">OLDEST", ">MEMBERS", ">WINDOW", ">RETRIES"
+        show("", table((*heads, ">DEAD"), map(_subscription, queues["rows"])))
+    if rest := queues["total"] - len(queues["rows"]):
+        show(f"… and {rest:,} more, on the status page")
+
+
+def _subscription(row: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        row["pattern"],
+        f"{row['kind']} {row['group'] or row['client']}" + " (full)" * row["full"],
+        row["backlog"],
+        None if row["oldest"] is None else format_duration(row["oldest"]),
+        row["members"],
+        f"{row['in_flight']:,}/{row['window']:,}",
+        row["retries"],
+        row["dead"],
+    )
+
+
+def _counts(counts: dict[str, int], names: Iterable[str] = ()) -> str:
+    """The named counts, or else all that are not zero."""
+    chosen = names or [name for name, count in counts.items() if count]
+    return ", ".join(f"{counts[name]:,} {name}" for name in chosen) or "none"
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    return Text("-" if value is None else printable(str(value)))
