@@ -1,0 +1,1 @@
+"""`make bench`: Slot Router beside its peers, on loopback. Nothing here is a test."""

@@ -1,0 +1,147 @@
+"""Workloads through each system's own Python client, with each end in a process of its own."""
+
+import asyncio
+import inspect
+import itertools
+import multiprocessing
+import random
+import time
+
+import nats
+import redis
+from nats.js.api import ConsumerConfig, StorageType
+
+import router
+
+WINDOW = 128
+
+_rng = random.Random(1)
+PAYLOADS = [_rng.randbytes(_rng.randint(16, 256)) for _ in range(1_021)]
+_processes = multiprocessing.get_context("fork")
+
+
+def payloads(count):
+    return itertools.islice(itertools.cycle(PAYLOADS), count)
+
+
+def batches(count):
+    source = payloads(count)
+    while batch := list(itertools.islice(source, WINDOW)):
+        yield batch
+
+
+def rate(ends, port, count):
+    """Messages a second, from when both ends are ready until both are done."""
+    barrier, finished = _processes.Barrier(3, timeout=30), _processes.SimpleQueue()
+
+    def run(end):
+        outcome = end(port, count, barrier.wait)
+        if inspect.iscoroutine(outcome):
+            asyncio.run(outcome)
+        finished.put(time.monotonic())
+
+    processes = [_processes.Process(target=run, args=(end,), daemon=True) for end in ends]
+    for process in processes:
+        process.start()
+    barrier.wait()
+    began = time.monotonic()
+    for process in processes:
+        process.join(60)
+        assert process.exitcode == 0, "one end failed"
+    return count / (max(finished.get(), finished.get()) - began)
+
+
+def router_publisher(port, count, ready):
+    with router.connect(port) as client:
+        ready()
+        client.publish_many("jobs", payloads(count))
+
+
+def router_subscriber(port, count, ready):
+    with router.connect(port) as client:
+        jobs = client.subscribe("jobs", group="workers", window=WINDOW)
+        ready()
+        for wanted, job in zip(payloads(count), jobs, strict=False):
+            assert job.payload == wanted
+            job.ack()
+
+
+def redis_publisher(port, count, ready):
+    pipeline = redis.Redis("127.0.0.1", port).pipeline(transaction=False)
+    ready()
+    for batch in batches(count):
+        for payload in batch:
+            pipeline.xadd("jobs", {b"p": payload})
+        pipeline.execute()
+
+
+def redis_subscriber(port, count, ready):
+    client, wanted = redis.Redis("127.0.0.1", port, protocol=2), payloads(count)
+    client.xgroup_create("jobs", "workers", mkstream=True)
+    ready()
+    while count:
+        entries = client.xreadgroup("workers", "one", {"jobs": ">"}, WINDOW, block=5_000)[0][1]
+        for _, fields in entries:
+            assert fields[b"p"] == next(wanted)
+        client.xack("jobs", "workers", *[entry[0] for entry in entries])
+        count -= len(entries)
+
+
+async def jetstream_publisher(port, count, ready):
+    client = await nats.connect(f"127.0.0.1:{port}")
+    stream = client.jetstream()
+    ready()
+    for batch in batches(count):
+        await asyncio.gather(*[await stream.publish_async("jobs", payload) for payload in batch])
+    await client.close()
+
+
+async def jetstream_subscriber(port, count, ready):
+    client = await nats.connect(f"127.0.0.1:{port}")
+    stream = client.jetstream()
+    await stream.add_stream(name="jobs", subjects=["jobs"], storage=StorageType.MEMORY)
+    jobs = await stream.subscribe("jobs", config=ConsumerConfig(max_ack_pending=WINDOW))
+    messages = aiter(jobs.messages)
+    ready()
+    for wanted in payloads(count):
+        job = await anext(messages)
+        assert job.data == wanted
+        await job.ack()
+    await client.close()
+
+
+def router_caller(port, count, ready):
+    with router.connect(port) as client:
+        ready()
+        for payload in payloads(count):
+            assert client.request("echo", payload) == payload
+
+
+def router_responder(port, count, ready):
+    with router.connect(port, name="echo") as client:
+        ready()
+        for message in itertools.islice(client, count):
+            message.reply(message.payload)
+
+
+async def nats_caller(port, count, ready):
+    client = await nats.connect(f"127.0.0.1:{port}")
+    ready()
+    for payload in payloads(count):
+        assert (await client.request("echo", payload, timeout=5)).data == payload
+    await client.close()
+
+
+async def nats_responder(port, count, ready):
+    async def echo(message):
+        await message.respond(message.data)
+        if next(answered) == count:
+            done.set()
+
+    client = await nats.connect(f"127.0.0.1:{port}")
+    answered, done = itertools.count(1), asyncio.Event()
+    await client.subscribe("echo", cb=echo)
+    await client.flush()
+    ready()
+    await done.wait()
+    await client.drain()

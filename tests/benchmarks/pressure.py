@@ -1,0 +1,120 @@
+"""Slot Router against itself: with ten times the state, watched, and beside a hostile client."""
+
+import itertools
+import multiprocessing
+import resource
+import time
+from contextlib import ExitStack, contextmanager
+from urllib.request import urlopen
+
+import router
+from router.wire import frames
+from router.wire.batches import pack_batch
+from tests.benchmarks import driver, servers
+from tests.benchmarks.dialects import SlotRouter
+
+IDLE_CONNECTIONS = 10_000
+POLLED = ("api/status?rows=12&unused=0", "metrics")  # as the page and Prometheus ask
+OTHER_PATHS = ("", "static/status.js", "api/status?rows=200&page=49", "api/status?filter=127")
+
+_processes = multiprocessing.get_context("fork")
+
+
+@contextmanager
+def crowded_server():
+    """A server with idle connections, and the address of its status page."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * IDLE_CONNECTIONS), hard))
+    admin = servers.free_port()
+    with ExitStack() as stack:
+        server = stack.enter_context(servers.slot_router("--slots", 10_100, "--admin", admin))
+        for _ in range(IDLE_CONNECTIONS):
+            stack.enter_context(SlotRouter().connect(server.port, receives=True).sock)
+        yield server, f"http://127.0.0.1:{admin}/"
+
+
+@contextmanager
+def beside(work, *arguments):
+    process = _processes.Process(target=work, args=arguments, daemon=True)
+    process.start()
+    try:
+        yield process
+        assert process.is_alive(), f"{work.__name__} ended early"
+    finally:
+        process.kill()
+        process.join()
+
+
+def fetch(url, paths, pause):
+    while True:
+        for path in paths:
+            with urlopen(url + path) as response:
+                response.read()
+        time.sleep(pause)
+
+
+def longest_round_trip(port, seconds, work, *arguments):
+    with beside(work, *arguments):
+        return driver.round_trips(SlotRouter(), port, seconds)[-1] * 1000
+
+
+def delivery_cost(seconds, subscriptions=0, names=1, backlog=0):
+    """Microseconds of the server's time to take in, deliver and settle one message."""
+    with servers.slot_router() as server, router.connect(server.port) as client:
+        for index in range(subscriptions):
+            client.subscribe(f"other.{index}.*", group="idle")
+        jobs = client.subscribe("jobs.*", group="workers")
+        client.publish_many("jobs.old", itertools.repeat(bytes(64), backlog))
+        queues = itertools.cycle([f"jobs.{index}" for index in range(names)])
+        count, before, ends = 0, server.cpu_seconds(), time.monotonic() + seconds
+        while time.monotonic() < ends:
+            client.publish(next(queues), bytes(64))
+            jobs.receive().ack()
+            count += 1
+        return (server.cpu_seconds() - before) / count * 1e6
+
+
+def nack_storm(port):
+    """A full window of the largest size, nacked in one write, again and again."""
+    sock = _hello(port, frames.SUBSCRIBE.pack(1, 0, 4_096, 0, b"storm", b"g"))
+    batch = frames.PUBLISH.pack(2, b"storm", pack_batch([b"x"] * 1_024))
+    for first in itertools.count(0, 4_096):
+        nacks = b"".join(frames.NACK.pack(1, n, 0) for n in range(first, first + 4_096))
+        for burst in (batch * 4, nacks, nacks, nacks, frames.ACK.pack(1, first, 4_096)):
+            _exchange(sock, burst)
+
+
+def subscribe_flood(port):
+    sock, tags = _hello(port), range(1, 1_001)
+    joins = b"".join(frames.SUBSCRIBE.pack(tag, 0, 0, 0, b"flood.%d.*" % tag, b"") for tag in tags)
+    leaves = b"".join(frames.UNSUBSCRIBE.pack(0, tag) for tag in tags)
+    while True:
+        _exchange(sock, joins + leaves)
+
+
+def fan_out(port):
+    """The largest batches, to 1,000 subscribers with a connection each."""
+    subscribers = [
+        _hello(port, frames.SUBSCRIBE.pack(1, 1, 4_096, 0, b"fan", b"")) for _ in range(1_000)
+    ]
+    sock, more = _hello(port), frames.ACK.pack(1, 0, 4_096)
+    while True:
+        _exchange(sock, frames.PUBLISH.pack(1, b"fan", pack_batch([bytes(60)] * 1_024)) * 8)
+        for subscriber in subscribers:
+            subscriber.recv(2**20)
+            subscriber.sendall(more)
+
+
+def _hello(port, then=b""):
+    sock = SlotRouter().connect(port, receives=True).sock
+    _exchange(sock, frames.HELLO.pack(frames.MAGIC, frames.VERSION, 0, 0, b"", b"") + then)
+    return sock
+
+
+def _exchange(sock, burst):
+    """Write, and read until the server has dealt with it all."""
+    marker = b"the end!"
+    sock.sendall(burst + frames.PING.pack(int.from_bytes(marker)))
+    seen = b""
+    while marker not in seen:
+        seen = seen[-8:] + sock.recv(2**20)

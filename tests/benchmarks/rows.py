@@ -1,0 +1,180 @@
+"""The rows of the report. Each function measures one round, with every contender in turn."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from tests.benchmarks import clients, driver, pressure, servers
+from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
+
+US = "Slot Router"
+RAW = {
+    US: (servers.slot_router, SlotRouter()),
+    "NATS": (servers.nats, Nats(verbose=True)),
+    "NATS unconfirmed": (servers.nats, Nats(verbose=False)),
+    "Redis": (servers.redis, Redis()),
+    "Mosquitto": (servers.mosquitto, Mosquitto()),
+}
+
+
+class Target(NamedTuple):
+    """Our figure divided by the best of `others`, or with none our figure itself, against `bound`."""
+
+    bound: float
+    others: tuple[str, ...] = ()
+
+
+class Row(NamedTuple):
+    title: str
+    unit: str  # a rate is better when higher, and anything else when lower
+    targets: list[Target]
+
+
+class Workload(NamedTuple):
+    measure: Callable[[float], list[dict[str, float]]]  # seconds: the figures for each row
+    rows: list[Row]
+
+
+def direct(seconds, **shape):
+    figures = {}
+    for name, (start, dialect) in RAW.items():
+        with start() as server:
+            figures[name] = driver.throughput(dialect, server.port, seconds, **shape)
+    return [figures]
+
+
+def round_trip(seconds):
+    medians, tails = {}, {}
+    for name in (US, "NATS", "NATS unconfirmed"):
+        start, dialect = RAW[name]
+        with start() as server:
+            times = driver.round_trips(dialect, server.port, seconds)
+        medians[name], tails[name] = (times[len(times) * p // 100] * 1e6 for p in (50, 99))
+    return [medians, tails]
+
+
+def _through_clients(seconds, contenders):
+    figures = {}
+    for name, (start, *ends, rough_rate) in contenders.items():
+        with start() as server:
+            figures[name] = clients.rate(ends, server.port, int(rough_rate * seconds))
+    return [figures]
+
+
+queue = partial(
+    _through_clients,
+    contenders={
+        US: (servers.slot_router, clients.router_publisher, clients.router_subscriber, 400_000),
+        "Redis Streams": (servers.redis, clients.redis_publisher, clients.redis_subscriber, 60_000),
+        "JetStream": (
+            servers.nats,
+            clients.jetstream_publisher,
+            clients.jetstream_subscriber,
+            15_000,
+        ),
+    },
+)
+request = partial(
+    _through_clients,
+    contenders={
+        US: (servers.slot_router, clients.router_caller, clients.router_responder, 5_000),
+        "nats-py": (servers.nats, clients.nats_caller, clients.nats_responder, 5_000),
+    },
+)
+
+
+def crowd(seconds):
+    rate = partial(driver.throughput, SlotRouter(), seconds=2 * seconds)
+    with servers.slot_router() as server:
+        alone = rate(server.port)
+    with pressure.crowded_server() as (server, url):
+        crowded = rate(server.port)
+        with pressure.beside(pressure.fetch, url, pressure.POLLED, 1):
+            watched = rate(server.port)
+        paths = pressure.POLLED + pressure.OTHER_PATHS
+        held = pressure.longest_round_trip(server.port, seconds, pressure.fetch, url, paths, 0)
+    return [{US: crowded, "without": alone}, {US: watched, "without": crowded}, {US: held}]
+
+
+def growth(seconds):
+    sizes = {"subscriptions": 100, "names": 1_000, "backlog": 100_000}
+    return [
+        {
+            US: pressure.delivery_cost(seconds, **{what: 10 * size}),
+            "a tenth": pressure.delivery_cost(seconds, **{what: size}),
+        }
+        for what, size in sizes.items()
+    ]
+
+
+def bystander(seconds):
+    figures = []
+    for attack in (pressure.nack_storm, pressure.subscribe_flood, pressure.fan_out):
+        with servers.slot_router() as server:
+            longest = pressure.longest_round_trip(server.port, 2 * seconds, attack, server.port)
+        figures.append({US: longest})
+    return figures
+
+
+def memory(seconds):
+    with_page = partial(servers.slot_router, "--admin", servers.free_port())
+    starts = {US: with_page, "NATS": servers.nats, "Redis": servers.redis}
+    figures = {}
+    for name, start in starts.items():
+        with start() as server:
+            figures[name] = server.resident() / 1e6
+    return [figures]
+
+
+def _direct(title, bound, **shape):
+    return Workload(
+        partial(direct, **shape), [Row(title, "/s", [Target(bound, ("NATS", "Redis"))])]
+    )
+
+
+WORKLOADS = {
+    "pairs": _direct("Direct, four pairs, 16 to 256 B", 1.25),
+    "scatter": _direct("Direct, one sender to 16 at random", 0.9, senders=1, receivers=16),
+    "large": _direct("Direct, four pairs, 8 to 16 kB", 1.0, sizes=(8_000, 16_000)),
+    "round-trip": Workload(
+        round_trip,
+        [
+            Row(f"Round trip, {p}", " µs", [Target(1, ("NATS",))])
+            for p in ("median", "99th percentile")
+        ],
+    ),
+    "queue": Workload(
+        queue,
+        [
+            Row(
+                "Confirmed publish and acked delivery",
+                "/s",
+                [Target(3, ("Redis Streams",)), Target(15, ("JetStream",))],
+            )
+        ],
+    ),
+    "request": Workload(request, [Row("Request and reply", "/s", [Target(1, ("nats-py",))])]),
+    "crowd": Workload(
+        crowd,
+        [
+            Row("Four pairs, with 10,000 idle connections", "/s", [Target(0.9, ("without",))]),
+            Row("The same, with the page and a scrape", "/s", [Target(0.95, ("without",))]),
+            Row("Longest round trip beside any HTTP request", " ms", [Target(20)]),
+        ],
+    ),
+    "growth": Workload(
+        growth,
+        [
+            Row(f"Server time for a delivery, {what}", " µs", [Target(1.2, ("a tenth",))])
+            for what in ("1,000 subscriptions", "10,000 queue names", "backlog of 1,000,000")
+        ],
+    ),
+    "bystander": Workload(
+        bystander,
+        [
+            Row(f"Longest round trip beside {what}", " ms", [Target(50)])
+            for what in ("a Nack storm", "a flood of subscribes", "a fan-out to 1,000")
+        ],
+    ),
+    "memory": Workload(memory, [Row("Resident memory when idle", " MB", [Target(60)])]),
+}

@@ -1,0 +1,97 @@
+"""Starting each server, set up for speed: nothing on disk, no logs, no limit that the load meets."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+PEERS = {"nats-server": "--version", "redis-server": "--version", "mosquitto": "-h"}
+_PATH = os.environ["PATH"] + ":/usr/sbin"
+
+
+class Running(NamedTuple):
+    port: int
+    pid: int
+
+    def resident(self):
+        return psutil.Process(self.pid).memory_info().rss
+
+    def cpu_seconds(self):
+        return int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def peer_versions():
+    if missing := [name for name in PEERS if not shutil.which(name, path=_PATH)]:
+        sys.exit(f"the benchmark needs its peers: apt install {' '.join(missing)}")
+    versions = {}
+    for name, flag in PEERS.items():
+        said = subprocess.run([shutil.which(name, path=_PATH), flag], capture_output=True).stdout
+        versions[name] = re.search(rb"\d+\.\d+\.\d+", said)[0].decode()
+    return versions
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def slot_router(*options):
+    port = free_port()
+    admin = () if "--admin" in options else ("--no-admin",)
+    command = [sys.executable, "-m", "router", "--listen", port, "--drain-timeout", 0]
+    return _serving(port, [*command, *admin, *options])
+
+
+def nats():
+    port = free_port()
+    return _serving(port, ["nats-server", "-a", "127.0.0.1", "-p", port, "-js", "-sd", "."])
+
+
+def redis():
+    port = free_port()
+    return _serving(port, ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""])
+
+
+def mosquitto(no_delay=False):
+    port = free_port()
+    config = (
+        f"listener {port} 127.0.0.1\nallow_anonymous true\npersistence false\nlog_dest none\n"
+        "max_inflight_messages 0\nmax_queued_messages 0\n"
+        f"set_tcp_nodelay {str(no_delay).lower()}\n"
+    )
+    return _serving(port, ["mosquitto", "-c", "config"], config)
+
+
+@contextmanager
+def _serving(port, command, config=""):
+    program, *arguments = map(str, command)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config").write_text(config)
+        process = subprocess.Popen(
+            [shutil.which(program, path=_PATH), *arguments],
+            cwd=folder,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        try:
+            while not _listens(port):
+                assert process.poll() is None, f"{program} exited with {process.returncode}"
+                time.sleep(0.02)
+            yield Running(port, process.pid)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _listens(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
