@@ -19,7 +19,8 @@ _UNAVAILABLE = frames.UNAVAILABLE.pack()
 _SEND = frames.SEND.type
 _MAX_FRAME = 4 + MAX_BODY
 
-_peek = struct.Struct(">I13s").unpack_from  # the length; the type and the id as one key
+_HEAD = struct.Struct(">I13s")  # the length; the type and the id as one key
+_peek, _poke = _HEAD.unpack_from, _HEAD.pack_into
 
 
 def route_sends(
@@ -28,25 +29,27 @@ def route_sends(
     """Route the complete Sends at the start of `source`'s input, and answer each.
 
     A Send and its Deliver differ only in type and id. Those are patched in place, and a run of
-    frames for one destination is copied at once. `_peek` may look past the input's end, but never
+    frames for one destination is copied at once. `peek` may look past the input's end, but never
     past the slot's range, and a frame that ends beyond `end` is not touched.
 
     Return False if a destination has to be written to before the next frame can be answered.
     """
-    at, end, stamp, move = source.start, source.end, source.stamp, memory.move
+    peek, poke, move, stamp = _peek, _poke, memory.move, source.stamp
+    at = source.start
+    end = min(source.end, at + _MAX_FRAME)  # so a frame that ends by `end` is not too long
     answers, dirty = source.output.answers, agenda.dirty
     dirty[source.output] = None
     targets: dict[bytes, Output] = {}
     accepted = 0  # and not yet answered
     finished = True
 
-    length, route = _peek(memory, at)
+    length, route = peek(memory, at)
     stop = at + length + 4
-    while stop <= end and MIN_SEND_BODY <= length <= MAX_BODY:
+    while stop <= end and length >= MIN_SEND_BODY:
         target = targets.get(route)
         if target is None and (target := routes.get(route)) is not None:
             targets[route] = target
-            target.spare = min(target.direct_room(False), _MAX_FRAME)
+            target.spare = target.direct_room(False)
             dirty[target] = None
 
         if target is not None and stop <= (limit := at + target.spare):
@@ -54,10 +57,10 @@ def route_sends(
                 limit = end
             run, run_route, count, most = at, route, 0, target.max_queued - target.queued
             while True:
-                memory[at + 4 : at + 17] = stamp
+                poke(memory, at, length, stamp)
                 count += 1
                 at = stop
-                length, route = _peek(memory, at)
+                length, route = peek(memory, at)
                 stop = at + length + 4
                 if route != run_route or stop > limit or length < MIN_SEND_BODY or count == most:
                     break
@@ -89,7 +92,7 @@ def route_sends(
         ledger.accepted += accepted
         accepted = 0
         at = stop
-        length, route = _peek(memory, at)
+        length, route = peek(memory, at)
         stop = at + length + 4
 
     answers += _ACCEPTED * accepted

@@ -28,11 +28,13 @@ class Switchboard:
         self.links: dict[Output, Link] = {}
         self._tasks, self._dirty = broker.agenda.tasks, broker.agenda.dirty
         self._next_turn = gevent.get_hub().loop.timer(0)
+        self._behind = False  # deferred work is left over, and gets one pass a turn
 
     def flush(self) -> None:
         """Do a pass of deferred work, and write each touched socket once. It never yields."""
-        if self._tasks:
+        if self._tasks and not self._behind:
             self.broker.dispatch(time.monotonic())
+            self._behind = bool(self._tasks)
         dirty, links = self._dirty, self.links
         while dirty:
             # Newest first: a message leaves before the Accepted for its sender.
@@ -47,6 +49,7 @@ class Switchboard:
 
     def _go_on(self) -> None:
         self._next_turn.stop()
+        self._behind = False
         self.flush()
 
 

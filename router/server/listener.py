@@ -15,7 +15,9 @@ from router.core.ledger import Log
 from router.wire.tcp import Endpoint
 
 BACKLOG = 4_096
-SOCKET_BUFFER = 128 * 1024  # each way; Linux doubles it. Left alone, it can grow to megabytes.
+# Linux doubles these. Left alone, a socket's buffers can grow to megabytes.
+SEND_BUFFER = 128 * 1024
+RECEIVE_BUFFER = 256 * 1024
 MAX_LINGERING = 64
 LINGER_SECONDS = 10
 LINGER_SILENCE = 1
@@ -80,8 +82,8 @@ def _listen(family: int, address: tuple[str, int]) -> socket.socket:
     sock = _Socket(family, socket.SOCK_STREAM)
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SOCKET_BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
         sock.bind(address)
         sock.listen(BACKLOG)
         sock.setblocking(False)

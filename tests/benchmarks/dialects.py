@@ -29,7 +29,12 @@ def _dial(port):
     return Client(sock, b"%x" % next(_serials))
 
 
-class SlotRouter:
+class Dialect:
+    def settle(self, clients):
+        """Deal with what the server says unasked, so that it does not come during the run."""
+
+
+class SlotRouter(Dialect):
     def connect(self, port, receives):
         sock = _dial(port).sock
         return Client(sock, sock.recv(17, socket.MSG_WAITALL)[5:])
@@ -40,7 +45,7 @@ class SlotRouter:
         return send, b"\0\0\0\1\3", length + b"\6" + source.address + payload
 
 
-class Nats:
+class Nats(Dialect):
     def __init__(self, verbose):
         self._verbose = b"true" if verbose else b"false"
         self._ok = b"+OK\r\n" * verbose
@@ -54,12 +59,17 @@ class Nats:
         expect(sock, self._ok * 2 + b"PONG\r\n")
         return client
 
+    def settle(self, clients):
+        for client in clients:
+            expect(client.sock, b"PING\r\n")  # two seconds in; the next is two minutes later
+            client.sock.sendall(b"PONG\r\n")
+
     def message(self, source, target, number, payload):
         rest = b" %d\r\n%s\r\n" % (len(payload), payload)
         return b"PUB " + target.address + rest, self._ok, b"MSG %s 1" % target.address + rest
 
 
-class Redis:
+class Redis(Dialect):
     def connect(self, port, receives):
         sock, address = client = _dial(port)
         if receives:
@@ -72,7 +82,7 @@ class Redis:
         return b"*3\r\n" + _bulk(b"PUBLISH") + rest, b":1\r\n", b"*3\r\n" + _bulk(b"message") + rest
 
 
-class Mosquitto:
+class Mosquitto(Dialect):
     """MQTT 3.1.1. It is published at QoS 1, to be answered, and delivered at QoS 0."""
 
     def connect(self, port, receives):

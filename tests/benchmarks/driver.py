@@ -69,6 +69,7 @@ def throughput(dialect, port, seconds, senders=4, receivers=1, sizes=(16, 256)):
     """Messages a second that were both answered and received."""
     flows = [Flow(dialect, port, receivers, sizes, seed) for seed in range(senders)]
     streams = {stream.sock.fileno(): stream for flow in flows for stream in flow.streams}
+    dialect.settle(streams.values())
     buffer = memoryview(bytearray(256 * 1024))
 
     def run(duration):
@@ -98,6 +99,7 @@ def throughput(dialect, port, seconds, senders=4, receivers=1, sizes=(16, 256)):
 def round_trips(dialect, port, seconds, going=lambda: True):
     """The sorted times from A to B and back to A, with 64 bytes of payload."""
     a, b = dialect.connect(port, receives=True), dialect.connect(port, receives=True)
+    dialect.settle((a, b))
     there, a_answer, b_gets = dialect.message(a, b, 0, bytes(64))
     back, b_answer, a_gets = dialect.message(b, a, 0, bytes(64))
     times, b_owed, ends = [], b"", time.perf_counter() + seconds
