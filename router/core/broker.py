@@ -183,7 +183,11 @@ class Broker:
             return self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
         try:
             if not layout or not handler or not (connection.extended or layout is frames.HELLO):
-                raise Malformed(f"a frame starts with {bytes(body[:1]).hex() or 'nothing'}")
+                raise Malformed(
+                    f"a frame of type {body[0]} is not allowed or too short"
+                    if body
+                    else "a frame is empty"
+                )
             fields = layout.unpack(body)
             try:
                 handler(connection, *fields)

@@ -61,8 +61,10 @@ class Greeting:
         if self._token and not hmac.compare_digest(token, self._token):
             why = "the token is wrong" if token else "this server needs a token (ROUTER_TOKEN)"
             raise Dismissed(Cause.NO_TOKEN, why)
+        if version != frames.VERSION:
+            why = f"it speaks version {version}, and this server speaks {frames.VERSION}"
+            raise Dismissed(Cause.BAD_HELLO, why)
         try:
-            limits.check_count("the protocol version", version, frames.VERSION, frames.VERSION)
             if name:
                 check_name(name)
         except ValueError as error:

@@ -1,0 +1,238 @@
+import base64
+import json
+import os
+import pty
+import signal
+
+import pytest
+
+from router.cli.ctl import routerctl
+from tests.support.processes import free_port, one_line, until
+from tests.support.raw import LARGEST
+
+OK = (0, b"", "")
+
+
+def records(outcome):
+    assert outcome[0] == 0, outcome
+    return [json.loads(line) for line in outcome[1].splitlines()]
+
+
+def test_every_command_has_an_example_and_json():
+    for name, command in routerctl.commands.items():
+        assert f"routerctl {name} " in command.help.partition("Example:")[2]
+        assert any("--json" in parameter.opts for parameter in command.params)
+
+
+def test_send_reaches_listen_by_name_and_by_id(ctl, ready):
+    listener = ready("listen", "--name", "alice", "--count", 2)
+    (peer,) = records(ctl("peers", "--json").finish())
+    assert listener.greeting == f"listening as {peer['id']}, named alice"
+    assert ctl("send", "alice", "héllo").finish() == OK
+    assert records(ctl("send", peer["id"], "--json").finish(b"a\nb")) == [{"accepted": 1}]
+    assert listener.finish() == (0, "héllo\na\nb\n".encode(), "")
+
+
+def test_every_byte_survives(ctl, ready):
+    plain, encoded = ready("sub", "q", "--count", 3), ready("sub", "q", "--count", 3, "--json")
+    assert ctl("pub", "q").finish(LARGEST) == ctl("pub", "q", b"\xff").finish() == OK
+    assert ctl("pub", "q").finish("\0é\r\n".encode()) == OK
+    assert plain.finish()[1] == LARGEST + b"\n\xff\n\0\xc3\xa9\r\n\n"
+    facts = {"queue": "q", "attempt": 1}
+    assert records(encoded.finish()) == [
+        facts | {"payload_base64": base64.b64encode(LARGEST).decode()},
+        facts | {"payload_base64": "/w=="},
+        facts | {"payload": "\0é\r\n"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "messages"),
+    [
+        (b"a\nb", [b"a", b"b"]),
+        (b"\xef\xbb\xbfa\r\n\r\n b \r\n", [b"a", b"", b" b "]),
+        (b"\n\n", [b"", b""]),
+        (b"", []),
+        (b"x" * 65_523 + b"\r\ny\n", [b"x" * 65_523, b"y"]),
+    ],
+    ids=["no-final-lf", "windows", "blank", "empty", "longest"],
+)
+def test_lines_are_messages(ctl, server, connect, text, messages):
+    sink = connect(server, name="sink")
+    outcome = ctl("send", "sink", "--lines", "--json").finish(text)
+    assert records(outcome) == [{"accepted": len(messages)}]
+    assert [sink.receive(30).payload for _ in messages] == messages
+
+
+def test_a_slow_source_is_not_held_back_and_a_long_line_fails_by_number(ctl, server, connect):
+    jobs, publisher = connect(server).subscribe("q"), ctl("pub", "q", "--lines")
+    for line in (b"one", b"two"):
+        publisher.stdin.write(line + b"\n")
+        assert jobs.receive(30).payload == line
+    line = one_line(publisher.finish(b"three\n" + b"x" * 65_524 + b"\nfive\n"), 2)
+    assert line == "routerctl: line 4 is over the limit of 65,523 bytes; lines accepted: 3\n"
+    assert server.snapshot()["messages"]["accepted"] == 3
+
+
+def test_endless_input_is_refused_at_the_limit(ctl):
+    for options in ((), ("--lines",)):
+        with open("/dev/zero", "rb") as zeros:
+            outcome = ctl("send", "a", *options, stdin=zeros).finish()
+        assert "over the limit of 65,523 bytes" in one_line(outcome, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["send"], 2, "Missing argument 'TO'"),
+        (["pub", "jobs.*", "x"], 2, "has a wildcard"),
+        (["sub", "q", "--window", 5_000], 2, "the window is 5,000; it must be 1 to 4,096"),
+        (["ping", "--server", "a:b:c"], 2, "'a:b:c' is not an address"),
+        (["reply", "--name", "a"], 2, "COMMAND is missing"),
+        (["work", "q", "--", "no-such-program"], 2, "'no-such-program' is not found"),
+        (["send", "nobody", "x"], 5, "nobody is unavailable"),
+        (["pub", "q", "x"], 5, "no subscription takes it"),
+        (["delete-group", "q", "g"], 1, "there is no group g on q"),
+    ],
+)
+def test_a_failure_is_one_line_and_an_exit_code(ctl, arguments, code, words):
+    assert words in one_line(ctl(*arguments).finish(), code)
+
+
+def test_no_connection_exits_3_and_names_the_cause(ctl, embed, server, connect, tmp_path):
+    port, guarded = free_port(), embed(token="s3cret", admin=":0")
+    connect(server, name="taken")
+    for arguments, words in [
+        (["--server", port, "ping"], f"no server answers at 127.0.0.1:{port} (Connection refused)"),
+        (["ping", "--server", guarded.addr], "this server needs a token"),
+        (["ping", "--server", guarded.admin_addr, "--timeout", 1], "an HTTP server"),
+        (["listen", "--name", "taken"], "the name taken is taken"),
+    ]:
+        assert words in one_line(ctl(*arguments).finish(), 3)
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret \r\n")
+    ping = ctl("ping", "--json", "--server", guarded.addr, "--token-file", tmp_path / "token")
+    assert records(ping.finish())[0]["seconds"] > 0
+
+
+def test_busy_is_waited_out_unless_there_is_a_timeout(ctl, server, connect):
+    sink, lines = connect(server, name="sink"), (b"x" * 60_000 + b"\n") * 20
+    line = one_line(ctl("send", "sink", "--lines", "--timeout", "200ms").finish(lines), 4)
+    assert line.endswith("is full; lines accepted: 8\n")
+    busy, sender = server.snapshot()["messages"]["busy"], ctl("send", "sink", "x" * 60_000)
+    until(lambda: server.snapshot()["messages"]["busy"] > busy)
+    sink.receive(30)
+    assert sender.finish() == OK
+
+
+def test_waiting_in_vain_exits_6(ready):
+    outcome = ready("listen", "--timeout", "50ms").finish()
+    assert one_line(outcome, 6) == "routerctl: no message came within 0.05 s\n"
+
+
+def test_ctrl_c_ends_every_wait_without_a_traceback(ctl, ready, server, connect):
+    connect(server, name="full").send_many("full", [LARGEST] * 7)
+    receiving, reconnecting = ready("listen"), ready("sub", "q")
+    waiting = ctl("send", "full", "x" * 65_523)
+    until(lambda: server.snapshot()["messages"]["busy"] and len(connect(server).peers()) > 4)
+    for process in (receiving, waiting):
+        process.send_signal(signal.SIGINT)
+        assert process.finish() == (130, b"", "\n")
+    server.shutdown()
+    assert "reconnecting" in reconnecting.notice() + reconnecting.notice()
+    reconnecting.send_signal(signal.SIGINT)
+    assert reconnecting.finish() == (130, b"", "\n")
+
+
+def test_sub_ends_quietly_with_its_reader(ready, server, connect):
+    client, subscriber = connect(server), ready("sub", "q", "--group", "g")
+    client.publish("q", "first")
+    assert subscriber.line() == "first"
+    subscriber.stdout.close()
+    assert (subscriber.wait(30), subscriber.stderr.read()) == (0, b"")
+
+
+def test_sub_acks_only_what_it_has_written(ready, server, connect):
+    client = connect(server)
+    with open("/dev/full", "wb") as full:
+        subscriber = ready("sub", "q", "--group", "g", stdout=full)
+    client.publish("q", "kept")
+    code, _, errors = subscriber.finish()
+    assert (code, "No space left on device" in errors) == (1, True)
+    job = client.subscribe("q", group="g").receive(30)
+    assert (job.payload, job.attempt) == (b"kept", 1)
+
+
+def test_a_payload_cannot_steer_a_terminal(ready, server, connect, cleanup):
+    terminal, side = pty.openpty()
+    cleanup.callback(os.close, terminal)
+    cleanup.callback(os.close, side)
+    listener = ready("listen", "--name", "a", "--count", 1, stdout=side)
+    connect(server).send("a", b"\x1b[2J\xff\tok")
+    assert listener.wait(30) == 0
+    assert os.read(terminal, 100).rstrip() == b"\\x1b[2J\\xff\tok"
+
+
+def test_reply_answers_with_the_commands_output_or_declines(ctl, ready):
+    script = 'read word; [ "$word" != bad ] && printf %s "$word" | tr a-z A-Z'
+    replier = ready("reply", "--name", "upper", "--json", "--", "sh", "-c", script)
+    outcome = ctl("request", "upper", "--lines").finish(b"one\n$(two)\n")
+    assert outcome == (0, b"ONE\n$(TWO)\n", "")
+    assert "declined to reply" in one_line(ctl("request", "upper", "bad").finish(), 6)
+    replier.terminate()
+    assert [r["error"] for r in records(replier.finish())] == [None, None, "sh exited with 1"]
+
+
+def test_work_retries_a_failure_later(ready, server, connect):
+    script = 'echo "$ROUTER_QUEUE $ROUTER_ATTEMPT $(cat)"; [ "$ROUTER_ATTEMPT" = 2 ]'
+    worker = ready("work", "q.*", "--group", "g", "--count", 2, "--", "sh", "-c", script)
+    connect(server).publish("q.a", "; rm x")
+    failure = "attempt 1 on q.a failed: sh exited with 1\n"
+    assert worker.finish() == (0, b"q.a 1 ; rm x\nq.a 2 ; rm x\n", failure)
+    assert server.snapshot()["subscriptions"]["backlog"] == 0
+
+
+def test_sigterm_lets_the_current_job_finish(ready, server, connect, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    worker = ready("work", "q", "--group", "g", "--", "sh", "-c", 'cat; cat "$0"', gate)
+    connect(server).publish_many("q", ["first\n", "second\n"])
+    assert worker.line() == "first"
+    worker.terminate()
+    gate.write_text("finished")
+    assert worker.finish() == (0, b"finished", "")
+    messages = server.snapshot()["messages"]
+    assert (messages["acked"], messages["retries"]) == (1, 0)
+
+
+def test_dead_lists_requeues_and_purges(ctl, server, connect):
+    client = connect(server)
+    jobs = client.subscribe("q", group="g")
+    for payload in (b"[bold]\x1b:smile:", b"\xff", b"c"):
+        client.publish("q", payload)
+        jobs.receive(30).reject("why\nnot")
+    client.ping()
+    rows = [line.split() for line in ctl("dead").finish()[1].decode().splitlines()]
+    assert rows[1] == ["q", "g", "1", "why\\nnot", "[bold]\\x1b:smile:"]
+    assert [r.get("payload_base64") for r in records(ctl("dead", "--json").finish())] == [
+        None,
+        "/w==",
+        None,
+    ]
+    outcome = ctl("dead", "--requeue", "--count", 1, "--json").finish()
+    assert records(outcome) == [{"requeued": 1, "left": 2}]
+    assert "holds 1 message; --force" in one_line(ctl("delete-group", "q", "g").finish(), 1)
+    outcome = ctl("delete-group", "q", "g", "--force", "--json").finish()
+    assert records(outcome) == [{"discarded": 1}]
+    assert ctl("dead", "--requeue").finish()[0] == 5
+    assert ctl("dead", "--purge").finish() == (0, b"", "purged 2 of 2 dead letters\n")
+    assert ctl("dead").finish() == (0, b"", "there are no dead letters\n")
+
+
+def test_stats_names_the_trouble(ctl, server, connect):
+    client = connect(server)
+    client.subscribe("jobs.*", group="[red]workers").close()
+    with pytest.raises(Exception, match="is full"):
+        client.publish_many("jobs.thumb", [LARGEST] * 99, timeout=0)
+    health, trouble, *_, row = ctl("stats").finish()[1].decode().splitlines()
+    assert health.startswith("TROUBLE  Slot Router ")
+    assert trouble.startswith("Busy on jobs.thumb: group [red]workers is full, has no members")
+    assert row.split()[:4] == ["jobs.*", "group", "[red]workers", "(full)"]

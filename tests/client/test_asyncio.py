@@ -1,0 +1,121 @@
+"""What only the asyncio shell has."""
+
+import asyncio
+import inspect
+
+import pytest
+
+import router
+import router.aio
+from tests.support.raw import LARGEST
+
+
+def test_a_cancelled_send_does_not_shift_the_answers(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            for _ in range(50):
+                sending = asyncio.create_task(client.send(client.id, "x"))
+                await asyncio.sleep(0)
+                sending.cancel()
+                with pytest.raises(router.Unavailable):
+                    await client.send("9:9", "x")
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_receive_loses_nothing(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            got = []
+            for n in range(100):
+                receiving = asyncio.create_task(client.receive())
+                sending = asyncio.create_task(client.send(client.id, str(n)))
+                for _ in range(n % 5):
+                    await asyncio.sleep(0)
+                receiving.cancel()
+                await asyncio.wait([receiving, sending])
+                got.append(
+                    await client.receive(30) if receiving.cancelled() else receiving.result()
+                )
+            return [int(message.payload) for message in got]
+
+    assert asyncio.run(main()) == list(range(100))
+
+
+def test_a_cancelled_wait_for_room_sends_nothing_later(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            with pytest.raises(router.Busy) as refusal:
+                await client.send_many(client.id, [LARGEST] * 99, timeout=0.2)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.send(client.id, LARGEST, timeout=None), 0.2)
+            for _ in range(refusal.value.accepted):
+                await client.receive(30)
+            await client.send(client.id, "next")
+            return (await client.receive(30)).payload
+
+    assert asyncio.run(main()) == b"next"
+
+
+def test_a_cancelled_job_goes_back_at_no_cost(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            jobs = await client.subscribe("q", group="g")
+            await client.publish("q", "x")
+            job = await jobs.receive(30)
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.01), job:
+                    await asyncio.sleep(30)
+            return (await jobs.receive(30)).attempt
+
+    assert asyncio.run(main()) == 1
+
+
+def test_a_slow_async_iterable_is_not_held_back(server):
+    async def main():
+        async def source():
+            for n in range(3):
+                yield str(n)
+                assert (await client.receive(30)).payload == b"%d" % n
+
+        async with router.aio.connect(server.addr) as client:
+            return await client.send_many(client.id, source())
+
+    assert asyncio.run(main()) == 3
+
+
+def test_more_requests_than_the_limit_wait_their_turn(server):
+    async def main():
+        async def echo():
+            batch = [await callee.receive(30) for _ in range(256)]
+            for message in batch:
+                await message.reply(message.payload)
+            async for message in callee:
+                await message.reply(message.payload)
+
+        async with router.aio.connect(server.addr, timeout=30) as caller:
+            callee = await router.aio.connect(server.addr)
+            echoing = asyncio.create_task(echo())
+            replies = await asyncio.gather(*(caller.request(callee.id, str(n)) for n in range(600)))
+            await callee.close()
+            await asyncio.gather(echoing, return_exceptions=True)
+            return replies
+
+    assert asyncio.run(main()) == [b"%d" % n for n in range(600)]
+
+
+def public_names(owner):
+    return {name for name in dir(owner) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("name", router.aio.__all__)
+def test_both_shells_have_the_same_names(name):
+    assert public_names(getattr(router, name)) == public_names(getattr(router.aio, name))
+
+
+@pytest.mark.parametrize("module", [router, router.aio])
+def test_every_public_name_has_a_docstring(module):
+    things = [thing for name in module.__all__ if callable(thing := getattr(module, name))]
+    members = [getattr(thing, name) for thing in things for name in public_names(thing)]
+    things += [m for m in members if inspect.isfunction(m) or isinstance(m, property)]
+    assert [thing for thing in things if not thing.__doc__] == []

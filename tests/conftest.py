@@ -1,0 +1,97 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+
+import router
+from tests.support.processes import Process
+from tests.support.raw import Raw
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("ROUTER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def spawn(cleanup):
+    def start(command, **options):
+        process = Process(command, **options)
+        cleanup.callback(process.end)
+        return process
+
+    return start
+
+
+@pytest.fixture
+def serve(spawn):
+    """Start `slot-router` as a process, and give it a `port`."""
+
+    def start(*arguments, port=0, **options):
+        process = spawn(["slot-router", "--no-admin", "--listen", port, *arguments], **options)
+        process.port = int(process.line())
+        return process
+
+    return start
+
+
+@pytest.fixture
+def embed(cleanup):
+    """Start a server in this process, and give it a `port`."""
+
+    def start(port=0, **fields):
+        small = {"slots": 32, "queue_memory": 4 * 2**20, "drain_timeout": 0}
+        handle = router.start_server(f"127.0.0.1:{port}", router.ServerConfig(**small | fields))
+        handle.port = int(handle.addr.rpartition(":")[2])
+        return cleanup.enter_context(handle)
+
+    return start
+
+
+@pytest.fixture
+def server(embed):
+    return embed()
+
+
+@pytest.fixture
+def connect(cleanup):
+    return lambda to, **options: cleanup.enter_context(
+        router.connect(to.port, **{"timeout": 30} | options)
+    )
+
+
+@pytest.fixture
+def background(cleanup):
+    """Run a call on another thread, and give its future."""
+    pool = ThreadPoolExecutor(32)
+    cleanup.callback(pool.shutdown, wait=False)
+    return pool.submit
+
+
+@pytest.fixture
+def dial(cleanup):
+    def start(to, **options):
+        client = Raw(to.port, **options)
+        cleanup.callback(client.close)
+        return client
+
+    return start

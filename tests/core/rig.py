@@ -1,0 +1,201 @@
+"""The core with no socket and a clock that the test moves."""
+
+import json
+from itertools import count
+from typing import NamedTuple
+
+from router.core.broker import AGAIN, CLOSE, READ, Broker
+from router.core.ledger import Cause
+from router.core.region import PAGE_BYTES
+from router.core.settings import Settings
+from router.core.snapshot import Query, snapshot
+from router.wire import frames
+from router.wire.batches import Batch, pack_batch
+from router.wire.frames import Status
+from tests.support import raw
+
+EVERYTHING = 2**40
+
+
+class Answer(NamedTuple):
+    status: Status
+    count: int
+    detail: str
+
+
+class Job(NamedTuple):
+    subscriber: int
+    number: int
+    attempt: int
+    payload: bytes
+
+
+class Rig:
+    def __init__(self, pages=64, **settings):
+        self.log, self.now, self.peers = [], 0.0, []
+        settings = Settings(**{"slots": 16, "queue_memory": pages * PAGE_BYTES} | settings)
+        self.broker = Broker(settings, 1, lambda _, line: self.log.append(line))
+
+    def base(self, step=EVERYTHING, appetite=EVERYTHING):
+        peer = Peer(self, self.broker.open("peer", self.now), step, appetite)
+        self.peers.append(peer)
+        self.run()
+        del peer.got[:17]
+        return peer
+
+    def client(self, name=b"", shared=False, credit=2**30):
+        peer = self.base()
+        peer.write(frames.HELLO.pack(frames.MAGIC, 1, shared, credit, name, b""))
+        assert peer.answer().status == Status.ACCEPTED
+        return peer
+
+    def run(self):
+        """Until nothing more can happen."""
+        moved = True
+        while moved:
+            moved = bool(self.broker.agenda.tasks)
+            self.broker.dispatch(self.now)
+            for peer in list(self.peers):
+                moved |= peer.turn()
+            moved |= any(
+                output.waiting and not output.stalled for output in self.broker.agenda.dirty
+            )
+            moved |= bool(self.broker.agenda.tasks)
+
+    def sleep(self, seconds):
+        ends = self.now + seconds
+        while self.now < ends:
+            self.now = min(ends, self.now + self.broker.agenda.scan_interval)
+            self.broker.tick(self.now)
+            self.run()
+
+    def status(self, **query):
+        return snapshot(self.broker, Query(**query))
+
+
+class Peer:
+    """It reads and writes `step` bytes at a time, and stalls once it has read `appetite` bytes."""
+
+    def __init__(self, rig, connection, step, appetite):
+        self.rig, self.connection, self.step, self.appetite = rig, connection, step, appetite
+        self.id, self.address = connection.packed_id, str(connection.id).encode()
+        self.unsent, self.got = bytearray(), bytearray()
+        self.ending = self.closed = False
+        self.tags = count(1)
+
+    def turn(self):
+        connection, broker = self.connection, self.rig.broker
+        step = broker.advance(connection, self.rig.now)
+        moved = step is AGAIN
+        if step is READ and (self.unsent or self.ending):
+            buffer = connection.recv_buffer()
+            size = min(len(buffer), len(self.unsent), self.step)
+            buffer[:size] = self.unsent[:size]
+            del self.unsent[:size]
+            connection.received(size)
+            moved = True
+        if connection.output.stalled and not self.appetite:
+            return moved
+        if data := connection.output.send_buffer():
+            size = min(len(data), self.appetite, self.step)
+            self.got += data[:size]
+            self.appetite -= size
+            connection.output.sent(size)
+            moved |= size > 0
+        elif step is CLOSE:
+            self.drop(Cause.CLOSED)
+            moved = True
+        return moved
+
+    def drop(self, cause=Cause.IO_ERROR):
+        self.rig.broker.close(self.connection, cause)
+        self.rig.peers.remove(self)
+        self.closed = True
+
+    def crash(self):
+        self.drop()
+        self.rig.run()
+
+    def write(self, data):
+        self.unsent += data
+        self.rig.run()
+
+    def half_close(self):
+        self.ending = True
+        self.rig.run()
+
+    def read(self, appetite=EVERYTHING):
+        """Read that much more, and return all that has come since the last time."""
+        self.appetite = appetite
+        self.rig.run()
+        got, self.got = bytes(self.got), bytearray()
+        return got
+
+    def take(self, layout):
+        """Remove the frames of one type from what has come, and return their fields."""
+        whole = raw.split(self.got)
+        kept = [frame for frame in whole if frame[4] != layout.type]
+        self.got[: sum(map(len, whole))] = b"".join(kept)
+        return [layout.unpack(memoryview(f)[4:]) for f in whole if f[4] == layout.type]
+
+    def answer(self):
+        ((_, status, count, detail),) = self.take(frames.ANSWER)
+        return Answer(Status(status), count, bytes(detail).decode(errors="replace"))
+
+    def ask(self, layout, *fields, tag=None):
+        self.tag = tag or next(self.tags)
+        self.write(layout.pack(self.tag, *fields))
+        return self.answer()
+
+    def send(self, to, *payloads, tag=None):
+        return self.ask(frames.SEND_BATCH, to, pack_batch(payloads), tag=tag)
+
+    def publish(self, queue, *payloads, tag=None):
+        return self.ask(frames.PUBLISH, queue, pack_batch(payloads), tag=tag)
+
+    def fill(self, queue, payload=raw.LARGEST):
+        """Publish until Busy, and return the count accepted."""
+        accepted = 0
+        while (answer := self.publish(queue, payload)).status == Status.ACCEPTED:
+            accepted += 1
+        assert answer.status == Status.BUSY
+        self.write(frames.CANCEL.pack(self.tag))
+        return accepted
+
+    def try_subscribe(self, pattern, group=b"", window=0, timeout=0, lossy=False):
+        return self.ask(frames.SUBSCRIBE, lossy, window, round(timeout * 1000), pattern, group)
+
+    def subscribe(self, *terms, **more):
+        answer = self.try_subscribe(*terms, **more)
+        assert answer.status == Status.ACCEPTED, answer
+        self.window = json.loads(answer.detail)["window"]
+        return self.tag
+
+    def jobs(self):
+        return [
+            Job(subscriber, number, attempt, payload)
+            for subscriber, first, attempt, _, batch in self.take(frames.JOBS)
+            for number, payload in enumerate(Batch(batch), first)
+        ]
+
+    def ack(self, *jobs):
+        self.write(b"".join(frames.ACK.pack(job.subscriber, job.number, 1) for job in jobs))
+
+    def nack(self, job, delay=0):
+        self.write(frames.NACK.pack(job.subscriber, job.number, round(delay * 1000)))
+
+    def work_off(self):
+        """Ack until nothing more comes, and return the payloads."""
+        done = []
+        while jobs := self.jobs():
+            done += [job.payload for job in jobs]
+            self.ack(*jobs)
+        return done
+
+
+def numbered(count):
+    return [b"%d" % n for n in range(count)]
+
+
+def payloads(jobs):
+    return [job.payload for job in jobs]

@@ -1,0 +1,180 @@
+"""The client in whole programs: memory, exit, fork, signals and gunicorn."""
+
+import itertools
+import signal
+import socket
+from urllib.request import urlopen
+
+import pytest
+
+import router
+from tests.support.processes import python, until
+
+PRELUDE = "import os, resource, signal, sys, time, router, router.aio\n"
+
+
+@pytest.fixture
+def program(spawn):
+    def start(server, source):
+        command = python(source)
+        command[2] = PRELUDE + command[2]
+        return spawn(command, env={"ROUTER_SERVER": str(server.port)})
+
+    return start
+
+
+def test_connecting_loads_neither_gevent_nor_flask(server, program):
+    source = "router.connect().ping(); print({'gevent', 'flask', 'rich'} & set(sys.modules))"
+    assert program(server, source).finish() == (0, b"set()\n", "")
+
+
+def test_200000_messages_reach_a_slow_receiver_in_flat_memory(serve, program, connect):
+    server = serve()
+    receiver = program(
+        server,
+        """
+        client = router.connect(name="slow"); print(flush=True)
+        for n in range(200_000):
+            assert client.receive(30).payload == b"%-1000d" % n
+            if n % 2_000 == 0:
+                time.sleep(0.01)
+        print(flush=True); input()
+        """,
+    )
+    sender = program(
+        server,
+        """
+        client = router.connect(timeout=30); print(flush=True); input()
+        print(client.send_many("slow", (b"%-1000d" % n for n in range(200_000))), flush=True)
+        input()
+        """,
+    )
+    receiver.line(), sender.line()
+    before = [process.resident() for process in (server, sender, receiver)]
+    sender.stdin.write(b"\n")
+    assert (sender.line(), receiver.line()) == ("200000", "")
+    for process, earlier in zip((server, sender, receiver), before, strict=True):
+        assert process.resident() - earlier < 10 * 2**20  # of 200 MB sent
+    # Spinning would be Busy after Busy. Here each one is followed by room for 128 KiB.
+    assert 0 < connect(server).stats()["messages"]["busy"] < 5_000
+
+
+@pytest.mark.parametrize("payload", [b"", bytes(60_000)], ids=["empty", "large"])
+def test_a_flooded_client_stays_small(serve, program, connect, payload):
+    server = serve("--queue-memory", "8MiB")
+    source = "c = router.connect(name='z'); s = c.subscribe('q'); print(flush=True); input()"
+    sleeper, flooder = program(server, source), connect(server)
+    sleeper.line()
+    before = sleeper.resident()
+    for flood, to in ((flooder.send_many, "z"), (flooder.publish_many, "q")):
+        with pytest.raises(router.Busy):
+            flood(to, itertools.repeat(payload), timeout=0.5)
+    assert sleeper.resident() - before < 24 * 2**20
+
+
+def test_what_is_published_or_acked_just_before_exit_counts(embed, program, connect):
+    server = embed(groups=["q=g"])
+    publish = "c = router.connect()\nfor n in range(10): c.publish('q', str(n))"
+    ack = "c = router.connect(); s = c.subscribe('q', group='g', window=128)\n"
+    ack += "a, b = s.receive(), s.receive(); a.ack(); b.ack()"
+    assert program(server, publish).finish() == program(server, ack).finish() == (0, b"", "")
+    jobs = connect(server).subscribe("q", group="g", window=8)
+    got = [jobs.receive(30) for _ in range(8)]
+    assert [(job.payload, job.attempt) for job in got] == [(b"%d" % n, 1) for n in range(2, 10)]
+
+
+def test_a_job_that_crashes_its_program_dies_alone(embed, program, connect):
+    server = embed(groups=["q=g"])
+    client = connect(server)
+    client.publish_many("q", ["1", "poison", "2"])
+    source = """
+        for job in router.connect().subscribe("q", group="g", window=16):
+            print(int(job.payload)); job.ack()
+            if job.payload == b"2": break
+    """
+    outcomes = [program(server, source).finish()[:2] for _ in range(5)]
+    assert outcomes == [(1, b"1\n"), (1, b""), (1, b""), (1, b""), (0, b"2\n")]
+    assert [letter.payload for letter in client.list_dead_letters()] == [b"poison"]
+
+
+def test_a_killed_client_gets_its_name_back_at_once(server, program, connect):
+    first = program(server, "c = router.connect(name='a'); print(c.id, flush=True); input()")
+    old_id = first.line()
+    first.kill()
+    second = connect(server, name="a")
+    second.send("a", "mine")
+    assert second.receive(30).payload == b"mine"
+    with pytest.raises(router.Unavailable):
+        second.send(old_id, "x")
+
+
+def test_a_forked_child_and_its_parent_both_work(server, program, connect):
+    sink = connect(server, name="sink")
+    source = """
+        client = router.connect(name="parent"); jobs = client.subscribe("q"); id = client.id
+        for closes in (True, False):
+            if not os.fork():
+                client.send("sink", "child")
+                if closes: client.close()
+                sys.exit()
+            assert os.wait()[1] == 0
+        client.send("sink", "parent"); client.publish("q", "x")
+        print(client.id == id, jobs.receive(30).payload)
+    """
+    assert program(server, source).finish()[:2] == (0, b"True b'x'\n")
+    got = [sink.receive(30) for _ in range(3)]
+    assert [message.payload for message in got] == [b"child", b"child", b"parent"]
+    assert len({message.sender for message in got}) == 3
+
+
+def test_stop_is_safe_in_a_signal_handler(server, program):
+    worker = program(
+        server,
+        """
+        jobs = router.connect().subscribe("q", group="g")
+        signal.signal(signal.SIGTERM, lambda *_: jobs.stop()); print(flush=True)
+        print(list(jobs))
+        """,
+    )
+    worker.line()
+    worker.send_signal(signal.SIGTERM)
+    assert worker.finish() == (0, b"[]\n", "")
+
+
+def test_a_dropped_client_gives_up_its_slot(server):
+    router.connect(server.addr).ping()
+    until(lambda: server.snapshot()["slots"]["used"] == 0)
+
+
+def test_gunicorn_workers_publish_through_one_preloaded_client(
+    server, spawn, connect, background, tmp_path
+):
+    (tmp_path / "app.py").write_text(
+        "import os, time, flask, router\n"
+        "app, client = flask.Flask(__name__), router.connect(timeout=30)\n"
+        "@app.get('/<n>')\n"
+        "def submit(n):\n"
+        "    client.publish('jobs', n); time.sleep(0.01)\n"
+        "    return str(os.getpid())\n"
+    )
+    jobs = connect(server).subscribe("jobs", group="g", window=500)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        command = ["gunicorn", "--preload", "-w", 4, "-b", f"fd://{fd}", "app:app"]
+        env = {"ROUTER_SERVER": server.addr, "HOME": str(tmp_path)}
+        gunicorn = spawn(command, env=env, cwd=tmp_path, pass_fds=[fd])
+    workers, sent = set(), 0
+    try:
+        while len(workers) < 4 or sent < 200:
+            calls = [background(urlopen, f"{url}/{n}") for n in range(sent, sent + 20)]
+            workers |= {call.result().read() for call in calls}
+            sent += 20
+    finally:
+        gunicorn.terminate()
+    assert gunicorn.finish()[0] == 0
+    done = []
+    for job in itertools.islice(jobs, sent):
+        done.append(int(job.payload))
+        job.ack()
+    assert sorted(done) == list(range(sent))
+    assert server.snapshot()["messages"]["published"] == sent
