@@ -124,6 +124,8 @@ class Feed(Signal, Generic[J]):
         self.stopping, self.live = True, False
         self._by_tag.pop(self._tag, None)
         self.membership.buffer.clear()
+        if not self.opening.done:
+            self.opening.fail(kind(why))
         self.notify()
 
     def lost(self) -> None:
@@ -154,9 +156,7 @@ class Feed(Signal, Generic[J]):
 
     def _answered(self, tag: int, status: int, _: int, detail: bytes) -> None:
         if status != Status.ACCEPTED:
-            why = detail.decode(errors="replace")
-            self.end(Refused, why)
-            self.opening.fail(Refused(why))
+            self.end(Refused, detail.decode(errors="replace"))
             return
         terms = json.loads(detail)
         self.membership = Membership(
@@ -171,7 +171,6 @@ class Feed(Signal, Generic[J]):
     def _unanswered(self, error: RouterError) -> None:
         if not self.opening.done:
             self.end(type(error), str(error))
-            self.opening.fail(error)
 
 
 class _Opening(Pending[None]):

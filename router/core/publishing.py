@@ -34,8 +34,7 @@ class Publishing:
         batch.check()
         targets = self._queues.index.match(check_queue(queue))
         self._agenda.effort += len(self._queues.index.shapes)
-        count = self._store(source, tag, queue, targets, batch.lengths, batch.payloads)
-        self._ledger.published += count
+        self._store(source, tag, queue, targets, batch.lengths, batch.payloads)
 
     def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
         letters, member = self._queues.dead_letters, source.members.get(subscriber)
@@ -96,6 +95,7 @@ class Publishing:
             target.store(envelope, lengths, payloads)
         self._agenda.effort += len(targets) * len(payloads) // 2_000
         self._ledger.accepted += count
+        self._ledger.published += count
         source.answer(tag, Status.ACCEPTED, count)
         return count
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from router.core.ledger import Log
 from router.server.native import new_queue, start_thread
 from router.wire.names import printable
+from router.wire.units import plural
 
 MAX_WAITING_LINES = 1_000
 
@@ -40,6 +41,7 @@ class BoundedLog:
                 if self._lines.empty() and (lost := self.dropped - reported):
                     reported += lost
                     self._sink(
-                        logging.WARNING, f"dropped {lost:,} log lines: it is read too slowly"
+                        logging.WARNING,
+                        f"dropped {plural(lost, 'log line')}: it is read too slowly",
                     )
         self._finished.put(None)

@@ -1,4 +1,4 @@
-"""The raw-socket driver. All bytes are made beforehand, and every byte that comes back is checked."""
+"""The raw-socket driver. All bytes are made beforehand, and all that come back are checked."""
 
 import random
 import select

@@ -18,7 +18,7 @@ RAW = {
 
 
 class Target(NamedTuple):
-    """Our figure divided by the best of `others`, or with none our figure itself, against `bound`."""
+    """A bound on our figure divided by the best of `others`, or with none on our figure."""
 
     bound: float
     others: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Starting each server, set up for speed: nothing on disk, no logs, no limit that the load meets."""
+"""Starting each server, set up for speed: nothing on disk, no logs, no limit in the way."""
 
 import os
 import re

@@ -15,7 +15,7 @@ from tests.support.raw import LARGEST
 
 
 def fill(sender, to):
-    with pytest.raises(router.Busy, match="is busy: client .* is full") as refusal:
+    with pytest.raises(router.Busy, match=r"is busy: client .* is full") as refusal:
         sender.send_many(to, itertools.repeat(LARGEST), timeout=0.3)
     return refusal.value.accepted
 
@@ -80,7 +80,7 @@ def test_a_flooded_client_still_gets_its_own_replies(server, connect, background
     flooder, sleeper = connect(server, name="flooder"), connect(server)
     sleeper.subscribe("q", window=4)
     fill(flooder, sleeper.id)
-    with pytest.raises(router.Busy, match="subscription q of client .* is full"):
+    with pytest.raises(router.Busy, match=r"subscription q of client .* is full"):
         flooder.publish_many("q", itertools.repeat(LARGEST), timeout=0)
     background(lambda: flooder.receive(30).reply(LARGEST))
     assert sleeper.request("flooder", "are you there?") == LARGEST
@@ -104,7 +104,7 @@ def test_a_name_has_one_holder_unless_all_share_it(server, connect):
 
 def test_a_late_reply_is_not_taken_for_a_newer_calls(server, connect, background):
     caller, callee = connect(server), connect(server, name="svc")
-    with pytest.raises(router.NoReply, match="did not reply within 0.1 s"):
+    with pytest.raises(router.NoReply, match=r"did not reply within 0.1 s"):
         caller.request("svc", "first", timeout=0.1)
     asking = background(caller.request, "svc", "second")
     first, second = callee.receive(30), callee.receive(30)
@@ -218,7 +218,7 @@ def test_a_silent_server_gives_connection_lost(serve, connect):
 
 
 def test_connecting_says_what_is_wrong(embed, connect, cleanup):
-    with pytest.raises(router.Unreachable, match="no server answers at 127.0.0.1:.*`slot-router`"):
+    with pytest.raises(router.Unreachable, match=r"no server answers at 127.0.0.1:.*`slot-router`"):
         connect(SimpleNamespace(port=free_port()))
     server = embed(slots=1, admin=":0")
     connect(server)
@@ -234,7 +234,7 @@ def test_connecting_says_what_is_wrong(embed, connect, cleanup):
 
     listener, heard = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))), []
     threading.Thread(target=stranger, daemon=True).start()
-    with pytest.raises(router.Unreachable, match="SSH-2.0.*not a Slot Router"):
+    with pytest.raises(router.Unreachable, match=r"SSH-2.0.*not a Slot Router"):
         connect(SimpleNamespace(port=listener.getsockname()[1]), token="secret")
     assert until(lambda: heard) == [b""]
 

@@ -1,13 +1,16 @@
 """The handle, the deadlines and the token, on a server in this process."""
 
 import gc
+import logging
 import socket
+import threading
 from contextlib import suppress
 
 import pytest
 
 import router
 from router.server import links
+from router.server.log import BoundedLog
 from router.wire import frames
 from tests.support import raw
 from tests.support.processes import until
@@ -138,3 +141,17 @@ def test_base_and_extended_clients_talk_to_each_other(server, dial, connect):
     base.expect(raw.deliver(client.id.pack(), b"hello to you"))
     client.close()
     assert base.ask(client.id.pack()) == UNAVAILABLE
+
+
+def test_the_log_keeps_1000_lines_for_a_reader_that_is_stuck():
+    reader_is_back, written = threading.Event(), []
+    log = BoundedLog(lambda _, line: written.append(line) or reader_is_back.wait())
+    log(logging.INFO, "two\nlines")
+    until(lambda: written)
+    for n in range(1_001):
+        log(logging.INFO, str(n))
+    reader_is_back.set()
+    until(lambda: len(written) == 1_002)
+    log.close()
+    assert (written[0], written[-2]) == ("two\\nlines", "999")
+    assert written[-1].startswith("dropped 1 log line:")

@@ -111,10 +111,8 @@ def test_it_listens_where_it_is_told(spawn, host):
             pytest.skip("this machine has no IPv6 loopback")
     port = spawn(["slot-router", "--no-admin", "--listen", f"{host}:0"]).line()
     with router.connect(f"{host}:{port}") as client:
-        assert (
-            client.stats()["settings"]["listen"]
-            == f"{host.strip('localhst') or '127.0.0.1'}:{port}"
-        )
+        bound = client.stats()["settings"]["listen"]
+    assert bound == f"{host if host == '[::1]' else '127.0.0.1'}:{port}"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -224,7 +222,8 @@ def test_an_embedded_server_works_under_monkey_patching(spawn):
             with router.start_server_random_port() as server, router.connect(server.addr) as client:
                 jobs = client.subscribe("q")
                 gevent.joinall([gevent.spawn(client.publish, "q", str(n)) for n in range(50)])
-                print(sum(int(jobs.receive(30).payload) for _ in range(50)), server.snapshot()["health"])
+                total = sum(int(jobs.receive(30).payload) for _ in range(50))
+                print(total, server.snapshot()["health"])
         gevent.spawn(print, "the host lives").join()
     """
     assert spawn(python(program)).finish() == (0, b"1225 ok\n1225 ok\nthe host lives\n", "")

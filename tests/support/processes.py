@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -78,6 +79,17 @@ class Process(subprocess.Popen):
     def end(self):
         with self:
             self.kill()
+
+
+@contextmanager
+def started_server(*options):
+    """`slot-router` with a `port`, for trials that run outside pytest."""
+    process = Process(["slot-router", "--ephemeral", *options], stderr=subprocess.DEVNULL)
+    try:
+        process.port = int(process.line())
+        yield process
+    finally:
+        process.end()
 
 
 def one_line(outcome, code):

@@ -56,6 +56,7 @@ class Raw:
         if registers:
             self.id = self.read(17)[5:]
             self.slot, self.generation = struct.unpack(">IQ", self.id)
+            self.address = b"%d:%d" % (self.slot, self.generation)
 
     def read(self, count):
         data = bytearray()

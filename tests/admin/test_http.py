@@ -1,0 +1,146 @@
+"""The status server, over real sockets."""
+
+import base64
+import http.client
+import json
+import socket
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from admin import create_app
+from router.server import http as admin_server
+from tests.support.processes import tool
+
+PATHS = ("/", "/api/status", "/metrics", "/static/status.js", "/no/such/page")
+
+
+@pytest.fixture
+def server(embed):
+    return embed(admin=":0")
+
+
+def fetch(server, path, method="GET", **headers):
+    connection = http.client.HTTPConnection(server.admin_addr, timeout=30)
+    connection.request(method, path, headers=headers)
+    with connection.getresponse() as response:
+        return SimpleNamespace(code=response.status, text=response.read().decode())
+
+
+def open_socket(server, cleanup):
+    host, port = server.admin_addr.split(":")
+    return cleanup.enter_context(socket.create_connection((host, port), timeout=30))
+
+
+def test_the_snapshot_has_slots_in_pages_worst_first(server, connect, dial):
+    named, sender, deaf = (
+        connect(server, name="Álice"),
+        dial(server),
+        dial(server, receive_buffer=4_096),
+    )
+    sender.fill(deaf.id)
+    slots = json.loads(fetch(server, "/api/status?rows=2").text)["slots"]
+    assert (slots["total"], slots["used"], slots["pages"]) == (32, 3, 16)
+    assert [(row["slot"], row["state"]) for row in slots["rows"]] == [(2, "stalled"), (0, "active")]
+    (row,) = json.loads(fetch(server, "/api/status?filter=%C3%A1LI").text)["slots"]["rows"]
+    assert row["generation"] == str(named.id.generation)
+    assert fetch(server, "/api/status?page=two").code == 400
+
+
+def test_it_only_reads(server):
+    for path in (*PATHS, "/healthz"):
+        assert {fetch(server, path, m).code for m in ("POST", "PUT", "DELETE", "OPTIONS")} == {405}
+    assert vars(fetch(server, "/", "HEAD")) == {"code": 200, "text": ""}
+
+
+def test_without_a_token_a_foreign_host_is_refused(server):
+    for host in ("localhost:9004", "LOCALHOST", "127.0.0.1", "[::1]:80"):
+        assert fetch(server, "/api/status", Host=host).code == 200
+    for host in ("example.com", "localhost.example.com", "127.0.0.1.example.com", "router"):
+        assert fetch(server, "/api/status", Host=host).code == 403
+    beyond_loopback = create_app(dict, None, loopback=False).test_client()
+    hosts = "router:9004", "10.0.0.5", "example.com"
+    assert [beyond_loopback.get("/", headers={"Host": h}).status_code for h in hosts] == [
+        200,
+        200,
+        403,
+    ]
+
+
+def test_with_a_token_only_the_probe_is_open(embed, connect):
+    server = embed(admin=":0", token="sésame")
+    client = connect(server, token="sésame")
+    client.send(client.id, "a private payload")
+    for wrong in (
+        "",
+        "Bearer",
+        "Bearer sesame",
+        "Basic !!!",
+        "Basic " + base64.b64encode(b":x").decode(),
+    ):
+        assert {fetch(server, path, Authorization=wrong).code for path in PATHS} == {401}
+    for right in ("Bearer sésame".encode(), b"Basic " + base64.b64encode("me:sésame".encode())):
+        pages = [fetch(server, path, Authorization=right, Host="any.example") for path in PATHS]
+        assert [page.code for page in pages] == [200, 200, 200, 200, 404]
+        assert not any("same" in page.text or "private" in page.text for page in pages[:3])
+    assert vars(fetch(server, "/healthz")) == {"code": 200, "text": "ok\n"}
+
+
+def test_metrics_pass_promtool_and_their_labels_are_bounded(embed, connect):
+    odd = 'a"b\\n{é}🎉'
+    server = embed(admin=":0", queue_memory=2**24, groups=[f"q.{n}=g" for n in range(50)])
+    client = connect(server)
+    client.subscribe(odd, group=odd)
+    client.publish(odd, "x")
+    text = fetch(server, "/metrics").text
+    families = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    assert len(families["router_group_backlog_messages"]) == 50
+    assert families["router_group_backlog_messages"][0][1:3] == ({"pattern": odd, "group": odd}, 1)
+    assert families["router_subscriptions"][0].value == 51
+    checked = subprocess.run(
+        [tool("promtool"), "check", "metrics"], input=text.encode(), capture_output=True
+    )
+    assert (checked.returncode, checked.stderr) == (0, b"")
+
+
+def test_idle_clients_give_way_to_a_probe(server, cleanup, connect):
+    idle = [open_socket(server, cleanup) for _ in range(32)]
+    for sock in idle:
+        sock.sendall(b"GET /healthz HTTP/1.0\r\n")
+    assert fetch(server, "/healthz").code == 200
+    assert connect(server).ping() > 0
+    assert idle[0].recv(100) == b""
+    idle[1].sendall(b"\r\n")
+    assert idle[1].recv(100).startswith(b"HTTP/1.1 200")
+
+
+def test_a_slow_client_has_a_deadline(server, cleanup, monkeypatch):
+    monkeypatch.setattr(admin_server, "DEADLINE", 0.1)
+    assert open_socket(server, cleanup).recv(100) == b""
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "status"),
+    [
+        (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * 1_000, 200),
+        (b"GET /healthz HTTP/1.0\r\nX: ".ljust(16_380, b"x") + b"\r\n\r\n", 200),
+        (b"GET /healthz HTTP/1.0\r\nX: ".ljust(16_381, b"x") + b"\r\n\r\n", 431),
+        (b"POST / HTTP/1.1\r\nContent-Length: 99999\r\n\r\nshort", 405),
+        (b"\xff\x00 nonsense\r\n\r\n", 400),
+    ],
+    ids=["pipelined", "longest", "too long", "unfinished body", "nonsense"],
+)
+def test_a_connection_gets_one_answer(server, cleanup, capfd, caplog, request_bytes, status):
+    sock = open_socket(server, cleanup)
+    sock.sendall(request_bytes)
+    answer = sock.makefile("rb").read()
+    assert (answer.count(b"HTTP/1."), int(answer.split()[1])) == (1, status)
+    server.shutdown()
+    assert (capfd.readouterr().err, caplog.text) == ("", "")
+
+
+def test_starting_looks_up_no_name(embed, monkeypatch):
+    monkeypatch.setattr("gevent.socket.getfqdn", None)
+    assert fetch(embed(admin=":0"), "/healthz").code == 200

@@ -1,0 +1,148 @@
+"""Both sides of each limit in docs/limits.md that the core keeps."""
+
+import pytest
+
+from router.core.region import PAGE_BYTES
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Status
+from tests.core.rig import Rig
+from tests.support import raw
+from tests.support.raw import LARGEST
+
+DAY_MS = 86_400_000
+
+
+@pytest.fixture
+def rig():
+    return Rig(groups=[">=all"])
+
+
+def publish(*payloads, queue=b"q"):
+    return frames.PUBLISH, queue, pack_batch(payloads)
+
+
+def subscribe(window=0, retry_ms=0):
+    return frames.SUBSCRIBE, 0, window, retry_ms, b"q", b""
+
+
+@pytest.mark.parametrize(
+    ("under", "over", "words"),
+    [
+        (publish(LARGEST, queue=b"x" * 255), publish(LARGEST + b"!"), "the limit is 65,523"),
+        ((frames.REQUEST, b"0:1", LARGEST), (frames.REQUEST, b"0:1", LARGEST + b"!"), "65,524"),
+        (publish(*[b""] * 1_024), publish(*[b""] * 1_025), "1,025 messages"),
+        (publish(bytes(65_521), b""), publish(bytes(65_522), b""), "65,526 bytes"),
+        (subscribe(window=4_096), subscribe(window=4_097), "4,097; it must be 1 to 4,096"),
+        (subscribe(retry_ms=10), subscribe(retry_ms=9), "0.009 s; it must be 0.01 to"),
+        (subscribe(retry_ms=DAY_MS), subscribe(retry_ms=DAY_MS + 1), "to 86,400 s"),
+    ],
+    ids=["payload", "request", "batch", "batch bytes", "window", "least timeout", "most timeout"],
+)
+def test_a_question_at_the_limit_is_accepted_and_one_past_it_refused(rig, under, over, words):
+    peer = rig.client()
+    refusal = peer.ask(*over)
+    assert (refusal.status, words in refusal.detail) == (Status.REFUSED, True), refusal
+    assert peer.ask(*under).status == Status.ACCEPTED
+
+
+def test_a_frames_body_after_hello(rig):
+    peer = rig.client()
+    assert peer.ask(frames.REPLY, peer.id, 1, bytes(65_792 - 29)).status == Status.REFUSED
+    peer.write((65_793).to_bytes(4))
+    assert peer.read() == raw.error(2)
+
+
+def test_a_nacks_delay(rig):
+    peer = rig.client()
+    peer.write(frames.NACK.pack(1, 1, DAY_MS))
+    assert peer.read() == b""
+    peer.write(frames.NACK.pack(1, 1, DAY_MS + 1))
+    assert peer.read() == raw.error(1)
+
+
+def test_direct_messages_waiting_in_a_slot(rig):
+    a, b = rig.base(), rig.base(appetite=17)
+    a.write(raw.send(b.id, LARGEST))
+    left = 67_345 - 65_540 - 17
+    a.write(raw.send(b.id, bytes(left + 1)) + raw.send(b.id, bytes(left)))
+    assert a.read() == raw.ACCEPTED + raw.BUSY + raw.ACCEPTED
+
+
+def test_unwritten_answers(rig):
+    a, b = rig.base(appetite=17), rig.base()
+    a.write(raw.send(raw.pack_id(9, 9)) * 819)
+    for _ in range(2):  # with 4,095 bytes owed, and then with 4,100
+        a.write(raw.send(b.id))
+    assert b.read() == raw.deliver(a.id)
+
+
+def test_requests_that_await_replies(rig):
+    peer, _ = rig.client(), rig.client(b"mute")
+    statuses = [peer.ask(frames.REQUEST, b"mute", b"").status for _ in range(257)]
+    assert statuses == [Status.ACCEPTED] * 256 + [Status.REFUSED]
+
+
+def test_destinations_that_await_room(rig):
+    peer, _ = rig.client(), rig.client(b"full", credit=0)
+    assert [peer.send(b"full", b"").status for _ in range(257)] == [Status.BUSY] * 256 + [
+        Status.REFUSED
+    ]
+
+
+def test_subscriptions_by_default():
+    peer = Rig(queue_memory=256 * 2**20).client()
+    for _ in range(1_280):
+        peer.subscribe(b"q")
+    assert "the limit of 1,280 subscriptions" in peer.try_subscribe(b"q").detail
+
+
+def test_subscribers(rig):
+    peer = rig.client()
+    peer.write(
+        b"".join(frames.SUBSCRIBE.pack(-n % 2**64, 0, 0, 0, b">", b"all") for n in range(16_383))
+    )
+    peer.read()
+    peer.subscribe(b">", b"all")
+    assert "16,384 subscribers" in peer.try_subscribe(b">", b"all").detail
+
+
+def test_a_backlog_has_its_own_page_and_the_shared_ones(rig):
+    assert rig.client().fill(b"q") == 1 + 30  # of 64 pages, 4 are for the dead and 30 are kept
+
+
+def test_a_lossy_backlog():
+    rig = Rig()
+    peer = rig.client()
+    peer.subscribe(b"q", window=1, lossy=True)
+    dropped = []
+    for _ in range(1 + 5):
+        peer.publish(b"q", LARGEST)
+        dropped.append(rig.status()["discards"]["lossy_overflow"])
+    assert dropped == [0, 0, 0, 0, 0, 1]
+
+
+def test_messages_in_flight_in_the_server():
+    rig = Rig(pages=160)
+    peer = rig.client()
+    for _ in range(64):
+        peer.subscribe(b"q", window=4_096)
+    for _ in range(4):
+        assert peer.publish(b"q", *[b""] * 1_024).count == 1_024
+    assert rig.broker.ledger.in_flight == 262_144
+    peer.read()
+    peer.subscribe(b"late")
+    peer.publish(b"late", b"one", b"two")
+    assert [job.payload for job in peer.jobs()] == [b"one"]
+
+
+def test_bytes_that_one_publish_copies():
+    rig = Rig(queue_memory=200 * PAGE_BYTES, groups=[f"q=g{n}" for n in range(32)])
+    peer, payload = rig.client(), bytes(1_022)
+    assert peer.publish(b"q", *[payload] * 32).count == 32
+    assert peer.publish(b"q", *[payload] * 33).count == 32
+
+
+def test_rows_in_a_page():
+    rig = Rig(slots=201)
+    assert [len(rig.status(rows=999, page=page)["slots"]["rows"]) for page in (1, 2)] == [200, 1]

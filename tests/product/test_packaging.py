@@ -1,0 +1,121 @@
+"""Installing it outside the checkout, and the Docker files without an engine."""
+
+import itertools
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from urllib.request import urlopen
+
+import pytest
+import yaml
+
+from router.wire.units import parse_size
+from tests.soak.memory import documented_sum
+from tests.support.processes import BIN, ROOT, environment, free_port, one_line, tool
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
+SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+
+
+def instructions(name):
+    return re.findall(rf"^{name} +(.*)$", DOCKERFILE, re.MULTILINE)
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def context(tmp_path):
+    """The files that the Dockerfile copies, which .dockerignore must let through."""
+    folder = tmp_path / "src"
+    folder.mkdir()
+    copies = [line.split()[:-1] for line in instructions("COPY") if "--from" not in line]
+    for name in itertools.chain(*copies):
+        assert f"!{name}" in (ROOT / ".dockerignore").read_text().split()
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    return folder
+
+
+def test_the_compose_file_passes_both_checkers():
+    run("check-jsonschema", "--builtin-schema", "vendor.compose-spec", "compose.yaml", cwd=ROOT)
+    run(tool("docker-compose"), "--profile", "load", "config", "-q", cwd=ROOT)
+
+
+def test_the_containers_limits_fit_its_settings():
+    service = SERVICES["router"]
+    slots = int(service["environment"]["ROUTER_SLOTS"])
+    process = documented_sum(slots, parse_size(service["environment"]["ROUTER_QUEUE_MEMORY"]))
+    assert parse_size(service["mem_limit"]) > process + slots * 768 * 1024
+    assert service["ulimits"]["nofile"] >= slots + 160
+    assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+
+
+@pytest.mark.timeout(170)
+def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
+    port, admin = free_port(), free_port()
+
+    def here(text):
+        moves = {
+            "/opt/slot-router": tmp_path / "opt",
+            "$PATH": environment()["PATH"],
+            "${ROUTER_TOKEN:-}": "",
+            "0.0.0.0": "127.0.0.1",
+            "router:9003": f"127.0.0.1:{port}",
+            ":9003": f":{port}",
+            ":9004": f":{admin}",
+        }
+        return re.sub("|".join(map(re.escape, moves)), lambda match: str(moves[match[0]]), text)
+
+    def start(service, command):
+        env = (
+            dict(line.split("=", 1) for line in instructions("ENV"))
+            | SERVICES[service]["environment"]
+        )
+        return spawn(command, env={name: here(value) for name, value in env.items()}, cwd="/")
+
+    for line in instructions("RUN"):
+        run(*shlex.split(here(line)), cwd=context)
+    shutil.rmtree(context)
+    probe = json.loads(here(instructions("HEALTHCHECK")[0].partition("CMD")[2]))
+    assert start("router", probe).finish()[0] == 1
+
+    server = start("router", json.loads(instructions("ENTRYPOINT")[0]))
+    assert server.line() == str(port)
+    assert start("router", probe).finish()[0] == 0
+    for path in ("", "static/status.js", "static/status.css"):
+        assert urlopen(f"http://127.0.0.1:{admin}/{path}").read()
+    load = SERVICES["load"]
+    assert start("load", [*load["entrypoint"], *load["command"], "--count", 5_000]).finish()[0] == 0
+    server.terminate()
+    assert server.finish()[0] == 0
+
+
+def test_the_image_alone_refuses_to_run_without_a_token(spawn):
+    env = dict(line.split("=", 1) for line in instructions("ENV") if line.startswith("ROUTER_"))
+    assert "set a token" in one_line(spawn(["slot-router"], env=env).finish(), 2)
+
+
+@pytest.mark.timeout(170)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(context, tmp_path, spawn, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=context)
+        (package,) = context.glob("dist/*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=t -c user.email=t@example.com commit -m t"):
+            run(tool("git"), *command.split(), cwd=context)
+        package = f"git+file://{context}"
+    target = tmp_path / "installed"
+    run(BIN / "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, package)
+    assert (target / "router/py.typed").exists()
+
+    options, admin = {"env": {"PYTHONPATH": str(target)}, "cwd": "/"}, free_port()
+    port = spawn([target / "bin/slot-router", "--ephemeral", "--admin", admin], **options).line()
+    assert spawn([target / "bin/routerctl", "ping", "--server", port], **options).finish()[0] == 0
+    assert b"Slot Router" in urlopen(f"http://127.0.0.1:{admin}/").read()
+    assert urlopen(f"http://127.0.0.1:{admin}/static/status.js").read()

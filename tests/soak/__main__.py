@@ -1,0 +1,63 @@
+"""Run the long trials, and print the figures of each."""
+
+import itertools
+import random
+import time
+from functools import partial
+from multiprocessing import Pool
+
+import click
+import hypothesis
+
+from tests.soak import chaos, memory, simulation
+
+TRIALS = ("simulation", "fuzz", "chaos", "reconnections", "memory")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(TRIALS))
+@click.option("--seed", type=int, help="The first seed.  [default: a new one]")
+@click.option("--steps", default=10_000_000, show_default=True, help="Of the simulation.")
+@click.option("--examples", default=50_000, show_default=True, help="For each parser.")
+@click.option("--minutes", default=10.0, show_default=True, help="Of chaos.")
+def main(names, seed, steps, examples, minutes):
+    seed = random.randrange(10**9) if seed is None else seed
+    trials = {
+        "simulation": [partial(simulate, seed, steps)],
+        "fuzz": [partial(fuzz, examples)],
+        "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
+        "reconnections": [partial(chaos.reconnections, 100_000)],
+        "memory": [memory.everything_full, partial(memory.many_names, 1_000_000)],
+    }
+    print(f"seed {seed}")
+    for name in names or TRIALS:
+        for trial in trials[name]:
+            began = time.monotonic()
+            figures = ", ".join(f"{value:,} {what}" for what, value in trial().items())
+            print(f"{name}: {figures} ({time.monotonic() - began:.0f} s)", flush=True)
+
+
+def simulate(first_seed, steps):
+    seeds = range(first_seed, first_seed - (-steps // simulation.STEPS))
+    with Pool() as pool:
+        return {"steps": sum(pool.imap(simulation.simulate, seeds)), "seeds": len(seeds)}
+
+
+def fuzz(examples):
+    with Pool() as pool:
+        pool.starmap(_fuzz_one, zip(("server_parser", "client_parser"), itertools.repeat(examples)))
+    return {"streams for each parser": examples}
+
+
+def _fuzz_one(name, examples):
+    hypothesis.settings.register_profile(
+        "long", max_examples=examples, deadline=None, database=None
+    )
+    hypothesis.settings.load_profile("long")
+    from tests.soak import fuzz  # it takes its settings when it is loaded
+
+    getattr(fuzz, name)()
+
+
+if __name__ == "__main__":
+    main()

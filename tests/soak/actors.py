@@ -1,0 +1,197 @@
+"""The simulated clients: the real state machine, or a base client, on a wire of two buffers."""
+
+from router.client import calls
+from router.client.errors import Closed, ConnectionLost, Refused, RouterError
+from router.client.inbox import BaseMessage
+from router.client.jobs import BaseDeadLetter, BaseJob
+from router.client.options import Options
+from router.client.session import Session, Shell
+from router.core.broker import CLOSE, READ
+from router.core.ledger import Cause
+from router.wire.ids import RouterId
+from router.wire.tcp import Endpoint
+from tests.support import raw
+
+KERNEL_BYTES = 20_000  # what a wire holds on the way to its client
+
+
+class Wire:
+    """One connection. `serve` does what the server's greenlet would."""
+
+    def __init__(self, world, connection):
+        self.world, self.connection = world, connection
+        self.up, self.down = bytearray(), bytearray()
+        self.half_closed = self.broken = self.ended = False
+
+    def serve(self, most):
+        broker, connection = self.world.broker, self.connection
+        step = broker.advance(connection, self.world.now)
+        if step is READ and (self.up or self.half_closed):
+            buffer = connection.recv_buffer()
+            size = min(len(buffer), len(self.up), most)
+            buffer[:size] = self.up[:size]
+            del self.up[:size]
+            connection.received(size)
+        elif data := connection.output.send_buffer():
+            self.write(data, most)
+        elif step is CLOSE:
+            self.end(Cause.CLOSED)
+
+    def write(self, data, most):
+        size = min(len(data), most, KERNEL_BYTES - len(self.down))
+        self.down += data[:size]
+        self.connection.output.sent(size)
+
+    def end(self, cause):
+        self.world.broker.close(self.connection, cause)
+        self.world.wires.remove(self)
+        self.ended = True
+
+
+class Actor:
+    def __init__(self, world):
+        self.world, self.wire, self.stalled = world, None, False
+
+    def dial(self):
+        if connection := self.world.broker.open("peer", self.world.now):
+            self.wire = Wire(self.world, connection)
+            self.world.wires.append(self.wire)
+            self.connected()
+
+    def cut(self, cause=None):
+        """The server finds out later, perhaps after reading some of what was on its way."""
+        if self.wire:
+            self.wire.broken, self.wire = True, None
+            self.lost(cause)
+
+    def half_close(self):
+        if self.wire:
+            self.wire.half_closed = True
+
+    def read(self, most):
+        wire = self.wire
+        if wire and wire.down:
+            data = bytes(wire.down[:most])
+            del wire.down[:most]
+            self.receive(data)
+        elif wire and wire.ended:
+            self.wire = None
+            self.lost(None)
+
+
+class BaseClient(Actor):
+    def connected(self):
+        self._incoming, self._unanswered = bytearray(), []
+
+    def lost(self, cause):
+        pass
+
+    def send(self, ids):
+        if self.wire and not self.wire.half_closed and len(self.wire.up) < 100_000:
+            for id in ids:
+                (payload,) = self.world.model.make(1, str(id), self.wire)
+                self.wire.up += raw.send(id.pack(), payload)
+                self._unanswered.append(payload)
+
+    def receive(self, data):
+        self._incoming += data
+        for frame in raw.split(self._incoming):
+            del self._incoming[: len(frame)]
+            if frame[4] == 6:
+                self.world.model.delivered(frame[17:], self.wire, "", RouterId.unpack(frame[5:17]))
+            elif frame[4] != 1:
+                assert frame in (raw.ACCEPTED, raw.BUSY, raw.UNAVAILABLE), frame
+                self.world.model.answered([self._unanswered.pop(0)], frame == raw.ACCEPTED)
+
+
+class Message(BaseMessage):
+    def __init__(self, actor, *rest):
+        super().__init__(actor, *rest)
+        actor.world.model.delivered(self.payload, actor.wire, actor.name, self.sender)
+
+
+class Job(BaseJob):
+    def __init__(self, delivery, number, payload):
+        super().__init__(delivery, number, payload)
+        delivery.link.world.model.handed_out(payload, delivery, number)
+
+
+class Client(Actor):
+    def __init__(self, world, name, shared):
+        super().__init__(world)
+        self.name, self._options = name, Options(Endpoint("", 0), name.encode(), shared)
+        self.restart()
+
+    def restart(self):
+        """A crash: nothing is said, and nothing is remembered."""
+        if self.wire:
+            self.wire.broken, self.wire = True, None
+        self.session = Session(self._options, Shell(self, Message, Job, BaseDeadLetter))
+        self.session.exchange.now = self.world.now
+        self.transfers, self.holding = [], []
+
+    def connected(self):
+        self.session.connected()
+
+    def lost(self, cause):
+        self.session.lost(cause)
+
+    def receive(self, data):
+        try:
+            self.session.receive(data)
+        except Refused as error:  # its name is still taken; any other error is a fault
+            self.cut(error)
+
+    def tick(self):
+        try:
+            self.session.tick()
+        except RouterError as error:
+            self.cut(error)
+
+    def flush(self):
+        """After each step: write, and tell the model of every call that has ended."""
+        outgoing = self.session.exchange.outgoing
+        if self.wire and not self.wire.half_closed:
+            self.wire.up += outgoing
+        outgoing.clear()
+        for entry in [entry for entry in self.transfers if entry[0].done]:
+            self.transfers.remove(entry)
+            self.world.model.concluded(*entry)
+
+    def pour(self, call, to, count, timeout):
+        if len(self.transfers) < 6:
+            payloads = self.world.model.make(count, to, self.wire, call is calls.publish_many)
+            transfer = call(self.session, to, timeout)
+            transfer.staged += payloads
+            self.session.outboxes.bulk.discard(transfer)
+            self.transfers.append((transfer.flush(), payloads))
+
+    def request(self, to, timeout):
+        if len(self.transfers) < 6:
+            payloads = self.world.model.make(1, to, self.wire)
+            self.transfers.append((calls.request(self.session, to, payloads[0], timeout), payloads))
+
+    def take_message(self):
+        message = self.session.inbox.take()
+        if message and message.is_request:
+            calls.reply(self.session, message, message.payload[::-1])
+        return message
+
+    def take_job(self, feed):
+        try:
+            job = feed.take()
+        except (Closed, Refused, ConnectionLost):
+            return None
+        if job and feed.terms.lossy:
+            self.ack(job)
+        elif job:
+            self.holding.append(job)
+        return job
+
+    def ack(self, job):
+        if isinstance(job, Job):
+            self.world.model.done.add((job._delivery.feed.terms.group, job.payload[:4]))
+        else:
+            self.world.model.done.add((job._delivery.group.encode(), job.payload[:4]))
+        if job._ack(self.world.now):
+            job._delivery.membership.send_acks()

@@ -1,0 +1,126 @@
+"""Both parsers, fed frames that are well formed, nearly so, and not at all."""
+
+import random
+from contextlib import suppress
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from router.client import calls
+from router.client.errors import RouterError
+from router.client.inbox import BaseMessage
+from router.client.jobs import BaseDeadLetter, BaseJob
+from router.client.options import Options
+from router.client.session import Session, Shell
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Status
+from router.wire.tcp import Endpoint
+from tests.core.rig import Rig
+from tests.soak.model import check_broker
+from tests.support import raw
+
+LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]
+TEXTS = [b"", b"q", b"q", b"q", b"g", b"q.*", b"_dead", b"me", b"2:1", b"\xff", b"a b", b"x" * 255]
+TAILS = [
+    *(b"", b"x", raw.LARGEST + b"!", b"\0\0", b"[]", b"[1]", b"null", b"[" * 5_000),
+    *(pack_batch(batch) for batch in ([b""], [b"a", b"bc"], [raw.LARGEST], [b""] * 1_025)),
+    *(
+        b'{"window": %s, "retry_timeout": %s}' % (n, n)
+        for n in (b"4", b"-1", b"0", b"1e999", b"NaN")
+    ),
+    b'[{"id": 5, "name": null, "shared": 0}]',
+]
+
+
+def garbage(rng, layouts):
+    """One frame whose fields are likely to mean something, perhaps damaged."""
+    layout = rng.choice(layouts if rng.random() < 0.97 else LAYOUTS)
+    fields = []
+    for code in layout._fixed.format[2:].replace("12s", "s").replace("8s", "m"):
+        if code in "sm":
+            fields.append(raw.pack_id(2, 1) if code == "s" else frames.MAGIC)
+        else:
+            top = 2 ** {"B": 8, "H": 16, "I": 32, "Q": 64}[code] - 1
+            fields.append(rng.choice((0, 0, 1, 1, 1, 2, 3, 3, 4, 5, 6, top)))
+    fields += [rng.choice(TEXTS) for _ in range(layout._texts)]
+    frame = bytearray(layout.pack(*fields, rng.choice(TAILS)))
+    damage = rng.random()
+    if damage < 0.02:
+        frame[rng.randrange(min(len(frame), 40))] = rng.randrange(256)
+    elif damage < 0.04:
+        return raw.frame(frame[4 : rng.randrange(len(frame))] + rng.randbytes(rng.randrange(3)))
+    return bytes(frame)
+
+
+def streams(layouts):
+    def stream(seed, count, noise):
+        rng = random.Random(seed)
+        return [garbage(rng, layouts) for _ in range(count)] + [noise]
+
+    return st.builds(stream, st.integers(0, 2**32), st.integers(0, 40), st.binary(max_size=30))
+
+
+FROM_CLIENT = [frames.SEND, *(layout for layout in LAYOUTS if 17 <= layout.type < 48)]
+FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if x.type >= 48)]
+
+
+@given(streams(FROM_CLIENT), st.booleans(), st.integers(1, 70_000))
+def server_parser(pieces, greets, step):
+    """Nothing escapes, and a bystander with a job in flight and half a frame sent is untouched."""
+    rig = Rig(pages=12, subscriber_retry_timeout=0.1)
+    bystander, partner = rig.client(), rig.client()
+    bystander.subscribe(b"own", b"own", timeout=60)
+    partner.publish(b"own", b"job")
+    (job,) = bystander.jobs()
+    message = raw.send(partner.id, b"whole")
+    bystander.write(message[:10])
+
+    stranger = rig.client(b"me") if greets else rig.base()
+    stranger.step = max(step, 500)
+    if greets:
+        stranger.subscribe(b"q", window=2)
+    for piece in pieces:
+        stranger.write(piece)
+        rig.sleep(0.03)
+        check_broker(rig.broker)
+    stranger.half_close()
+    assert stranger.closed
+    assert b"".join(raw.split(stranger.got)) == stranger.got
+
+    bystander.write(message[10:])
+    bystander.ack(job)
+    assert (bystander.read(), partner.read()) == (raw.ACCEPTED, raw.deliver(bystander.id, b"whole"))
+    rows = rig.status()["subscriptions"]["rows"]
+    assert [row["acked"] for row in rows if row["group"] == "own"] == [1]
+
+
+@given(streams(FROM_SERVER), st.integers(0, 2), st.integers(1, 70_000))
+def client_parser(pieces, progress, step):
+    """Only our own errors come out, and once the connection is over no call is left waiting."""
+    session = Session(Options(Endpoint("", 0)), Shell(None, BaseMessage, BaseJob, BaseDeadLetter))
+    session.connected()
+    greeting = [raw.register(raw.pack_id(0, 1)), frames.ANSWER.pack(0, Status.ACCEPTED, 0, b"{}")]
+    session.receive(b"".join(greeting[:progress]))
+    feed = calls.subscribe(session, "q", None, False, None, None, None)
+    waiting = [
+        feed.opening,
+        calls.request(session, "a", b"", 1),
+        calls.publish(session, "q", b"", 1, False),
+        calls.peers(session, []),
+        calls.stats(session),
+        calls.list_dead_letters(session, 0),
+    ]
+    step = max(step, 500)
+    with suppress(RouterError):
+        for piece in pieces:
+            for at in range(0, len(piece), step):
+                session.receive(piece[at : at + step])
+            session.exchange.now += 0.05
+            session.tick()
+            assert session.tick_interval() > 0
+            if job := feed.take():
+                job._ack(0)
+    session.close(None)
+    session.lost(None)
+    assert all(call.done for call in waiting)

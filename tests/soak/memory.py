@@ -1,0 +1,99 @@
+"""The server's resident memory with everything full, and after many queue names."""
+
+import resource
+from contextlib import ExitStack
+
+from router.core.region import region_bytes
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Status
+from tests.support import raw
+from tests.support.processes import started_server
+
+MIB = 2**20
+
+
+def documented_sum(slots, queue_memory):
+    """The row "The process" in docs/operations.md."""
+    outside = 64 * MIB + slots * 320 * 1024 + 160 * MIB + 0.03 * queue_memory
+    return region_bytes(slots, queue_memory) + outside
+
+
+def _hello(stack, server, **options):
+    client = raw.Raw(server.port, **options)
+    stack.callback(client.close)
+    client.write(frames.HELLO.pack(frames.MAGIC, 1, 0, 2**30, b"", b""))
+    client.frame()
+    return client
+
+
+def _ask(client, questions):
+    """Send them all, and return the status of each."""
+    client.write(b"".join(questions))
+    statuses = []
+    while len(statuses) < len(questions):
+        if (frame := client.frame())[4] == frames.ANSWER.type:
+            statuses.append(frame[13])
+    return statuses
+
+
+def _until_busy(client, question):
+    while _ask(client, [question]) == [Status.ACCEPTED]:
+        pass
+
+
+def everything_full(slots=1_024, queue_memory=256 * MIB):
+    """Every slot stalled with its waits and calls at the limit, and every backlog full."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_000), hard))
+    with ExitStack() as stack:
+        options = (
+            "--slots",
+            slots,
+            "--queue-memory",
+            queue_memory,
+            "--subscriber-retry-timeout",
+            "1h",
+        )
+        server = stack.enter_context(started_server(*options))
+        clients = [_hello(stack, server, receive_buffer=4_096) for _ in range(slots - 1)]
+        feeder = _hello(stack, server)
+        names = [b"%d" % n + b"x" * 200 for n in range(len(clients))]
+        for client, name in zip(clients, names, strict=True):
+            _ask(client, [frames.SUBSCRIBE.pack(t, 0, 4_096, 0, name, b"g") for t in range(1, 17)])
+            # Messages that are published alone make the most records in flight.
+            _ask(feeder, [frames.PUBLISH.pack(1, name, pack_batch([b""]))] * 260)
+            _ask(client, [frames.REQUEST.pack(t, client.address, b"") for t in range(100, 356)])
+        for name in names:
+            _until_busy(feeder, frames.PUBLISH.pack(1, name, pack_batch([bytes(16_000)])))
+        for client, name in zip(clients, names, strict=True):
+            batches = [pack_batch([raw.LARGEST])] + [pack_batch([b""])] * 255  # behind it in line
+            _ask(client, [frames.PUBLISH.pack(t, name, b) for t, b in enumerate(batches, 400)])
+            _until_busy(
+                feeder, frames.SEND_BATCH.pack(1, client.address, pack_batch([raw.LARGEST]))
+            )
+            client.write(raw.send(raw.pack_id(0, 0)) * 8_000)
+        _ask(feeder, [frames.PING.pack(1)])
+        resident, bound = server.resident(), documented_sum(slots, queue_memory)
+        assert resident < bound, f"{resident:,} bytes are resident"
+        return {"MiB resident": round(resident / MIB), "MiB documented": round(bound / MIB)}
+
+
+def many_names(count):
+    with ExitStack() as stack:
+        server = stack.enter_context(started_server())
+        client, batch = _hello(stack, server), pack_batch([b""])
+        _ask(client, [frames.SUBSCRIBE.pack(1, 1, 1, 0, b"name.*", b"")])
+
+        def publish(numbers):
+            for first in numbers[::500]:
+                asked = [
+                    frames.PUBLISH.pack(2, b"name.%d" % n, batch) for n in range(first, first + 500)
+                ]
+                assert set(_ask(client, asked)) == {Status.ACCEPTED}
+            return server.resident()
+
+        before = publish(range(count, count + 20_000))
+        grown = publish(range(count)) - before
+        assert grown < MIB, f"the server grew by {grown:,} bytes"
+        return {"queue names": count, "bytes grown": grown}

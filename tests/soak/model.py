@@ -1,0 +1,142 @@
+"""What the clients were told and what they got, kept apart from the server's own books."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from router.client.errors import ConnectionLost, NoReply, Unreachable
+from router.client.transfers import Request
+from router.core.kinds import Lossy, Plain
+from router.core.ledger import Discard
+from router.wire.limits import MAX_PAYLOAD
+
+SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD)
+LASTING_GROUPS = {b"all": ("a.x", "a.y", "b"), b"ax": ("a.x",)}  # declared, and never deleted
+
+
+@dataclass(slots=True)
+class Sent:
+    size: int
+    to: str
+    wire: object  # the sender's at the time, if it had one
+    published: bool
+    accepted: bool | None = None  # None is unknown
+    arrived: bool = False
+
+
+class Model:
+    def __init__(self, rng):
+        self._rng, self._noise = rng, rng.randbytes(MAX_PAYLOAD + 256)
+        self.sent = []
+        self.done = set()  # (group, serial) of what a client has acked, as a job or a dead letter
+        self.requeued = set()
+        self._latest = {}
+        self._numbered = defaultdict(dict)  # for each membership, the serial of each number
+
+    def make(self, count, to, wire, published=False):
+        first, largest = len(self.sent), self._rng.randrange(len(SIZES)) + 1
+        self.sent += [
+            Sent(self._rng.choice(SIZES[:largest]), to, wire, published) for _ in range(count)
+        ]
+        return [self._payload(serial) for serial in range(first, first + count)]
+
+    def answered(self, payloads, accepted):
+        for payload in payloads:
+            sent = self.sent[int.from_bytes(payload[:4])]
+            sent.accepted = accepted
+            assert accepted or not sent.arrived, "a message was delivered, and then refused"
+
+    def concluded(self, transfer, payloads):
+        self.answered(payloads[: transfer.accepted], True)
+        error = transfer.error
+        if not isinstance(error, ConnectionLost) or isinstance(error, Unreachable):
+            self.answered(payloads[transfer.accepted :], False)
+        if isinstance(transfer, Request):
+            assert error or transfer.value == payloads[0][::-1], "a reply went to the wrong call"
+            assert transfer.accepted or not isinstance(error, NoReply)
+
+    def delivered(self, payload, wire, name, sender):
+        serial, sent = self._arrived(payload, twice=False)
+        assert sent.to in (name, str(wire.connection.id)), "a message reached the wrong holder"
+        stream = sender, sent.to, wire
+        assert serial > self._latest.get(stream, -1), "direct messages are out of order"
+        self._latest[stream] = serial
+
+    def handed_out(self, payload, delivery, number):
+        serial, sent = self._arrived(payload, twice=True)
+        assert sent.to == delivery.queue, "a message changed its queue"
+        numbers = self._numbered[delivery.membership]
+        if number not in numbers and not delivery.feed.terms.group:
+            assert number > next(reversed(numbers), -1), "first deliveries are out of order"
+        assert numbers.setdefault(number, serial) == serial, "a number changed its message"
+        assert delivery.attempt <= 4, "a message came too often"
+
+    def check_at_end(self, wires, dead_letters_lost):
+        """`wires` are all that there have been, by id."""
+        for numbers in self._numbered.values():
+            latest = {}
+            for _, serial in sorted(numbers.items()):
+                sent = self.sent[serial]
+                if sent.wire and sent.accepted and serial not in self.requeued:
+                    assert serial > latest.get((sent.wire, sent.to), -1), "a queue is out of order"
+                    latest[sent.wire, sent.to] = serial
+        missing = 0
+        for serial, sent in enumerate(self.sent):
+            if sent.accepted and sent.published:
+                groups = [group for group, queues in LASTING_GROUPS.items() if sent.to in queues]
+                missing += sum((group, serial.to_bytes(4)) not in self.done for group in groups)
+            elif sent.accepted and sent.to in wires:
+                assert sent.arrived or wires[sent.to].broken, "an Accepted message never arrived"
+        assert missing <= dead_letters_lost, "an Accepted group message is neither done nor counted"
+
+    def _payload(self, serial):
+        return serial.to_bytes(4) + self._noise[serial % 256 :][: self.sent[serial].size - 4]
+
+    def _arrived(self, payload, twice):
+        serial = int.from_bytes(payload[:4])
+        assert serial < len(self.sent) and payload == self._payload(serial), "a payload is damaged"
+        sent = self.sent[serial]
+        assert sent.accepted is not False, "a refused message was delivered"
+        assert twice or not sent.arrived, "a direct message came twice"
+        sent.arrived = True
+        return serial, sent
+
+
+def check_broker(broker):
+    """What must hold between any two calls into the core."""
+    ledger, queues, pool = broker.ledger, broker.queues, broker.queues.pool
+    discards, letters = ledger.discards, queues.dead_letters
+    subscriptions = queues.subscriptions.values()
+
+    unwritten = sum(c.output.queued for c in broker.slots.holders if c)
+    direct = unwritten + ledger.written + discards[Discard.RECEIVER_LEFT]
+    assert ledger.accepted == ledger.published + direct, "the direct messages do not add up"
+    dropped = (
+        sum(discards.values())
+        - discards[Discard.RECEIVER_LEFT]
+        - discards[Discard.DEAD_LETTERS_FULL]
+    )
+    held = sum(map(len, subscriptions))
+    assert ledger.copies == held + ledger.acked + ledger.dead + dropped, "the copies do not add up"
+    buried = len(letters) + letters.acked + discards[Discard.DEAD_LETTERS_FULL]
+    assert ledger.dead == buried, "the dead do not add up"
+    assert ledger.in_flight == sum(len(s.taken) for s in subscriptions)
+
+    pages = [page.index for s in (*subscriptions, letters) for page in s.backlog.pages]
+    assert sorted(pages + pool._returned) == list(range(pool._touched)), (
+        "a page is lost or owned twice"
+    )
+    assert pool._touched <= pool.total
+    shared = sum(len(s.backlog.pages) - 1 for s in subscriptions if s.backlog.pages)
+    assert 0 <= pool.shared_free == pool.shared - shared, "the shared pages do not add up"
+
+    for s in (*subscriptions, letters):
+        assert sum(page.live for page in s.backlog.pages) == len(s), "a page miscounts"
+        places = [*s.returned, *(number for _, number in s.delayed)]
+        for member in s.members:
+            places += member.flight
+            sliding = isinstance(s, Plain) and s.taken
+            used = s.backlog.next_number - min(s.taken) if sliding else len(member.flight)
+            assert (s.in_flight() if isinstance(s, Lossy) else used) <= member.window, (
+                "a window is exceeded"
+            )
+        assert sorted(places) == list(s.taken), "a message is in two places, or in none"

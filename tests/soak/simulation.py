@@ -1,0 +1,248 @@
+"""The core and the client's state machine, under seeded faults, with no socket and no clock."""
+
+import random
+
+from router.client import calls
+from router.client.errors import Refused
+from router.client.inbox import INBOX_BYTES
+from router.client.jobs import BaseDeadLetter
+from router.core.broker import Broker
+from router.core.ledger import Cause, Discard
+from router.core.region import PAGE_BYTES
+from router.core.settings import Settings
+from router.wire import frames
+from tests.soak.actors import BaseClient, Client
+from tests.soak.model import LASTING_GROUPS, Model, check_broker
+
+STEPS = 5_000  # of faults in one run; the draining comes after
+AMOUNTS = (1, 2, 7, 100, 5_000, 70_000, 70_000, 70_000)
+NAMES = (("ann", False), ("bob", False), ("pool", True), ("pool", True))
+QUEUES = ("a.x", "a.y", "b", "c.c")
+PATTERNS = {b"all": ">", b"ax": "*.x"}
+TERMS = ((">", "all"), ("*.x", "ax"), ("a.*", "brief"), ("a.>", None), ("b", None))
+
+
+def simulate(seed):
+    """Run one seed, and return the number of steps."""
+    try:
+        return World(seed).run()
+    except Exception as error:
+        error.add_note(f"replay it with: make soak ARGS='simulation --seed {seed} --steps 1'")
+        raise
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        settings = Settings(
+            slots=7,
+            queue_memory=rng.choice((9, 12, 20)) * PAGE_BYTES,
+            max_queued=rng.choice((None, None, 1, 3)),
+            groups=[f"{PATTERNS[group]}={group.decode()}" for group in LASTING_GROUPS],
+            subscriber_retry_timeout=1,
+        )
+        self.broker, self.model = Broker(settings, 1, lambda *_: None), Model(rng)
+        self.now, self.steps, self.wires, self.every_wire = 1.0, 0, [], {}
+        self.clients = [Client(self, name, shared) for name, shared in NAMES]
+        self.base = BaseClient(self)
+        self.actors = [*self.clients, self.base]
+
+    def run(self):
+        # Each seed leans on other moves, so that some runs are calm and others are all crashes.
+        moves = {
+            **dict.fromkeys((self.serve, self.write, self.read), 120),
+            **dict.fromkeys((self.dispatch, self.take_job, self.settle), 40),
+            **dict.fromkeys((self.publish, self.take_message, self.tick, self.dial), 15),
+            **dict.fromkeys((self.send, self.send_raw, self.request, self.subscribe), 6),
+            **dict.fromkeys((self.stall, self.unsubscribe, self.abandon), 1),
+            **dict.fromkeys((self.cut, self.crash, self.half_close), 0.4),
+            **dict.fromkeys((self.pause, self.delete_group), 0.2),
+        }
+        weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
+        for move in self.rng.choices(list(moves), weights, k=STEPS):
+            self.step(move, self.rng.choice(self.clients))
+        self.drain()
+        lost = self.broker.ledger.discards[Discard.DEAD_LETTERS_FULL]
+        self.model.check_at_end(self.every_wire, lost)
+        return self.steps
+
+    def step(self, move, *arguments):
+        move(*arguments)
+        self.steps += 1
+        for client in self.clients:
+            client.flush()
+            inbox = client.session.inbox
+            assert inbox._arrived - inbox._taken <= INBOX_BYTES, "a client was sent too much"
+        check_broker(self.broker)
+
+    def drain(self):
+        """With no more faults, every call must end, and every page come free."""
+        keeper = self.clients[0]
+        for _ in range(3_000):
+            self.step(self.be_healthy, keeper)
+            outputs = [wire.connection.output for wire in self.wires]
+            if not (
+                self.broker.queues.pool.used
+                or any(client.transfers or client.holding for client in self.clients)
+                or any(wire.up or wire.down or wire.broken for wire in self.wires)
+                or any(wire.connection.start < wire.connection.end for wire in self.wires)
+                or any(output.waiting for output in outputs)
+            ):
+                return
+        raise AssertionError("it did not drain")
+
+    def be_healthy(self, keeper):
+        joined = {feed.terms.group for feed in keeper.session.feeds if not feed.ended}
+        for pattern, group in TERMS[:3]:
+            if group.encode() not in joined:
+                calls.subscribe(keeper.session, pattern, group, False, 64, None, None)
+        if b"_dead" not in joined:
+            calls.dead_letters(keeper.session, None)
+        for wire in list(self.wires):
+            if wire.broken:
+                wire.end(Cause.IO_ERROR)
+            else:
+                self.write_to(wire, AMOUNTS[-1])
+                wire.serve(AMOUNTS[-1])
+        for actor in self.actors:
+            actor.read(AMOUNTS[-1]) if actor.wire else actor.dial()
+        self.note_wires()
+        for client in self.clients:
+            while client.take_message() or any(map(client.take_job, client.session.feeds)):
+                pass
+            while client.holding:
+                client.ack(client.holding.pop())
+        self.pass_time(0.02)
+        self.broker.dispatch(self.now)
+
+    def note_wires(self):
+        self.every_wire |= {str(wire.connection.id): wire for wire in self.wires}
+
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.broker.tick(self.now)
+        for client in self.clients:
+            client.session.exchange.now = self.now
+            client.tick()
+
+    def write_to(self, wire, most):
+        if data := wire.connection.output.send_buffer():
+            wire.write(data, most)
+
+    def address(self):
+        """A name, or the id of a connection that may be long gone."""
+        return self.rng.choice([*list(self.every_wire)[-8:], "ann", "bob", "pool"])
+
+    def timeout(self):
+        return self.rng.choice((0, 0.3, 2, None))
+
+    # The moves. Each is given a client, which it need not use.
+
+    def serve(self, _):
+        if self.wires:
+            wire = self.rng.choice(self.wires)
+            if wire.broken and self.rng.random() < 0.2:
+                wire.end(Cause.IO_ERROR)
+            else:
+                wire.serve(self.rng.choice(AMOUNTS))
+
+    def write(self, _):
+        if self.wires:
+            self.write_to(self.rng.choice(self.wires), self.rng.choice(AMOUNTS))
+
+    def read(self, _):
+        if not (actor := self.rng.choice(self.actors)).stalled:
+            actor.read(self.rng.choice(AMOUNTS))
+
+    def dispatch(self, _):
+        self.broker.dispatch(self.now)
+
+    def tick(self, _):
+        self.pass_time(0.1)
+
+    def pause(self, _):
+        self.pass_time(60)
+
+    def dial(self, _):
+        for actor in self.actors:
+            if not actor.wire:
+                actor.dial()
+        self.note_wires()
+
+    def stall(self, _):
+        self.rng.choice(self.actors).stalled = self.rng.random() < 0.3
+
+    def cut(self, _):
+        self.rng.choice(self.actors).cut()
+
+    def half_close(self, _):
+        self.rng.choice(self.actors).half_close()
+
+    def crash(self, client):
+        client.restart()
+
+    def send(self, client):
+        client.pour(calls.send_many, self.address(), self.rng.choice((1, 3, 30)), self.timeout())
+
+    def send_raw(self, _):
+        ids = [wire.connection.id for wire in list(self.every_wire.values())[-8:]]
+        if ids:
+            self.base.send(self.rng.choices(self.rng.choices(ids, k=2), k=self.rng.randint(1, 12)))
+
+    def request(self, client):
+        client.request(self.address(), self.rng.choice((0.3, 2, 10)))
+
+    def publish(self, client):
+        count = self.rng.choice((1, 1, 3, 20))
+        client.pour(calls.publish_many, self.rng.choice(QUEUES), count, self.timeout())
+
+    def abandon(self, client):
+        if client.transfers:
+            client.transfers.pop(self.rng.randrange(len(client.transfers)))[0].abandon()
+
+    def take_message(self, client):
+        client.take_message()
+
+    def subscribe(self, client):
+        if len(client.session.feeds) >= 3:
+            return
+        if self.rng.random() < 0.15:
+            calls.dead_letters(client.session, 4)
+        else:
+            pattern, group = self.rng.choice(TERMS)
+            lossy, window = not group and self.rng.random() < 0.5, self.rng.choice((1, 4, 40))
+            calls.subscribe(client.session, pattern, group, lossy, window, None, self.timeout())
+
+    def unsubscribe(self, client):
+        if client.session.feeds:
+            self.rng.choice(client.session.feeds).close()
+
+    def delete_group(self, client):
+        calls.delete_group(client.session, "a.*", "brief", False)
+
+    def take_job(self, client):
+        for feed in client.session.feeds * 2:
+            client.take_job(feed)
+
+    def settle(self, client):
+        for _ in range(min(3, len(client.holding))):
+            job = client.holding.pop(self.rng.randrange(len(client.holding)))
+            luck = self.rng.random()
+            if luck < 0.6:
+                client.ack(job)
+            elif isinstance(job, BaseDeadLetter):
+                self.requeue(client, job)
+            elif luck < 0.8:
+                job._nack(self.rng.choice((0, 0, 0.5)))
+            elif luck < 0.85:
+                job._reject("no")
+            elif luck < 0.9:
+                job._settle(frames.RELEASE)  # and the rest are left to time out
+
+    def requeue(self, client, letter):
+        self.model.requeued.add(int.from_bytes(letter.payload[:4]))
+        try:
+            calls.requeue(client.session, letter, 0)
+        except Refused:
+            return
+        client.holding.append(letter)

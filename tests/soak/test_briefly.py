@@ -1,0 +1,66 @@
+"""A few seconds of each long trial, and proof that the simulation can fail."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from router.core.backlog import Backlog
+from router.core.direct import Direct
+from router.core.kinds import Plain
+from router.core.publishing import Publishing
+from router.core.slots import SlotTable
+from router.core.subscription import Subscription
+from tests.soak import chaos, fuzz, memory
+from tests.soak.simulation import STEPS, simulate
+
+test_fuzz_the_servers_parser = fuzz.server_parser
+test_fuzz_the_clients_parser = fuzz.client_parser
+
+
+@pytest.mark.parametrize("first", [0, 10, 20])
+def test_the_simulation_finds_no_fault(first):
+    assert sum(map(simulate, range(first, first + 10))) > 10 * STEPS
+
+
+@pytest.mark.parametrize(
+    ("method", "right", "wrong", "caught_as"),
+    [
+        (SlotTable.take, "self.generations[slot] += 1", "pass", "wrong holder|never arrived"),
+        (Backlog._free, "self._pool.give_back(page, shared)", "pass", "a page is lost"),
+        (Plain._window_room, "base + member.window", "base + 1 + member.window", "window is exc"),
+        (Subscription.leave, "[*self.returned, *held]", "self.returned", "or in none"),
+        (Publishing._store, "for target in targets:", "for target in targets[1:]:", "neither done"),
+        (Direct._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
+        (Subscription._put_back, "now + delay", "now + 1e9", "did not drain"),
+    ],
+    ids=lambda value: getattr(value, "__qualname__", ""),
+)
+def test_the_simulation_catches_a_planted_bug(monkeypatch, method, right, wrong, caught_as):
+    source, module = textwrap.dedent(inspect.getsource(method)), sys.modules[method.__module__]
+    assert right in source
+    planted = {}
+    exec(source.replace(right, wrong), vars(module), planted)
+    monkeypatch.setattr(f"{module.__name__}.{method.__qualname__}", planted[method.__name__])
+    with pytest.raises(AssertionError, match=caught_as) as failure:
+        for seed in range(30):
+            simulate(seed)
+    assert f"--seed {seed} " in failure.value.__notes__[0]
+
+
+def test_chaos_loses_no_accepted_job():
+    assert chaos.chaos(seconds=2)["accepted"] > 0
+
+
+def test_reconnections_leave_nothing_behind():
+    assert chaos.reconnections(3_000)["bytes grown"] < 2**19
+
+
+def test_queue_names_cost_no_memory():
+    assert memory.many_names(50_000)["bytes grown"] < 2**19
+
+
+def test_with_everything_full_memory_is_within_the_documented_sum():
+    figures = memory.everything_full(slots=24, queue_memory=8 * 2**20)
+    assert figures["MiB resident"] < figures["MiB documented"] - 160
