@@ -150,7 +150,7 @@ function draw(status) {
   }
   drawMeter("region", region.used_bytes, region.bytes);
   drawMeter("shared", region.shared_pages_used * region.page_bytes, region.shared_pages * region.page_bytes);
-  drawMeter("dead", dead.bytes, dead.limit_bytes, `${count(dead.count)} in `);
+  drawMeter("dead", dead.bytes, dead.limit_bytes, `${count(dead.count)} kept · `);
   drawSlots(status.slots);
   drawQueues(status.subscriptions);
   drawTable("disconnects", status.recent_disconnects.slice(0, 10).map((end) => [

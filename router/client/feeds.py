@@ -15,6 +15,7 @@ from router.client.pending import Pending, Signal
 from router.wire import frames
 from router.wire.batches import ranges
 from router.wire.frames import Status
+from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
 
 J = TypeVar("J", bound=BaseJob)
 L = TypeVar("L")
@@ -159,9 +160,9 @@ class Feed(Signal, Generic[J]):
             self.end(Refused, detail.decode(errors="replace"))
             return
         terms = json.loads(detail)
-        self.membership = Membership(
-            self._exchange, tag, int(terms["window"]), float(terms["retry_timeout"])
-        )
+        check_count("the window", terms["window"], 1, MAX_WINDOW)
+        check_retry_timeout("the retry timeout", terms["retry_timeout"])
+        self.membership = Membership(self._exchange, tag, terms["window"], terms["retry_timeout"])
         self._by_tag[tag] = self
         self.live = True
         self.opening.succeed(None)

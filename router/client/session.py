@@ -97,7 +97,9 @@ class Session:
                     break
                 self._handle(view[at + 4 : at + 4 + length])
                 at += 4 + length
-        except (Malformed, ValueError, TypeError, KeyError, OverflowError) as error:
+        except RouterError:
+            raise
+        except Exception as error:  # whatever a frame's content can do to the code that reads it
             why = f"{self.options.endpoint} sent a malformed frame ({error})"
             raise ConnectionLost(why) from error
         self._incoming = data[at:]

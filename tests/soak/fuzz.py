@@ -3,7 +3,7 @@
 import random
 from contextlib import suppress
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from router.client import calls
@@ -95,6 +95,9 @@ def server_parser(pieces, greets, step):
     assert [row["acked"] for row in rows if row["group"] == "own"] == [1]
 
 
+@example([], 0, 1)  # closed while a subscribe waits for the connection
+@example([frames.ANSWER.pack(4, Status.ACCEPTED, 0, b"[" * 50_000)], 2, 1)
+@example([frames.ANSWER.pack(1, Status.ACCEPTED, 0, b'{"window": 1, "retry_timeout": 0}')], 2, 1)
 @given(streams(FROM_SERVER), st.integers(0, 2), st.integers(1, 70_000))
 def client_parser(pieces, progress, step):
     """Only our own errors come out, and once the connection is over no call is left waiting."""
