@@ -166,8 +166,11 @@ def test_gunicorn_workers_publish_through_one_preloaded_client(
     workers, sent = set(), 0
     try:
         while len(workers) < 4 or sent < 200:
-            calls = [background(urlopen, f"{url}/{n}") for n in range(sent, sent + 20)]
-            workers |= {call.result().read() for call in calls}
+            calls = [
+                background(lambda n: urlopen(f"{url}/{n}").read(), n)
+                for n in range(sent, sent + 20)
+            ]
+            workers |= {call.result() for call in calls}
             sent += 20
     finally:
         gunicorn.terminate()
