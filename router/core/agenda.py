@@ -10,6 +10,11 @@ if TYPE_CHECKING:
 
 PASS_EFFORT = 1_500  # roughly the microseconds after which a pass lets others run
 LONGEST_SCAN_INTERVAL = 0.1
+SHORTEST_SCAN_INTERVAL = 0.01
+
+
+def scan_interval(retry_timeout: float) -> float:
+    return max(SHORTEST_SCAN_INTERVAL, min(LONGEST_SCAN_INTERVAL, retry_timeout / 8))
 
 
 class Agenda:

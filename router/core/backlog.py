@@ -12,13 +12,22 @@ from dataclasses import dataclass
 
 from router.core.pages import Page, Pool
 from router.core.region import PAGE_BYTES
+from router.core.trim import trim
 from router.wire.batches import fitting
+
+MAX_REPACKED = 256
 
 _RECORD = struct.Struct("=dHH")  # time, count, size of the envelope
 
 
 def record_size(envelope: bytes, count: int, payload_bytes: int) -> int:
     return _RECORD.size + len(envelope) + 2 * count + payload_bytes
+
+
+def _head(envelope: bytes, lengths: Sequence[int], now: float) -> bytes:
+    """A record up to its payloads."""
+    table = struct.pack(f"={len(lengths)}H", *lengths)
+    return _RECORD.pack(now, len(lengths), len(envelope)) + envelope + table
 
 
 @dataclass(slots=True, eq=False)
@@ -31,10 +40,11 @@ class Run:
     lengths: tuple[int, ...]
     start: int  # the first payload's offset in the page
     size: int  # of all payloads
+    suspect: bool = False  # it was held by a connection that broke
     # What follows changes only in a run of one message.
     attempt: int = 1
     failed_by: int = 0  # the id of the member that should not get the retry
-    suspect: bool = False  # it was held by a connection that broke
+    failed_after: int = 0  # how many that member had acked by then
 
     @property
     def published_at(self) -> float:
@@ -57,7 +67,7 @@ class Run:
             return self
         index = number - self.first
         start, size = self.start + sum(self.lengths[:index]), self.lengths[index]
-        return Run(self.page, self.record, number, (size,), start, size)
+        return Run(self.page, self.record, number, (size,), start, size, self.suspect)
 
 
 class Backlog:
@@ -123,8 +133,30 @@ class Backlog:
 
     def settle(self, page: Page, count: int) -> None:
         page.live -= count
+        page.has_holes = True
         if not page.live:
             self._free(page)
+
+    def pinned_page(self) -> Page | None:
+        """The last page, if only a few messages that are taken keep it from being free."""
+        tail = self._tail
+        if tail and tail.has_holes and not self.waiting and tail.live <= MAX_REPACKED:
+            return tail
+        return None
+
+    def repack(self, page: Page, runs: list[Run]) -> None:
+        """Move all that is left in a pinned page, as runs of one, to its start."""
+        page.has_holes = False
+        records = [
+            _head(run.envelope, run.lengths, run.published_at) + run.payloads for run in runs
+        ]
+        if sum(map(len, records)) < page.end:
+            page.end = 0
+            for run, record in zip(runs, records, strict=True):
+                run.record, page.end = page.end, page.end + len(record)
+                run.start = page.end - run.size
+                page.memory[run.record : page.end] = record
+            self._record = page.end
 
     def drop_oldest_page(self) -> int:
         """Drop the messages that wait in the first page, and return their count."""
@@ -165,11 +197,9 @@ class Backlog:
     ) -> None:
         page, count = self._tail, len(lengths)
         assert page is not None
-        layout = f"{_RECORD.format}{len(envelope)}s{count}H"
-        struct.pack_into(
-            layout, page.memory, page.end, now, count, len(envelope), envelope, *lengths
-        )
-        start = page.end + record_size(envelope, count, 0)
+        head = _head(envelope, lengths, now)
+        start = page.end + len(head)
+        page.memory[page.end : start] = head
         page.end = start + len(payloads)
         page.memory[start : page.end] = payloads
         page.live += count
@@ -179,6 +209,7 @@ class Backlog:
 
     def _free(self, page: Page) -> None:
         del self.pages[page]
+        trim(self.pages)
         shared = len(self.pages) >= self._own_pages
         self._pool.give_back(page, shared)
         if page is self._tail:

@@ -46,7 +46,7 @@ class Broker:
         self._directory = Directory()
         self._direct = direct = Direct(self._directory, agenda, ledger)
         self.greeting = greeting = Greeting(settings, self.slots, self._directory, agenda)
-        self.queues = queues = Queues(settings, Pool(self.region), agenda, ledger)
+        self.queues = queues = Queues(settings, Pool(self.region, agenda), agenda, ledger)
         self._publishing = publishing = Publishing(queues, agenda, ledger)
 
         handlers: dict[Layout, Callable[..., None]] = {

@@ -89,12 +89,13 @@ class Connection:
     ) -> None:
         self.output.answer(frames.ANSWER.head(len(detail), tag, status, count) + detail)
 
-    def wait(self, tag: int, line: Line, need: int, fits: Callable[[], bool]) -> None:
+    def wait(self, tag: int, line: Line, need: int, fits: Callable[[], bool]) -> Waiter:
         """Have a Room frame sent for `tag` when its turn has come."""
         if len(self.waiters) >= MAX_WAITS:
             raise ValueError(f"{MAX_WAITS} batches wait for room, which is the limit")
         room = partial(self.output.answer, frames.ROOM.pack(tag))
-        self.waiters[tag] = line.join(need, fits, room)
+        waiter = self.waiters[tag] = line.join(need, fits, room)
+        return waiter
 
     def stop_waiting(self, tag: int) -> bool:
         """Give up the place of `tag` in its line. Return whether its turn had come."""

@@ -40,7 +40,7 @@ class Lossy(Subscription):
 
     def store(self, envelope: bytes, lengths: tuple[int, ...], payloads: memoryview) -> None:
         size = record_size(envelope, len(lengths), len(payloads))
-        may_grow = len(self.backlog.pages) < LOSSY_PAGES and self._context.pool.shared_free
+        may_grow = len(self.backlog.pages) < LOSSY_PAGES and self._context.pool.unclaimed
         if not self.backlog.fits(size) and not may_grow:
             self._ledger.discards[Discard.LOSSY_OVERFLOW] += self.backlog.drop_oldest_page()
         super().store(envelope, lengths, payloads)
@@ -95,7 +95,7 @@ class DeadLetters(Subscription):
             run.attempt, origin.id, run.envelope[1:], origin.pattern, origin.group, reason
         )
         envelope = _EPITAPH.pack(*epitaph)[4:]
-        if not self.has_room(record_size(envelope, 1, run.size)):
+        if not self.backlog.fits(record_size(envelope, 1, run.size)):
             return False
         self.store(envelope, run.lengths, run.payloads)
         return True

@@ -32,14 +32,16 @@ class Output:
         "bytes_out",
         "credit",
         "credit_line",
+        "credited_at",
         "end",
         "limit",
         "max_queued",
+        "most_queued",
         "queued",
         "range_line",
         "spare",
         "stalled",
-        "starved",
+        "starved_at",
     )
 
     def __init__(
@@ -54,9 +56,10 @@ class Output:
         self.queued = 0  # direct messages in the range, a partly written one included
         self.max_queued = max_queued or OUTPUT_BYTES
         self.credit = UNLIMITED  # bytes of direct messages that the client has room for
-        self.spare = 0  # route_sends keeps `direct_room()` here during a pass
+        self.spare = self.most_queued = 0  # route_sends keeps its count of the room here
         self.stalled = False  # the last write was short
-        self.starved = False  # a message was refused for want of credit, and none has come since
+        self.credited_at = 0.0
+        self.starved_at: float | None = None  # of a refusal for want of credit, until more comes
         self.range_line = Line(agenda)
         self.credit_line = Line(agenda)
         self.bytes_out = 0
@@ -75,8 +78,15 @@ class Output:
     def credit_room(self, has_turn: bool) -> int:
         return self.credit - (0 if has_turn else self.credit_line.reserved)
 
+    def places(self, has_turn: bool) -> int:
+        """How many more direct messages may wait."""
+        return self.max_queued - self.queued - (not has_turn and self.range_line.reserved > 0)
+
+    def has_range_for(self, size: int, has_turn: bool) -> bool:
+        return self.range_room(has_turn) >= size and self.places(has_turn) > 0
+
     def direct_room(self, has_turn: bool) -> int:
-        if self.queued >= self.max_queued:
+        if self.places(has_turn) <= 0:
             return 0
         return min(self.range_room(has_turn), self.credit_room(has_turn))
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from router.core.agenda import Agenda
 from router.core.region import Region
+from router.core.turns import Line
 
 
 @dataclass(slots=True, eq=False)
@@ -12,12 +14,13 @@ class Page:
     first: int  # the number of its first message
     end: int = 0  # bytes written
     live: int = 0  # messages not yet settled; at zero the page is free
+    has_holes: bool = False  # some are settled
 
 
 class Pool:
     """Three shares: the dead letters', one guaranteed page for each subscription, and the rest."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, agenda: Agenda) -> None:
         self._region = region
         self.total = region.pages
         self.for_dead_letters = min(self.total, max(1, self.total // 16))
@@ -26,12 +29,18 @@ class Pool:
         self.guaranteed = min((rest + 1) // 2, max(1_280, rest // 4))
         self.shared = rest - self.guaranteed
         self.shared_free = self.shared
+        # A publisher that needs several pages at once would lose each to one that needs just one.
+        self.claims = Line(agenda)
         self._touched = 0
         self._returned: list[int] = []  # taken first, so that few pages ever become resident
 
     @property
     def used(self) -> int:
         return self._touched - len(self._returned)
+
+    @property
+    def unclaimed(self) -> int:
+        return max(0, self.shared_free - self.claims.reserved)
 
     def take(self, first: int, shared: bool) -> Page:
         self.shared_free -= shared

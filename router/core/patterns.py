@@ -2,6 +2,8 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
+from router.core.trim import trim
+
 T = TypeVar("T")
 
 
@@ -31,8 +33,10 @@ class PatternIndex(Generic[T]):
         shape, key = _split(pattern)
         by_key = self.shapes[shape]
         del by_key[key][item]
+        trim(by_key[key])
         if not by_key[key]:
             del by_key[key]
+            trim(by_key)
         if not by_key:
             del self.shapes[shape]
 

@@ -11,6 +11,7 @@ from router.core.kinds import Epitaph, Lossy
 from router.core.ledger import Ledger
 from router.core.queues import Queues
 from router.core.subscription import Subscription
+from router.core.turns import Waiter
 from router.wire import frames
 from router.wire.batches import Batch, fitting
 from router.wire.frames import Status
@@ -65,6 +66,7 @@ class Publishing:
         payloads: memoryview,
     ) -> int:
         """Store the longest prefix that all `targets` have room for, answer, and give its count."""
+        free = self._free_for(source.waiters.get(tag))
         has_turn = source.stop_waiting(tag)
         if not (targets and self.open):
             self._ledger.unavailable += 1
@@ -77,14 +79,14 @@ class Publishing:
         self._agenda.effort += 10 * len(targets)
         if len(targets) * (len(payloads) + 2 * count) > FAN_OUT_BYTES:
             count = fitting(lengths, FAN_OUT_BYTES // len(targets)) or 1
-        if self._pool.shared_free <= len(targets):  # room is scarce
+        if free <= len(targets):  # room is scarce
             need = record_size(envelope, 1, lengths[0])
-            full = self._full(targets, need)
+            full = self._full(targets, need, free)
             ahead = None if has_turn else next((s for s in targets if s.line), None)
             if blocker := full or ahead:
-                self._refuse(source, tag, queue, blocker, need, alone=len(targets) == 1)
+                self._refuse(source, tag, queue, targets, blocker, need)
                 return 0
-            count = self._longest_prefix(targets, envelope, lengths[:count])
+            count = self._longest_prefix(targets, envelope, lengths[:count], free)
             # A lossy subscription may use only the pages that the others leave.
             targets.sort(key=lambda target: isinstance(target, Lossy))
         if count < len(lengths):
@@ -99,37 +101,45 @@ class Publishing:
         source.answer(tag, Status.ACCEPTED, count)
         return count
 
-    def _full(self, targets: list[Subscription], size: int) -> Subscription | None:
+    def _free_for(self, waiter: Waiter | None) -> int:
+        """The shared pages that a publisher may take."""
+        has_claim = waiter and waiter.claim and waiter.claim.is_first()
+        return self._pool.shared_free if has_claim else self._pool.unclaimed
+
+    def _full(self, targets: list[Subscription], size: int, free: int) -> Subscription | None:
         """The one to blame if not all of `targets` can store a record of `size` bytes."""
         needy = [target for target in targets if not target.has_room(size)]
-        if len(needy) <= self._pool.shared_free:
+        if len(needy) <= free:
             return None
         return max(needy, key=lambda target: len(target.backlog.pages))
 
     def _longest_prefix(
-        self, targets: list[Subscription], envelope: bytes, lengths: tuple[int, ...]
+        self, targets: list[Subscription], envelope: bytes, lengths: tuple[int, ...], free: int
     ) -> int:
-        if not self._full(targets, record_size(envelope, len(lengths), sum(lengths))):
+        if not self._full(targets, record_size(envelope, len(lengths), sum(lengths)), free):
             return len(lengths)
         sizes = [record_size(envelope, n, size) for n, size in enumerate(accumulate(lengths), 1)]
-        return bisect_left(sizes, True, key=lambda size: bool(self._full(targets, size)))
+        return bisect_left(sizes, True, key=lambda size: bool(self._full(targets, size, free)))
 
     def _refuse(
         self,
         source: Connection,
         tag: int,
         queue: bytes,
+        targets: list[Subscription],
         blocker: Subscription,
         need: int,
-        alone: bool,
     ) -> None:
         def fits() -> bool:
-            # If another is to blame by now, this sender must move on to that one's line.
             matching = [blocker] if alone else self._queues.index.match(queue)
             self._agenda.effort += len(matching) // 4
-            return self._full(matching, need) is not blocker
+            # If this one has room and another has none, the publisher must move to that one's line.
+            return blocker.has_room(need) or not self._full(matching, need, self._free_for(waiter))
 
-        source.wait(tag, blocker.line, need, fits)
+        alone = len(targets) == 1
+        waiter = source.wait(tag, blocker.line, need, fits)
+        if (pages := sum(not target.has_room(need) for target in targets)) > 1:
+            waiter.claim = self._pool.claims.join(pages, fits=lambda: False, call=lambda: None)
         blocker.last_refusal = (self._agenda.now, queue, need)
         self._ledger.busy += 1
         source.answer(tag, Status.BUSY, 0, f"{blocker} is full".encode())

@@ -3,8 +3,9 @@
 import itertools
 import json
 import logging
+import math
 
-from router.core.agenda import LONGEST_SCAN_INTERVAL, Agenda
+from router.core.agenda import Agenda, scan_interval
 from router.core.backlog import Run
 from router.core.connection import Connection
 from router.core.kinds import DeadLetters, Lossy, Plain
@@ -13,6 +14,7 @@ from router.core.pages import Pool
 from router.core.patterns import PatternIndex
 from router.core.settings import Settings
 from router.core.subscription import Context, Member, Subscription
+from router.core.trim import trim
 from router.wire import frames
 from router.wire.frames import Malformed
 from router.wire.limits import MAX_SECONDS, MAX_WINDOW, check_count, check_retry_timeout
@@ -129,13 +131,14 @@ class Queues:
             self._remove(member, broken)
 
     def tick(self) -> None:
-        interval = LONGEST_SCAN_INTERVAL
+        now, shortest = self._agenda.now, math.inf
         for subscription in (*self.subscriptions.values(), self.dead_letters):
-            if subscription.members:
-                interval = min(interval, subscription.retry_timeout / 8)
-            if subscription.taken:
+            if subscription.retry_timeout < shortest and subscription.members:
+                shortest = subscription.retry_timeout
+            if now >= subscription.scan_due and subscription.taken:
+                subscription.scan_due = now + 0.9 * scan_interval(subscription.retry_timeout)
                 self._agenda.defer(subscription.scan)
-        self._agenda.scan_interval = interval
+        self._agenda.scan_interval = scan_interval(shortest)
         lost = self._ledger.discards[Discard.DEAD_LETTERS_FULL] - self._overflow_logged
         if lost and self._agenda.now - self._overflow_logged_at >= 1:
             self._overflow_logged += lost
@@ -158,14 +161,15 @@ class Queues:
 
     def _agree_on_timeout(self, subscription: Subscription, asked: float) -> None:
         """The first member sets a group's retry timeout, and those who join it must agree."""
-        if asked and not subscription.members:
-            subscription.retry_timeout = asked
+        if not subscription.members:
+            subscription.retry_timeout = asked or self._settings.subscriber_retry_timeout
         elif asked and abs(asked - subscription.retry_timeout) >= 0.001:
             raise ValueError(
                 f"{subscription} has members with a retry timeout of "
                 f"{subscription.retry_timeout:g} s; this one asks for {asked:g} s"
             )
-        self._agenda.scan_interval = min(self._agenda.scan_interval, subscription.retry_timeout / 8)
+        interval = scan_interval(subscription.retry_timeout)
+        self._agenda.scan_interval = min(self._agenda.scan_interval, interval)
 
     def _create(self, kind: type[Subscription], pattern: bytes, group: bytes) -> Subscription:
         if not self.pool.total:
@@ -185,6 +189,7 @@ class Queues:
 
     def _remove(self, member: Member, broken: bool) -> None:
         del member.connection.members[member.tag]
+        trim(member.connection.members)
         self.subscribers -= 1
         member.subscription.leave(member, broken)
         if not member.subscription.group:

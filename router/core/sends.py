@@ -50,12 +50,13 @@ def route_sends(
         if target is None and (target := routes.get(route)) is not None:
             targets[route] = target
             target.spare = target.direct_room(False)
+            target.most_queued = target.queued + target.places(False)
             dirty[target] = None
 
         if target is not None and stop <= (limit := at + target.spare):
             if limit > end:
                 limit = end
-            run, run_route, count, most = at, route, 0, target.max_queued - target.queued
+            run, run_route, count, most = at, route, 0, target.most_queued - target.queued
             while True:
                 poke(memory, at, length, stamp)
                 count += 1
@@ -81,7 +82,7 @@ def route_sends(
         elif target.credit_room(False) < stop - at:
             refusal = _BUSY
             ledger.busy += 1
-            target.starved = True
+            target.starved_at = agenda.now
         elif target.merely_full() or target.direct_room(False) >= stop - at:
             finished = False
             break

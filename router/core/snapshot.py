@@ -10,7 +10,7 @@ from router.core.broker import Broker
 from router.core.connection import Connection
 from router.core.region import PAGE_BYTES, SLOT_BYTES
 from router.core.subscription import Subscription
-from router.core.trouble import describe_trouble, is_full
+from router.core.trouble import describe_trouble, is_full, is_starved
 
 MAX_ROWS = 200
 _STATES = {"s": "stalled", "c": "closing", "a": "active", ".": "free"}  # worst first
@@ -30,7 +30,7 @@ class Query:
 def snapshot(broker: Broker, query: Query) -> dict[str, Any]:
     ledger, pool, queues = broker.ledger, broker.queues.pool, broker.queues
     now = broker.agenda.now
-    marks = "".join([_mark(connection) for connection in broker.slots.holders])
+    marks = "".join([_mark(broker, connection) for connection in broker.slots.holders])
     trouble = describe_trouble(broker, stalled=_find(marks, "s"))
     return {
         "health": "draining" if broker.draining else "trouble" if trouble else "ok",
@@ -79,12 +79,12 @@ def snapshot(broker: Broker, query: Query) -> dict[str, Any]:
     }
 
 
-def _mark(connection: Connection | None) -> str:
+def _mark(broker: Broker, connection: Connection | None) -> str:
     if connection is None:
         return "."
     if connection.cause:
         return "c"
-    return "s" if connection.output.stalled or connection.output.starved else "a"
+    return "s" if connection.output.stalled or is_starved(broker, connection.output) else "a"
 
 
 def _find(marks: str, mark: str) -> Iterator[int]:

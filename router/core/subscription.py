@@ -16,6 +16,7 @@ from router.core.backlog import Backlog, Run
 from router.core.connection import Connection
 from router.core.ledger import Discard, Ledger
 from router.core.pages import Pool
+from router.core.trim import trim
 from router.core.turns import Line, Waiter
 from router.wire import frames
 from router.wire.batches import pack_lengths
@@ -46,6 +47,7 @@ class Member:
     tag: int
     window: int
     flight: dict[int, float] = field(default_factory=dict)  # number: deadline, earliest first
+    acked: int = 0
     waiter: Waiter | None = None  # for room in its connection's range
 
 
@@ -59,7 +61,7 @@ class Subscription:
     ) -> None:
         self._context, self._agenda, self._ledger = context, context.agenda, context.ledger
         self.id, self.pattern, self.group = id, pattern, group
-        self.retry_timeout = 0.0
+        self.retry_timeout = self.scan_due = 0.0
         self.backlog = Backlog(context.pool, own_pages, self._on_room)
         self.line = Line(context.agenda)  # refused publishers
         self.members: dict[Member, None] = {}
@@ -84,6 +86,11 @@ class Subscription:
 
     def has_room(self, size: int) -> bool:
         """Whether it can store a record of `size` bytes without a shared page."""
+        if not self.backlog.fits(size) and (page := self.backlog.pinned_page()):
+            # One slow job must not use up the only page that its group is sure of.
+            left = [number for number, run in self.taken.items() if run.page is page]
+            self.backlog.repack(page, [self._single(number) for number in left])
+            self._agenda.effort += 5 * len(left) + len(self.taken) // 10
         return self.backlog.fits(size)
 
     def store(self, envelope: bytes, lengths: tuple[int, ...], payloads: memoryview) -> None:
@@ -101,6 +108,9 @@ class Subscription:
     def in_flight(self) -> int:
         return len(self.taken) - len(self.returned) - len(self.delayed)
 
+    def is_paused(self) -> bool:
+        return len(self.returned) + len(self.delayed) >= MAX_SET_ASIDE
+
     def join(self, member: Member) -> None:
         self.members[member] = None
         self._offer(member)
@@ -109,16 +119,19 @@ class Subscription:
         """Take back what `member` holds. It costs an attempt only if one message is to blame."""
         del self.members[member]
         self._idle.pop(member, None)
+        trim(self.members)
+        trim(self._idle)
         if member.waiter:
             member.waiter.leave()
         held, member.flight = member.flight, {}
         if broken and len(held) == 1:
             self._retry(member, min(held), b"connection lost", suspect=True)
         elif self.group:
-            for number in held:
-                self._single(number).suspect |= broken
-            self.returned = sorted([*self.returned, *held])
-            self._agenda.effort += len(held)
+            for run in set(map(self.taken.__getitem__, held)):
+                run.suspect |= broken
+            self.returned += held
+            self._agenda.defer(self.returned.sort)  # once, however many members leave together
+            self._agenda.effort += len(held) // 8
         self._agenda.defer(self._dispatch)
 
     def close(self, reason: Discard) -> None:
@@ -142,8 +155,12 @@ class Subscription:
                 count += 1
         if page:
             settle(page, count)
-            self._count_acks(before - len(taken))
-            self._ledger.in_flight -= before - len(taken)
+            acked = before - len(taken)
+            member.acked += acked
+            self._count_acks(acked)
+            self._ledger.in_flight -= acked
+            trim(flight)
+            trim(taken)
             self._offer(member)
 
     def hold(self, member: Member, numbers: range) -> None:
@@ -158,8 +175,7 @@ class Subscription:
 
     def release(self, member: Member, number: int) -> None:
         if self._take_back(member, number):
-            self._single(number)
-            insort(self.returned, number)
+            self._put_back(number, 0)
 
     def reject(self, member: Member, number: int, reason: bytes) -> None:
         if self._take_back(member, number):
@@ -244,14 +260,20 @@ class Subscription:
         ):
             return None
         for number in self.returned:
-            run = self.taken[number]
-            if run.failed_by != member.id or len(self.members) == 1:
-                return None if run.suspect and flight else run
-        if not self.backlog.waiting or len(self.returned) + len(self.delayed) >= MAX_SET_ASIDE:
+            if self._may_retry(member, run := self.taken[number]):
+                return None if run.suspect and flight else self._single(number)
+        if not self.backlog.waiting or self.is_paused():
             return None
         allowed = max(MAX_IN_FLIGHT - self._ledger.in_flight, 0 if self.taken else 1)
         most = min(share, allowed, self._window_room(member))
         return self.backlog.peek(most, room) if most > 0 else None
+
+    def _may_retry(self, member: Member, run: Run) -> bool:
+        """A retry is for another member, unless all are busy and this one has since done well."""
+        if run.failed_by != member.id or len(self.members) == 1:
+            return True
+        has_nothing_else = self.is_paused() or not self.backlog.waiting
+        return member.acked > run.failed_after and has_nothing_else and not self._idle
 
     def _hand_out(self, member: Member, run: Run) -> None:
         numbers = list(range(run.first, run.first + len(run.lengths)))
@@ -276,6 +298,7 @@ class Subscription:
     def _take_back(self, member: Member, number: int) -> bool:
         if member.flight.pop(number, None) is None:
             return False
+        trim(member.flight)
         self._agenda.effort += 10
         self._offer(member)
         self._agenda.defer(self._dispatch)
@@ -292,7 +315,7 @@ class Subscription:
         if run.attempt > self._context.max_retries:
             return self._bury(number, reason)
         run.attempt += 1
-        run.failed_by, run.suspect = member.id, suspect
+        run.failed_by, run.failed_after, run.suspect = member.id, member.acked, suspect
         self.retries += 1
         self._ledger.retries += 1
         return self._put_back(number, delay)
@@ -305,6 +328,7 @@ class Subscription:
 
     def _bury(self, number: int, reason: bytes) -> None:
         run = self.taken.pop(number).only(number)
+        trim(self.taken)
         self.dead += 1
         self._ledger.dead += 1
         self._ledger.in_flight -= 1

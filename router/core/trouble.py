@@ -1,14 +1,16 @@
 """What is wrong right now, in plain words and worst first."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from router.core.broker import Broker
-from router.core.subscription import MAX_SET_ASIDE, Subscription
+from router.core.output import Output
+from router.core.region import PAGE_BYTES
+from router.core.subscription import Subscription
 from router.wire.units import format_duration, format_size, plural
 
 MOST_OF_A_KIND = 3
-RECENT_SECONDS = 5  # a backlog that was full this lately is still called full
+RECENT_SECONDS = 5  # what caused Busy this lately is still named
 NEGLECT_SECONDS = 60  # a group may be without members for this long before it is named
 
 
@@ -16,23 +18,38 @@ def is_full(broker: Broker, subscription: Subscription) -> bool:
     if not subscription.last_refusal or not len(subscription):
         return False
     at, _, need = subscription.last_refusal
-    no_room = not (subscription.has_room(need) or broker.queues.pool.shared_free)
+    no_room = not (subscription.has_room(need) or broker.queues.pool.unclaimed)
     return no_room or broker.agenda.now - at < RECENT_SECONDS
 
 
+def is_starved(broker: Broker, output: Output) -> bool:
+    """Whether senders get Busy because this client has no room for their messages."""
+    if output.starved_at is None:
+        return False
+    return bool(output.credit_line) or broker.agenda.now - output.starved_at < RECENT_SECONDS
+
+
 def describe_trouble(broker: Broker, stalled: Iterator[int]) -> list[str]:
-    full, neglected = [], []
-    for subscription in broker.queues.subscriptions.values():
+    subscriptions = broker.queues.subscriptions.values()
+    full, paused, neglected = [], [], []
+    for subscription in subscriptions:
         if is_full(broker, subscription):
             full.append(subscription)
+        elif subscription.members and subscription.is_paused():
+            paused.append(subscription)
         elif not subscription.members and (subscription.oldest_age() or 0) > NEGLECT_SECONDS:
             neglected.append(subscription)
     clients = [connection for slot in stalled if (connection := broker.slots.holders[slot])]
 
     lines = [_busy(subscription) for subscription in _largest(full)]
     lines += _more(len(full), "full subscription")
+    if full and (hog := _largest(subscriptions)[0]) not in full:
+        size = format_size(len(hog.backlog.pages) * PAGE_BYTES)
+        lines.append(f"The shared room is used up, most of all by {hog}, with {size}")
+    lines += [f"The {subscription} {_paused(subscription)}" for subscription in _largest(paused)]
+    lines += _more(len(paused), "paused subscription")
     for client in clients[:MOST_OF_A_KIND]:
-        if client.output.starved:
+        if is_starved(broker, client.output):
             lines.append(f"Busy on client {client}: it is not taking its messages fast enough")
         else:
             waiting = format_size(client.output.waiting)
@@ -50,7 +67,7 @@ def describe_trouble(broker: Broker, stalled: Iterator[int]) -> list[str]:
     return lines
 
 
-def _largest(subscriptions: list[Subscription]) -> list[Subscription]:
+def _largest(subscriptions: Iterable[Subscription]) -> list[Subscription]:
     return heapq.nlargest(MOST_OF_A_KIND, subscriptions, key=lambda s: len(s.backlog.pages))
 
 
@@ -64,13 +81,18 @@ def _busy(subscription: Subscription) -> str:
     queue = subscription.last_refusal[1].decode()
     if not subscription.members:
         why = "has no members"
-    elif len(subscription.delayed) >= MAX_SET_ASIDE:
-        why = f"has paused with {len(subscription.delayed):,} failed messages awaiting a retry"
+    elif subscription.is_paused():
+        why = _paused(subscription)
     else:
         members = plural(len(subscription.members), "member")
         why = f"has {members} holding {subscription.in_flight():,} unsettled"
     who = f"group {subscription.group.decode()}" if subscription.group else str(subscription)
     return f"Busy on {queue}: {who} is full, {why}, {_oldest(subscription)}"
+
+
+def _paused(subscription: Subscription) -> str:
+    waiting = len(subscription.returned) + len(subscription.delayed)
+    return f"has paused with {waiting:,} messages awaiting a retry"
 
 
 def _oldest(subscription: Subscription) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from router.core.agenda import Agenda
+from router.core.trim import trim
 
 TURN_SECONDS = 0.5  # a waiter that is called and does not come back loses its place
 
@@ -12,13 +13,19 @@ TURN_SECONDS = 0.5  # a waiter that is called and does not come back loses its p
 @dataclass(slots=True, eq=False)
 class Waiter:
     line: "Line"
-    need: int  # bytes
+    need: int  # bytes, or pages
     fits: Callable[[], bool]
     call: Callable[[], None]
     called_at: float | None = None
+    claim: "Waiter | None" = None  # its place in a second line, which it leaves with the first
+
+    def is_first(self) -> bool:
+        return self.line.first() is self
 
     def leave(self) -> None:
         self.line.remove(self)
+        if self.claim:
+            self.claim.leave()
 
 
 class Line:
@@ -34,6 +41,9 @@ class Line:
     def __len__(self) -> int:
         return len(self._waiters)
 
+    def first(self) -> Waiter | None:
+        return next(iter(self._waiters), None)
+
     def join(self, need: int, fits: Callable[[], bool], call: Callable[[], None]) -> Waiter:
         """Have `call` run once, when this waiter is first and `fits()`."""
         waiter = Waiter(self, need, fits, call)
@@ -45,6 +55,7 @@ class Line:
     def remove(self, waiter: Waiter) -> None:
         if waiter in self._waiters:
             del self._waiters[waiter]
+            trim(self._waiters)
             self._moved()
 
     def nudge(self) -> None:
@@ -71,12 +82,12 @@ class Line:
             self._agenda.lines.pop(self, None)
 
     def _call_first(self) -> None:
-        first = next(iter(self._waiters), None)
+        first = self.first()
         if first is None:
             return
         if first.called_at is not None:
             if self._agenda.now - first.called_at > TURN_SECONDS:
-                self.remove(first)
+                first.leave()
         elif first.fits():
             first.called_at = self._agenda.now
             first.call()

@@ -2,10 +2,11 @@
 
 import io
 import logging
+import re
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import gevent
@@ -15,12 +16,15 @@ from gevent.pywsgi import WSGIHandler, WSGIServer
 
 from admin import create_app
 from router.core.ledger import Log
-from router.server.listener import Lingerer, Listener, hang_up
+from router.server.closing import Lingerer, hang_up
+from router.server.listener import Listener
 
 MAX_CLIENTS = 32  # one more ends the oldest, so idle clients cannot shut out a probe
 MAX_HEAD = 16_384
 DEADLINE = 10.0
 REST_FACTOR = 9  # after a request, the next waits this many times as long as that one took
+
+_PROBE = re.compile(rb"(GET|HEAD) /healthz ")
 
 
 class AdminServer:
@@ -29,14 +33,14 @@ class AdminServer:
     def __init__(
         self, listener: Listener, snapshot: Callable[..., Any], token: str | None, log: Log
     ) -> None:
-        self._app = create_app(snapshot, token, loopback=listener.is_loopback)
+        self._log = log
         self._clients: dict[gevent.Greenlet[..., None], None] = {}
         self._lingerer = Lingerer()
         self._turn, self._rested_at = Semaphore(), 0.0
         # It supplies the WSGI environment, and never listens. Naming it saves a DNS look-up.
         self._wsgi = WSGIServer(
             listener.endpoint,
-            self._paced,
+            create_app(snapshot, token, loopback=listener.is_loopback),
             log=None,
             error_log=_ErrorLog(log),
             environ={
@@ -51,7 +55,9 @@ class AdminServer:
 
     def _welcome(self, sock: socket.socket, peer: str) -> None:
         if len(self._clients) >= MAX_CLIENTS:
-            next(iter(self._clients)).kill()
+            oldest = next(iter(self._clients))
+            del self._clients[oldest]
+            oldest.kill(block=False)
         self._clients[gevent.spawn(self._serve, sock, peer)] = None
 
     def _serve(self, sock: socket.socket, peer: str) -> None:
@@ -59,24 +65,25 @@ class AdminServer:
         try:
             with suppress(OSError), gevent.Timeout(DEADLINE, TimeoutError):
                 if head := _read_head(client):
-                    _Handler(client, peer, self._wsgi).answer(head)
+                    # A probe is cheap, and does not queue.
+                    with nullcontext() if _PROBE.match(head) else self._paced():
+                        _Handler(client, peer, self._wsgi).answer(head)
                 client.setblocking(False)
                 self._lingerer.close(client)
+        except Exception as error:  # the router is none the worse for it
+            self._log(logging.ERROR, f"a request to the status server failed: {error!r}")
         finally:
-            del self._clients[gevent.getcurrent()]  # type: ignore[arg-type]
+            self._clients.pop(gevent.getcurrent(), None)  # type: ignore[call-overload]
             hang_up(client)
 
-    def _paced(self, environ: Any, start_response: Any) -> Any:
-        """Give HTTP a tenth of the loop at most. A probe is cheap, and does not queue."""
-        if environ["PATH_INFO"] == "/healthz":
-            return self._app(environ, start_response)
+    @contextmanager
+    def _paced(self) -> Iterator[None]:
+        """Give HTTP a tenth of the loop at most. An answer fits the socket, so none waits here."""
         with self._turn:
             gevent.sleep(max(0.0, self._rested_at - time.monotonic()))
             began = time.thread_time()
-            try:
-                return self._app(environ, start_response)
-            finally:
-                self._rested_at = time.monotonic() + (time.thread_time() - began) * REST_FACTOR
+            yield
+            self._rested_at = time.monotonic() + (time.thread_time() - began) * REST_FACTOR
 
 
 class _Handler(WSGIHandler):
@@ -91,8 +98,16 @@ class _Handler(WSGIHandler):
         self.response_headers.append((b"Connection", b"close"))  # type: ignore[union-attr, arg-type]
         super().finalize_headers()
 
+    # Left alone, these print to standard error, which can block; and a request may hold the token.
+
     def log_error(self, msg: str, *args: object) -> None:
-        """A stranger's bad request is not our error, and could hold the token."""
+        pass
+
+    def _handle_client_error(self, _: Exception) -> tuple[str, bytes]:
+        return "400", b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n"
+
+    def handle_error(self, *error: Any) -> None:
+        raise error[1]
 
 
 class _ErrorLog(io.StringIO):

@@ -1,26 +1,21 @@
-"""Accepting connections, and closing them so that the last bytes arrive."""
+"""Accepting connections."""
 
 import ipaddress
 import logging
 import socket
-import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import gevent
 from gevent import monkey
-from gevent.socket import wait_read
 
 from router.core.ledger import Log
+from router.server.closing import hang_up
 from router.wire.tcp import Endpoint
 
 BACKLOG = 4_096
 # Linux doubles these. Left alone, a socket's buffers can grow to megabytes.
 SEND_BUFFER = 128 * 1024
 RECEIVE_BUFFER = 256 * 1024
-MAX_LINGERING = 64
-LINGER_SECONDS = 10
-LINGER_SILENCE = 1
 
 # The standard socket, not gevent's: one that is full must fail at once, not switch greenlets.
 _Socket: type[socket.socket] = monkey.get_original("socket", "socket")
@@ -91,41 +86,3 @@ def _listen(family: int, address: tuple[str, int]) -> socket.socket:
         sock.close()
         raise
     return sock
-
-
-def hang_up(sock: socket.socket) -> None:
-    """Close for good, even if a forked child still has the descriptor."""
-    with suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
-    sock.close()
-
-
-class Lingerer:
-    """Closing with input unread sends a reset, which can destroy what the peer has yet to read."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._scrap = bytearray(65_536)
-
-    def close(self, sock: socket.socket) -> None:
-        """Say that we are done, and discard input until the peer is too, or time is up."""
-        deadline = time.monotonic() + LINGER_SECONDS
-        self._count += 1
-        try:
-            sock.shutdown(socket.SHUT_WR)
-            while self._discard(sock) and self._count <= MAX_LINGERING:
-                if time.monotonic() > deadline:
-                    break
-                wait_read(sock.fileno(), LINGER_SILENCE)
-        except OSError:
-            pass  # the peer is silent or gone
-        finally:
-            self._count -= 1
-            hang_up(sock)
-
-    def _discard(self, sock: socket.socket) -> bool:
-        """Return whether more may come."""
-        try:
-            return sock.recv_into(self._scrap) > 0
-        except BlockingIOError:
-            return True

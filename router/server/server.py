@@ -3,6 +3,7 @@
 import logging
 import socket
 import time
+import traceback
 from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -20,9 +21,10 @@ from router.core.region import region_bytes
 from router.core.slots import GenerationsUsedUp
 from router.core.snapshot import Query, snapshot
 from router.server import preflight
+from router.server.closing import Lingerer, hang_up, unsent
 from router.server.config import ServerConfig
 from router.server.links import Link, Switchboard
-from router.server.listener import Lingerer, Listener, hang_up
+from router.server.listener import Listener
 from router.server.log import BoundedLog
 from router.server.preflight import StartError
 from router.wire import frames, tcp
@@ -48,6 +50,7 @@ class Server:
         self._stopping, self._impatient = Event(), False
         self._exit_code = 0
         self._greenlets = Group()
+        self._sockets: set[socket.socket] = set()
         self._lingerer = Lingerer()
         self._history: deque[tuple[float, list[int]]] = deque(maxlen=HISTORY_SECONDS + 1)
         self.admin_endpoint: Endpoint | None = None
@@ -68,6 +71,8 @@ class Server:
 
     def run(self) -> int:
         """Serve until stopped, and return the exit code."""
+        # The hub would print what escapes a greenlet or a callback, which can block, and go on.
+        gevent.get_hub().print_exception = self._on_fault  # type: ignore[method-assign, assignment]
         with self._resources:
             size = format_size(len(self._broker.region.view))
             slots = plural(self._config.slots, "slot")
@@ -75,7 +80,7 @@ class Server:
             if self.admin_endpoint:
                 self._log(logging.INFO, f"status page at http://{self.admin_endpoint}/")
             self._listener.start(self._welcome)
-            self._watch(self._greenlets.spawn(self._keep_time))
+            self._greenlets.spawn(self._keep_time)
             self._stopping.wait()
             self._listener.close()
             self._drain()
@@ -138,9 +143,10 @@ class Server:
     def _welcome(self, sock: socket.socket, peer: str) -> None:
         if self._config.once:
             self._listener.close()
-        self._watch(self._greenlets.spawn(self._serve, sock, peer))
+        self._greenlets.spawn(self._serve, sock, peer)
 
     def _serve(self, sock: socket.socket, peer: str) -> None:
+        self._sockets.add(sock)
         try:
             with suppress(OSError):  # if it is gone already, the first write will say so
                 tcp.tune(sock)
@@ -156,6 +162,7 @@ class Server:
         except GenerationsUsedUp as error:
             self._abort(f"{error}; restart with a lower --first-generation")
         finally:
+            self._sockets.remove(sock)
             hang_up(sock)
 
     def _finish_once(self, connection: Connection) -> None:
@@ -163,9 +170,9 @@ class Server:
         self._exit_code = _EXIT_AFTER.get(connection.cause, EXIT_FAILURE)
         self._stopping.set()
 
-    def _watch(self, greenlet: "gevent.Greenlet[..., None]") -> None:
+    def _on_fault(self, _: object, kind: object, error: BaseException, trace: object) -> None:
         """After a fault of our own the core may be half changed, and cannot be trusted."""
-        greenlet.link_exception(lambda dead: self._abort(f"internal error: {dead.exception!r}"))
+        self._abort("internal error: " + "".join(traceback.format_exception(error)))
 
     def _abort(self, why: str) -> None:
         self._log(logging.ERROR, why)
@@ -196,7 +203,9 @@ class Server:
         deadline = time.monotonic() + self._config.drain_timeout
         self._broker.drain()
         self._board.flush()
-        while not (self._impatient or self._broker.drained()) and time.monotonic() < deadline:
+        while not self._impatient and time.monotonic() < deadline:
+            if self._broker.drained() and not any(map(unsent, self._sockets)):
+                break
             gevent.sleep(0.02)
         queues = self._broker.queues
         for subscription in queues.subscriptions.values():
@@ -206,4 +215,6 @@ class Server:
             self._log(logging.WARNING, f"left {plural(left, 'dead letter')}")
         if left := sum(c.output.queued for c in self._broker.slots.holders if c):
             self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
+        if left := sum(map(unsent, self._sockets)):
+            self._log(logging.WARNING, f"left {plural(left, 'byte')} that clients had not read")
         self._log(logging.INFO, "stopped")

@@ -116,6 +116,14 @@ def test_idle_clients_give_way_to_a_probe(server, cleanup, connect):
     assert idle[1].recv(100).startswith(b"HTTP/1.1 200")
 
 
+def test_requests_that_wait_their_turn_give_way_to_a_probe(server, cleanup, monkeypatch):
+    monkeypatch.setattr(admin_server, "REST_FACTOR", 10**9)
+    monkeypatch.setattr(admin_server, "DEADLINE", 60)
+    for _ in range(80):
+        open_socket(server, cleanup).sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+    assert fetch(server, "/healthz").code == 200
+
+
 def test_a_slow_client_has_a_deadline(server, cleanup, monkeypatch):
     monkeypatch.setattr(admin_server, "DEADLINE", 0.1)
     assert open_socket(server, cleanup).recv(100) == b""
@@ -129,8 +137,9 @@ def test_a_slow_client_has_a_deadline(server, cleanup, monkeypatch):
         (b"GET /healthz HTTP/1.0\r\nX: ".ljust(16_381, b"x") + b"\r\n\r\n", 431),
         (b"POST / HTTP/1.1\r\nContent-Length: 99999\r\n\r\nshort", 405),
         (b"\xff\x00 nonsense\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\n" + b"X: y\r\n" * 101 + b"\r\n", 400),
     ],
-    ids=["pipelined", "longest", "too long", "unfinished body", "nonsense"],
+    ids=["pipelined", "longest", "too long", "unfinished body", "nonsense", "many headers"],
 )
 def test_a_connection_gets_one_answer(server, cleanup, capfd, caplog, request_bytes, status):
     sock = open_socket(server, cleanup)

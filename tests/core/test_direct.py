@@ -193,3 +193,33 @@ def test_only_the_callee_can_reply_and_only_once():
     ]
     assert statuses == [Status.UNAVAILABLE, Status.ACCEPTED, Status.UNAVAILABLE]
     assert caller.read() == frames.RETURN.pack(7, b"!")
+
+
+def test_a_frozen_replica_does_not_keep_a_sender_waiting():
+    rig = Rig()
+    a, frozen = rig.client(), rig.client(b"s", True)
+    frozen.appetite = 0
+    a.send(b"s", LARGEST)
+    assert a.send(b"s", LARGEST, tag=7).status == Status.BUSY
+    rig.client(b"s", True)
+    rig.sleep(0.1)
+    assert a.take(frames.ROOM) == [[7]]
+
+
+def test_a_turn_keeps_a_place_under_max_queued(rig):
+    waiting, pushy, b = rig.client(), rig.base(), rig.base(appetite=17)
+    pushy.write(send(b.id))
+    waiting.send(b.address, b"x", tag=7)
+    b.read(17)
+    pushy.write(send(b.id))
+    assert pushy.read() == ACCEPTED + BUSY
+    assert waiting.send(b.address, b"x", tag=7).count == 1
+
+
+def test_a_client_that_caused_busy_long_ago_is_no_trouble():
+    rig = Rig()
+    a, b = rig.base(), rig.client(b"b", credit=0)
+    a.write(send(b.id))
+    assert rig.status()["trouble"][0].startswith("Busy on client b (1:1)")
+    rig.sleep(6)
+    assert rig.status()["health"] == "ok"

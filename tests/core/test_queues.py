@@ -295,3 +295,72 @@ def test_two_million_waiting_messages_are_no_objects_and_every_page_comes_back()
     status = rig.status()
     assert (status["messages"]["acked"], status["region"]["pages_used"]) == (2_000_000, 0)
     assert status["region"]["shared_pages_used"] == 0
+
+
+def test_retries_do_not_wait_for_a_slow_member_while_a_good_one_is_idle(rig, publisher):
+    slow, flaky = member(rig), member(rig)
+    for _ in range(3):
+        publisher.publish(b"q", *numbered(1_000))
+    done = 0
+    while jobs := flaky.jobs():
+        fails = jobs[0].attempt == 1 and jobs[0].number % 10 == 5
+        flaky.nack(*jobs) if fails else flaky.ack(*jobs)
+        done += not fails
+    assert (done, len(slow.jobs())) == (2_999, 1)
+
+
+def test_a_slow_job_does_not_use_up_a_groups_only_page():
+    rig = Rig(groups=["old=abandoned"])
+    publisher, slow, fast = rig.client(), member(rig), member(rig)
+    publisher.fill(b"old")
+    for payload in numbered(500):
+        assert publisher.publish(b"q", payload.ljust(1_000)).count == 1
+        fast.work_off()
+    slow.nack(*slow.jobs())
+    assert fast.work_off() == [b"0".ljust(1_000)]
+
+
+def test_trouble_names_who_has_the_shared_room():
+    rig = Rig(groups=["old=abandoned", "q=g"])
+    publisher = rig.client()
+    for _ in range(31):
+        publisher.publish(b"old", LARGEST)
+    publisher.fill(b"q")
+    assert "most of all by group abandoned on old, with 2.1 MiB" in rig.status()["trouble"][1]
+
+
+def test_a_publisher_to_two_full_groups_gets_its_turn(rig):
+    workers, publishers = (
+        [rig.client(), rig.client()],
+        {q: rig.client() for q in (b"a.x", b"y.b", b"a.b")},
+    )
+    workers[0].subscribe(b"a.*", b"g")
+    workers[1].subscribe(b"*.b", b"g")
+    accepted = dict.fromkeys(publishers, 0)
+    for turn in range(300):
+        for queue, publisher in publishers.items():
+            if not turn or publisher.take(frames.ROOM):
+                while publisher.publish(queue, LARGEST, tag=1).count:
+                    accepted[queue] += 1
+        for worker in workers:
+            worker.ack(*worker.jobs())
+    assert min(accepted.values()) > 50, accepted
+
+
+def test_a_new_first_member_gets_the_default_timeout_again(rig):
+    member(rig, timeout=0.05).crash()
+    assert '"retry_timeout": 10.0' in rig.client().try_subscribe(b"q", b"g").detail
+
+
+def test_windows_that_were_once_full_leave_nothing_behind(rig):
+    peer = rig.client()
+
+    def fill_and_settle():
+        for queue in numbered(20):
+            subscriber = peer.subscribe(queue, window=4_096)
+            for _ in range(4):
+                peer.publish(queue, *[b""] * 1_024)
+            peer.write(frames.ACK.pack(subscriber, 1, 4_095))
+            peer.read()
+
+    assert growth(fill_and_settle) < 1_000_000  # a window's two dicts are 300,000 bytes

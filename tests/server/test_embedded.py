@@ -4,12 +4,13 @@ import gc
 import logging
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import pytest
 
 import router
-from router.server import links
+from router.server import closing, links
 from router.server.log import BoundedLog
 from router.wire import frames
 from tests.support import raw
@@ -155,3 +156,25 @@ def test_the_log_keeps_1000_lines_for_a_reader_that_is_stuck():
     log.close()
     assert (written[0], written[-2]) == ("two\\nlines", "999")
     assert written[-1].startswith("dropped 1 log line:")
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "protocol error"])
+def test_what_the_kernel_holds_reaches_a_late_reader_that_talks(
+    embed, dial, background, monkeypatch, ending
+):
+    monkeypatch.setattr(closing, "LINGER_SILENCE", 0.05)
+    server = embed(drain_timeout=30)
+    sender, late = dial(server), dial(server, receive_buffer=4_096)
+    assert [sender.ask(late.id, bytes(1_000)) for _ in range(50)] == [ACCEPTED] * 50
+    background(server.shutdown) if ending == "shutdown" else late.write(raw.frame(b""))
+    time.sleep(0.3)
+    late.write(b"\0")
+    late.expect(raw.deliver(sender.id, bytes(1_000)) * 50)
+
+
+def test_a_fault_of_our_own_is_logged_and_stops_the_server(server, dial, monkeypatch, caplog):
+    client = dial(server)
+    monkeypatch.setattr("router.core.broker.route_sends", None)
+    client.write(send(client.id))
+    assert client.rest() == b""
+    until(lambda: not listens(server.addr) and "internal error" in caplog.text)
