@@ -4,6 +4,7 @@ Cancelling any call is safe: no message is lost, and no answer goes to the wrong
 """
 
 import time
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable
 from typing import Any, Self
 
@@ -40,6 +41,7 @@ class Client:
 
     def __init__(self, link: AsyncLink) -> None:
         self._link = link
+        weakref.finalize(self, setattr, link, "dropped", True)
 
     @property
     def id(self) -> RouterId:

@@ -57,8 +57,18 @@ def say(line: str) -> None:
     os.write(2, printable(line).encode() + b"\n")
 
 
+def _plug_closed_streams() -> None:
+    """Or a socket would take the number. Reading a closed input or writing output still fails."""
+    for descriptor, mode in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, mode), True)
+
+
 def run(command: click.Command, name: str) -> NoReturn:
     """Run a command, with click's usage blocks cut down to one line."""
+    _plug_closed_streams()
     try:
         sys.exit(command.main(prog_name=name, standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

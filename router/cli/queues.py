@@ -136,12 +136,13 @@ def work(
     check_pattern(pattern)
     with target.connect(name) as client:
         jobs = client.subscribe(pattern, group=group, window=window, max_hold=max_hold)
-        for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout):
+        for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
             environment = {"ROUTER_QUEUE": job.queue, "ROUTER_ATTEMPT": str(job.attempt)}
             with suppress(_JobFailed), job:
                 # With --json, standard output is ours alone.
                 problem = run_program(program, job.payload, environment, 2 if as_json else None)
                 if problem:
+                    quit_if_unread()  # then that is why, and not the job
                     say(f"attempt {job.attempt} on {job.queue} failed: {problem}")
                     raise _JobFailed
             if as_json:

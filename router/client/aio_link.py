@@ -21,6 +21,7 @@ class AsyncLink:
         self.session = Session(options, shell(self))
         self.loop = asyncio.get_running_loop()
         self.transport: asyncio.Transport | None = None
+        self.dropped = False  # the client object is gone
         self._disconnected = Signal()
         self._keeper = self.loop.create_task(self._keep(), name="router client")
 
@@ -114,7 +115,7 @@ class AsyncLink:
     async def _keep(self) -> None:
         dialling, dial_at = None, 0.0
         try:
-            while not self.session.closing:
+            while not (self.session.closing or self.dropped):
                 idle = not self.transport and (dialling is None or dialling.done())
                 if idle and self.loop.time() >= dial_at:
                     dialling = self.loop.create_task(self._dial())
@@ -124,7 +125,7 @@ class AsyncLink:
         finally:
             if dialling:
                 dialling.cancel()
-            if not self.session.closing:  # the loop is ending, and the client was never closed
+            if not self.session.closing:  # the client was dropped, or the loop is ending
                 await self.close()
 
     async def _dial(self) -> None:

@@ -44,7 +44,7 @@ class Job(BaseJob):
         self._delivery.link.settle(self._reject, reason)
 
     async def __aenter__(self) -> Self:
-        self._delivery.feed.held.add(self)
+        self._delivery.feed.in_block.add(self)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -52,7 +52,7 @@ class Job(BaseJob):
             self._ack_soon()
         else:
             self._delivery.link.settle(self._fail, error)
-        self._delivery.feed.held.discard(self)
+        self._delivery.feed.in_block.discard(self)
 
     def _ack_soon(self) -> None:
         link = self._delivery.link
@@ -93,11 +93,11 @@ class Subscription(BaseSubscription[J, AsyncLink], Generic[J]):
                 job = await self.receive()
             except Closed:
                 break
-            feed.held.add(job)
+            feed.in_loop.add(job)
             try:
                 yield job
             finally:
-                feed.held.discard(job)
+                feed.in_loop.discard(job)
         await self._link.finish(self._link.settle(feed.wind_down))
 
     async def close(self) -> None:

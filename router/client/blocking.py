@@ -10,7 +10,7 @@ from router.client.blocking_messages import DeadLetter, Job, Message, Subscripti
 from router.client.errors import Closed
 from router.client.feeds import Feed
 from router.client.inquiries import DeadLetterInfo, Peer
-from router.client.link import Link
+from router.client.link import Link, log_later
 from router.client.options import Address, Options, Payload, Timeout, seconds
 from router.client.session import Shell
 from router.client.transfers import Transfer, iterate
@@ -46,7 +46,7 @@ class Client:
     """
 
     def __init__(self, options: Options) -> None:
-        self._link = Link(options, lambda link: Shell(link, Message, Job, DeadLetter))
+        self._link = Link(options, lambda link: Shell(link, Message, Job, DeadLetter, log_later))
         weakref.finalize(self, setattr, self._link, "dropped", True).atexit = False
 
     @property

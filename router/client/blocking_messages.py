@@ -50,7 +50,7 @@ class Job(BaseJob):
         self._delivery.link.settle(self._reject, reason)
 
     def __enter__(self) -> Self:
-        self._delivery.feed.held.add(self)
+        self._delivery.feed.in_block.add(self)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -58,7 +58,7 @@ class Job(BaseJob):
             self.ack()
         else:
             self._delivery.link.settle(self._fail, error)
-        self._delivery.feed.held.discard(self)
+        self._delivery.feed.in_block.discard(self)
 
 
 class DeadLetter(Job, BaseDeadLetter):
@@ -87,7 +87,7 @@ class Subscription(BaseSubscription[J, Link], Generic[J]):
 
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""
-        feed, held = self._feed, self._feed.held
+        feed, held = self._feed, self._feed.in_loop
         while True:
             try:
                 job = self.receive()

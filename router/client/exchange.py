@@ -1,7 +1,6 @@
 """Questions and their answers, across connections. Nothing is ever sent twice."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -33,12 +32,12 @@ class Exchange:
         self._silence = 0.0
         self._ticked_at = 0.0
 
-    def ask(self, tag: int, frame: bytes, asked: Asked, patience: float = math.inf) -> None:
-        """Send a question now, or if a connection comes within `patience`."""
+    def ask(self, tag: int, frame: bytes, asked: Asked, patience: float | None = None) -> None:
+        """Send a question now, or if a connection comes within `patience` or else the timeout."""
         if self.epoch:
             self.ask_now(tag, frame, asked)
         else:
-            patience = self.options.timeout if patience == math.inf else patience
+            patience = self.options.timeout if patience is None else patience
             self._parked[tag] = (frame, asked, self.now + patience)
 
     def ask_now(self, tag: int, frame: bytes, asked: Asked) -> None:
@@ -54,9 +53,6 @@ class Exchange:
 
     def is_parked(self, tag: int) -> bool:
         return tag in self._parked
-
-    def has_parked(self) -> bool:
-        return bool(self._parked)
 
     def withdraw(self, tag: int) -> bool:
         """Take back a question, if it has not been sent."""
@@ -91,10 +87,13 @@ class Exchange:
     def unknown_outcome(self) -> ConnectionLost:
         return ConnectionLost(f"{self.failure}; the outcome is unknown")
 
+    def not_connected(self) -> Unreachable:
+        return Unreachable(f"not connected: {self.failure}")
+
     def expire_parked(self, until: float) -> None:
         for tag in [tag for tag, (_, _, deadline) in self._parked.items() if deadline <= until]:
             if parked := self._parked.pop(tag, None):
-                parked[1].on_loss(Unreachable(f"not connected: {self.failure}"))
+                parked[1].on_loss(self.not_connected())
 
     def is_overdue(self) -> bool:
         """Whether the server has owed an answer for the whole timeout. To be called regularly."""

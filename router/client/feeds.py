@@ -1,6 +1,7 @@
 """A subscription as the client sees it: what is buffered, what is held, and how it ends."""
 
 import json
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -32,7 +33,7 @@ class Terms(NamedTuple):
 
 
 class Feed(Signal, Generic[J]):
-    """`take`, `stop` and `held` are used without the shell's lock, and all else with it."""
+    """`take`, the flags and the two sets are used without the shell's lock; all else with it."""
 
     def __init__(
         self,
@@ -48,11 +49,14 @@ class Feed(Signal, Generic[J]):
         self.opening: Pending[None] = _Opening(self)
         self.membership = Membership(exchange, 0, 0, 0)  # until the server has answered
         self.live = False
-        self.held: set[J] = set()  # in the body of a `for` loop or a `with` block
+        # What is held for the program. A job that a loop hands to a thread can be in both.
+        self.in_loop: set[J] = set()
+        self.in_block: set[J] = set()
         self.current: J | None = None  # the last one taken
         self.active = True  # the program has taken or settled a message since the last tick
         self.missed = 0
         self.stopping = False
+        self.dropped = False  # nothing can take its messages any more
         self.ended: tuple[type[RouterError], str] | None = None
         self._before_gap: deque[J] | None = None  # what a lost connection had brought
         self._active_at = self._held_at = exchange.now
@@ -80,11 +84,13 @@ class Feed(Signal, Generic[J]):
             for job in [job for job in list(member.buffer) if job._number == first]:
                 with suppress(ValueError):
                     member.buffer.remove(job)
+                    member.received -= 1
         jobs = list(map(self._job_type, repeat(delivery), count(first), payloads))
         if self.terms.lossy:
             self.missed += first - member.next_number
             member.next_number = first + len(jobs)
         member.buffer.extend(jobs)
+        member.received += len(jobs)
         self.notify()
 
     def tick(self) -> None:
@@ -93,6 +99,8 @@ class Feed(Signal, Generic[J]):
             self.active, self._active_at = False, now
         if member.acks:
             member.send_acks()
+        if self.dropped and (not member.unsettled() or self._idle_for(member.retry_timeout)):
+            self.wind_down()
         if self.stopping:
             self.notify()
             if not self.current or self.current._settled or self._idle_for(member.retry_timeout):
@@ -100,13 +108,13 @@ class Feed(Signal, Generic[J]):
         due = now - self._held_at >= member.retry_timeout / 4
         if due and self.live and not self.terms.lossy and not self._idle_for(self._max_hold):
             self._held_at = now
-            held = [job for job in list(self.held) if job._delivery.membership is member]
+            held = [j for j in self.in_loop | self.in_block if j._delivery.membership is member]
             for first, length in ranges(job._number for job in [*held, *member.buffer]):
                 member.tell(frames.HOLD, first, length)
 
     def wind_down(self) -> Pending[None]:
         """After `stop`: unsubscribe, unless another thread or task is still at work."""
-        return Pending[None]().succeed(None) if self.held else self.close()
+        return Pending[None]().succeed(None) if self.in_loop or self.in_block else self.close()
 
     def close(self, error: BaseException | None = None) -> Pending[None]:
         """Unsubscribe. If `error` ends the program, the job that it was working on is to blame."""
@@ -194,6 +202,8 @@ class BaseSubscription(Generic[J, L]):
     def __init__(self, client: object, link: L, feed: Feed[J]) -> None:
         self._client = client  # a client that is dropped closes
         self._link, self._feed = link, feed
+        if feed.terms.group:  # or it would go on taking jobs from the other members
+            weakref.finalize(self, setattr, feed, "dropped", True)
 
     @property
     def missed(self) -> int:

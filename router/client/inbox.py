@@ -44,12 +44,13 @@ class Inbox(Signal, Generic[M]):
         self._exchange = exchange
         self._messages: deque[tuple[M, int]] = deque()
         self._closed = False
+        self.dormant = False  # it asks for no messages until the first `take`
         # Running totals of frame bytes.
         self._arrived = self._taken = self._allowed = 0
 
     def first_credit(self) -> int:
         """The credit for a new connection: the room that older messages have left."""
-        self._allowed = max(self._arrived, self._taken + INBOX_BYTES)
+        self._allowed = max(self._arrived, self._taken + INBOX_BYTES * (not self.dormant))
         return self._allowed - self._arrived
 
     def put(self, message: M, size: int) -> None:
@@ -60,6 +61,9 @@ class Inbox(Signal, Generic[M]):
     def take(self) -> M | None:
         if self._closed:
             raise Closed("the client is closed")
+        if self.dormant:
+            self.dormant = False
+            self.grant()
         if not self._messages:
             return None
         message, size = self._messages.popleft()
@@ -69,7 +73,7 @@ class Inbox(Signal, Generic[M]):
 
     def grant(self, at_least: int = 1) -> None:
         room = self._taken + INBOX_BYTES - self._allowed
-        if room >= at_least and self._exchange.epoch:
+        if room >= at_least and self._exchange.epoch and not self.dormant:
             self._allowed += room
             self._exchange.tell(frames.CREDIT.pack(room))
 

@@ -28,6 +28,11 @@ class Membership:
         self.acks_at_once = window // 2 if window >= 32 else 1
         self.acks_due = 0.0
         self.next_number = 0
+        self.received = self.settled = 0
+
+    def unsettled(self) -> int:
+        """How many the program has taken and not settled."""
+        return self.received - self.settled - len(self.buffer)
 
     def is_current(self) -> bool:
         return self._epoch is self._exchange.epoch
@@ -39,6 +44,7 @@ class Membership:
     def send_acks(self) -> None:
         numbers = self.acks[:]
         del self.acks[: len(numbers)]
+        self.settled += len(numbers)
         for first, count in ranges(numbers):
             self.tell(frames.ACK, first, count)
         self.acks_due = self._exchange.now + ACK_DELAY
@@ -110,8 +116,10 @@ class BaseJob:
     def _settle(self, layout: frames.Layout, *fields: object) -> None:
         if not self._settled:
             self._settled = self._delivery.feed.active = True
-            self._delivery.membership.send_acks()
-            self._delivery.membership.tell(layout, self._number, *fields)
+            member = self._delivery.membership
+            member.settled += 1
+            member.send_acks()
+            member.tell(layout, self._number, *fields)
 
 
 class BaseDeadLetter(BaseJob):

@@ -5,6 +5,7 @@ If several wait, one reads for all. The background thread reads only when nobody
 keeps time, and reconnects.
 """
 
+import _thread
 import atexit
 import math
 import os
@@ -22,7 +23,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from router.client.errors import Closed, ConnectionLost, RouterError
 from router.client.options import Options
 from router.client.pending import Pending
-from router.client.session import Session, Shell
+from router.client.session import LOG, Session, Shell
 from router.wire import tcp
 
 T = TypeVar("T")
@@ -51,7 +52,8 @@ class Link:
 
     def _reset(self, options: Options) -> None:
         self.session = Session(options, self._shell)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._stepping = False
         self._changed = threading.Condition(self._lock)
         self._nudge = threading.Event()
         self._socket: socket.socket | None = None
@@ -61,24 +63,36 @@ class Link:
 
     def do(self, action: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
         """Act on the session, and send what results."""
-        session = self.connected_session()
-        with self._lock:
+
+        def act() -> T:
             if session.closing:
                 raise Closed("the client is closed")
-            now = session.exchange.now = time.monotonic()
-            if now - self._read_at > STALE and not self._reader:
+            if session.exchange.now - self._read_at > STALE and not self._reader:
                 self._read()
-            result = action(session, *a, **k)
-            self._write()
-            return result
+            return action(session, *a, **k)
+
+        session = self.connected_session()
+        return self.settle(act)
 
     def settle(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """As `do`, for what needs no connection and is harmless after `close`."""
+        """As `do`, for what needs no connection. Every change to the session goes through here."""
         with self._lock:
-            self.session.exchange.now = time.monotonic()
-            result = action(*args, **kwargs)
-            self._write()
-            return result
+            if self._stepping:
+                raise RuntimeError("a signal handler may call only stop() and close()")
+            try:
+                self._stepping = True
+                self.session.exchange.now = time.monotonic()
+                result = action(*args, **kwargs)
+                self._write()
+                return result
+            except (RouterError, ValueError, TypeError):
+                raise  # a call was refused before it changed anything
+            except BaseException:
+                # Ctrl-C, say. We cannot know how far the step got, so the stream is not trusted.
+                self._disconnect(ConnectionLost("the client was interrupted"))
+                raise
+            finally:
+                self._stepping = False
 
     def run(
         self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
@@ -100,15 +114,8 @@ class Link:
         try:
             while True:
                 with self._lock:
-                    now = self.session.exchange.now = time.monotonic()
-                    if reading:
-                        self._read()
-                        self._stop_reading(reading)
-                        reading = None
-                    if now - self._ticked_at >= SLICE:
-                        self._tick()
-                    value = attempt()
-                    self._write()
+                    value, reading = self.settle(self._look, reading, attempt), None
+                    now = self.session.exchange.now
                     if value is not None:
                         return value
                     if now >= deadline and looked:
@@ -124,17 +131,18 @@ class Link:
                     poll.register(reading, select.POLLIN | select.POLLOUT * unsent)
                 poll.poll(pause * 1000)
         finally:
-            if reading:
+            if reading and self._reader == me:
                 with self._lock:
                     self._stop_reading(reading)
 
     def close(self, error: BaseException | None = None) -> None:
         """Say goodbye, and wait for the server to end the stream: then it has read everything."""
         with self._lock:
-            if self.session.closing:
+            if self._stepping:  # in a signal handler: leave it to the thread
+                self.dropped = True
+            if self._stepping or self.session.closing:
                 return
-            patience = self.session.close(error)
-            self._nudge.set()
+            patience = self.settle(self.session.close, error)
         try:
             with suppress(TimeoutError, OSError):
                 self.wait(self._all_written, patience)
@@ -154,6 +162,7 @@ class Link:
         old.exchange.epoch = None
         # The parent holds the name.
         self._reset(old.options if old.options.shared else replace(old.options, name=b""))
+        self.session.inbox.dormant = old.options.shared  # a replica only once it takes messages
         self.session.closing = old.closing
         self._forked = not old.closing
 
@@ -171,8 +180,8 @@ class Link:
         self.wait(self.session.first_connection.if_done)
 
     def _start_thread(self) -> None:
-        name = f"router client {self.session.options.endpoint}"
-        threading.Thread(target=self._keep, args=(self.session,), name=name, daemon=True).start()
+        # Under gevent, a `threading.Thread` that ends in a forked child prints a traceback.
+        _thread.start_new_thread(self._keep, (self.session,))
 
     def _keep(self, session: Session) -> None:
         # Under gevent this is a greenlet, which lives on in a forked child and must end there.
@@ -183,20 +192,14 @@ class Link:
             if not self._socket and time.monotonic() >= dial_at:
                 self._dial()
                 dial_at = time.monotonic() + session.backoff()
-            with self._lock:
-                session.exchange.now = time.monotonic()
-                while not self._reader and self._read() == READ_BYTES:
-                    pass
-                self._tick()
-                self._write()
-                settled = session.exchange.epoch is not None
-                self._nudge.clear()
-            if settled or not self._socket:
-                pause = session.tick_interval() if settled else dial_at - time.monotonic()
-                self._nudge.wait(min(pause, session.tick_interval()))
+            self.settle(self._catch_up)
+            if not self._socket:
+                self._nudge.wait(min(dial_at - time.monotonic(), session.tick_interval()))
+            elif session.exchange.epoch:
+                self._nudge.wait(session.tick_interval())
             else:
                 with suppress(TimeoutError):
-                    self.wait(lambda: session.exchange.epoch or not self._socket or None, SLICE)
+                    self.wait(self._greeting_is_over, SLICE)
         return None
 
     def _dial(self) -> None:
@@ -217,6 +220,20 @@ class Link:
 
     # All that follows runs under the lock.
 
+    def _look(self, readable: socket.socket | None, attempt: Callable[[], T]) -> T:
+        if readable:
+            self._read()
+            self._stop_reading(readable)
+        if self.session.exchange.now - self._ticked_at >= SLICE:
+            self._tick()
+        return attempt()
+
+    def _catch_up(self) -> None:
+        self._nudge.clear()
+        while not self._reader and self._read() == READ_BYTES:
+            pass
+        self._tick()
+
     def _read(self) -> int:
         if not self._socket:
             return 0
@@ -228,26 +245,23 @@ class Link:
             else:
                 self._disconnect(None)
             return len(data)
-        except BaseException as error:
-            return self._failed(error)
+        except (RouterError, OSError) as error:
+            self._failed(error)
+            return 0
 
     def _write(self) -> None:
         outgoing = self.session.exchange.outgoing
         if outgoing and self._socket:
             try:
                 del outgoing[: self._socket.send(outgoing)]
-            except BaseException as error:
+            except OSError as error:
                 self._failed(error)
 
-    def _failed(self, error: BaseException) -> int:
-        if isinstance(error, BlockingIOError):
-            return 0
-        if isinstance(error, RouterError) or (isinstance(error, OSError) and error.errno):
+    def _failed(self, error: RouterError | OSError) -> None:
+        if isinstance(error, OSError) and not error.errno:
+            raise error  # a signal handler's TimeoutError
+        if not isinstance(error, BlockingIOError):
             self._disconnect(error)
-            return 0
-        # Ctrl-C, say. We cannot know how many bytes went, so the stream cannot be trusted.
-        self._disconnect(ConnectionLost("the client was interrupted in the middle of a frame"))
-        raise error
 
     def _tick(self) -> None:
         self._ticked_at = self.session.exchange.now
@@ -255,6 +269,9 @@ class Link:
             self.session.tick()
         except RouterError as error:
             self._disconnect(error)
+
+    def _greeting_is_over(self) -> bool | None:
+        return bool(self.session.exchange.epoch or not self._socket) or None
 
     def _all_written(self) -> bool | None:
         return not (self._socket and self.session.exchange.outgoing) or None
@@ -275,6 +292,12 @@ class Link:
         self.session.lost(cause)
         self._nudge.set()
         self._changed.notify_all()
+
+
+def log_later(level: int, line: str) -> None:
+    """Log from a thread of its own, since a log handler may itself use the client."""
+    with suppress(RuntimeError):  # the interpreter is ending
+        _thread.start_new_thread(LOG.log, (level, line))
 
 
 @atexit.register

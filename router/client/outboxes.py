@@ -1,5 +1,6 @@
 """Getting messages accepted, in order, however often the answer is Busy."""
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -36,8 +37,9 @@ class Outboxes:
         if transfer.outbox or transfer.error or not transfer.staged:
             return
         transfer.done, transfer.since = False, self.exchange.now
-        outbox = transfer.outbox = self._outboxes.setdefault(transfer.key, Outbox())
+        outbox = self._outboxes.setdefault(transfer.key, Outbox())
         outbox.transfers.append(transfer)
+        transfer.outbox = outbox
         if len(outbox.transfers) == 1:
             self._send(transfer)
 
@@ -64,17 +66,30 @@ class Outboxes:
             self._admit_request()
 
     def lost(self) -> None:
-        """Fail whatever had reached the connection, and all that is queued behind it."""
-        waiting = [
-            transfer
-            for outbox in self._outboxes.values()
-            if not self.exchange.is_parked(outbox.transfers[0].tag)
-            for transfer in reversed(outbox.transfers)
-        ]
-        self._over_limit.clear()
-        for transfer in (*waiting, *self.calls.values()):
-            self._returned(transfer)
-            self._end(transfer, self.exchange.unknown_outcome())
+        """Fail whatever had reached the connection, and all that is queued behind it.
+
+        It trusts nothing, since Ctrl-C may have cut a step short.
+        """
+        ended: list[Transfer] = [*self.calls.values()]
+        for key, outbox in list(self._outboxes.items()):
+            if not (outbox.transfers and self.exchange.is_parked(outbox.transfers[0].tag)):
+                ended += self._outboxes.pop(key).transfers
+        self.calls, self._refused, self._over_limit = {}, {}, {}
+        parked = [outbox.transfers[0] for outbox in self._outboxes.values()]
+        self._requests = sum(isinstance(transfer, Request) for transfer in parked)
+        for transfer in ended:
+            transfer.outbox, transfer.outstanding = None, False
+            transfer.fail(self.exchange.unknown_outcome())
+
+    def expire(self, until: float) -> None:
+        """While there is no connection, fail those that have waited for one long enough."""
+        for transfer in [t for box in self._outboxes.values() for t in reversed(box.transfers)]:
+            endless = transfer.timeout == math.inf
+            patience = self.exchange.options.timeout if endless else transfer.timeout
+            if transfer.since + patience <= until:
+                self.exchange.withdraw(transfer.tag)
+                self._returned(transfer)
+                self._end(transfer, self.exchange.not_connected())
 
     def tick(self) -> None:
         now = self.exchange.now
@@ -97,8 +112,7 @@ class Outboxes:
             self._requests += 1
         transfer.outstanding = True
         asked = Asked(partial(self._answered, transfer), partial(self._unanswered, transfer))
-        patience = max(0.0, transfer.timeout - (self.exchange.now - transfer.since))
-        self.exchange.ask(transfer.tag, transfer.frame(), asked, patience)
+        self.exchange.ask(transfer.tag, transfer.frame(), asked, math.inf)  # see `expire`
 
     def _returned(self, transfer: Transfer) -> None:
         if transfer.outstanding:

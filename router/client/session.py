@@ -29,7 +29,10 @@ from router.wire.limits import MAX_SERVER_BODY
 TICK = 0.1
 NAME_PATIENCE = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
-_log = logging.getLogger("router.client")
+LOG = logging.getLogger("router.client")
+
+# What a frame's content can do to the code that reads it.
+_UNREADABLE = Malformed, ValueError, TypeError, LookupError, AttributeError, RecursionError
 _REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]
 _ERROR_HEAD = frames.PROTOCOL_ERROR.pack(0)[:5]
 
@@ -41,6 +44,7 @@ class Shell(NamedTuple):
     message: type[BaseMessage]
     job: type[BaseJob]
     dead_letter: type[BaseDeadLetter]
+    log: Callable[[int, str], None] = LOG.log
 
 
 class Session:
@@ -59,6 +63,7 @@ class Session:
         self._name_wanted_since: float | None = None
         self._hello_due = False
         self._failures = 0
+        self._was_connected = False
         handlers: dict[frames.Layout, Callable[..., None]] = {
             frames.ANSWER: exchange.answered,
             frames.ROOM: self.outboxes.room,
@@ -97,16 +102,15 @@ class Session:
                     break
                 self._handle(view[at + 4 : at + 4 + length])
                 at += 4 + length
-        except RouterError:
-            raise
-        except Exception as error:  # whatever a frame's content can do to the code that reads it
+        except _UNREADABLE as error:
             why = f"{self.options.endpoint} sent a malformed frame ({error})"
             raise ConnectionLost(why) from error
         self._incoming = data[at:]
 
     def tick(self) -> None:
         exchange, where = self.exchange, self.options.endpoint
-        exchange.expire_parked(exchange.now)
+        if not exchange.epoch:
+            self._give_up_waiting(exchange.now)
         self.outboxes.tick()
         self.inbox.grant()
         for feed in self.feeds:
@@ -130,8 +134,9 @@ class Session:
     def lost(self, cause: RouterError | OSError | None) -> None:
         """The connection has ended or could not be made. None is the end of its stream."""
         error = cause if isinstance(cause, RouterError) else self._explain(cause)
-        if self.exchange.epoch and not self.closing:
-            _log.warning("%s; reconnecting", error)
+        is_news = self.exchange.epoch or str(error) != str(self.exchange.failure)
+        if is_news and self._was_connected and not self.closing:
+            self.shell.log(logging.WARNING, f"{error}; reconnecting")
         self._hello_due = False
         self.exchange.lost(error)
         self.outboxes.lost()
@@ -140,8 +145,8 @@ class Session:
             feed.lost()
         if not self.first_connection.done:
             self.first_connection.fail(error)
-        while self.closing and self.exchange.has_parked():
-            self.exchange.expire_parked(math.inf)
+        if self.closing:
+            self._give_up_waiting(math.inf)
 
     def backoff(self) -> float:
         """How long to wait before the next attempt to connect."""
@@ -156,6 +161,10 @@ class Session:
             feed.close(error)
         self.inbox.close()
         return self.options.timeout if important else 0.5
+
+    def _give_up_waiting(self, until: float) -> None:
+        self.outboxes.expire(until)
+        self.exchange.expire_parked(until)
 
     def _explain(self, cause: OSError | None) -> RouterError:
         where = self.options.endpoint
@@ -196,13 +205,15 @@ class Session:
         if status != Status.ACCEPTED:
             why = detail.decode(errors="replace")
             raise Refused(f"{self.options.endpoint} refused the connection: {why}")
-        exchange.epoch, self._failures = object(), 0
+        exchange.epoch, self._failures, self._was_connected = object(), 0, True
         for feed in self.feeds:
             if feed.opening.done and not feed.ended:
                 feed.subscribe()
         exchange.send_parked()
         if self.first_connection.done:
-            _log.info("connected to %s again, as %s", self.options.endpoint, self.id)
+            self.shell.log(
+                logging.INFO, f"connected to {self.options.endpoint} again, as {self.id}"
+            )
         else:
             self.first_connection.succeed(None)
 

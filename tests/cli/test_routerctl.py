@@ -140,7 +140,8 @@ def test_ctrl_c_ends_every_wait_without_a_traceback(ctl, ready, server, connect)
     server.shutdown()
     assert "reconnecting" in reconnecting.notice() + reconnecting.notice()
     reconnecting.send_signal(signal.SIGINT)
-    assert reconnecting.finish() == (130, b"", "\n")
+    code, _, errors = reconnecting.finish()
+    assert (code, "Traceback" in errors) == (130, False)
 
 
 def test_sub_ends_quietly_with_its_reader(ready, server, connect):
@@ -236,3 +237,24 @@ def test_stats_names_the_trouble(ctl, server, connect):
     assert health.startswith("TROUBLE  Slot Router ")
     assert trouble.startswith("Busy on jobs.thumb: group [red]workers is full, has no members")
     assert row.split()[:4] == ["jobs.*", "group", "[red]workers", "(full)"]
+
+
+def test_work_does_not_blame_a_job_for_a_reader_that_has_gone(ready, server, connect, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    client = connect(server)
+    worker = ready("work", "q", "--group", "g", "--", "sh", "-c", 'cat; cat "$0"', gate)
+    client.publish("q", "started\n")
+    worker.line()
+    worker.stdout.close()
+    gate.write_text("into a broken pipe")
+    assert (worker.wait(30), worker.stderr.read()) == (0, b"")
+    assert client.subscribe("q", group="g").receive(30).attempt == 1
+
+
+def test_a_closed_standard_output_is_not_given_to_the_socket(ctl, server, connect):
+    client = connect(server)
+    client.subscribe("q", group="g").close()
+    client.publish("q", "kept")
+    code, _, errors = ctl("sub", "q", "--group", "g", preexec_fn=lambda: os.close(1)).finish()
+    assert (code, "cannot write to standard output" in errors) == (1, True)
+    assert client.stats()["subscriptions"]["backlog"] == 1

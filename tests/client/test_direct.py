@@ -243,3 +243,14 @@ def test_the_address_and_the_token_come_from_the_environment(embed, connect, mon
     monkeypatch.setenv("ROUTER_SERVER", f"tcp://localhost:{embed(token='t').port}")
     monkeypatch.setenv("ROUTER_TOKEN", "t")
     assert connect(SimpleNamespace(port=None)).id.slot == 0
+
+
+def test_in_an_outage_each_call_has_its_own_timeout(server, connect, background, caplog):
+    client = connect(server)
+    server.shutdown()
+    until(lambda: "no server answers" in caplog.text)
+    patient = background(client.publish, "q", "x", timeout=60)
+    for _ in range(3):
+        with pytest.raises(router.Unreachable):
+            client.publish("q", "x", timeout=0.1)
+    assert not patient.done()

@@ -1,5 +1,6 @@
 """Queues, through both shells."""
 
+import gc
 import itertools
 import time
 
@@ -191,10 +192,11 @@ def test_a_lossy_subscription_counts_what_it_missed(server, connect):
 
 def test_a_conflict_with_the_group_is_refused_and_the_client_lives_on(server, connect):
     client = connect(server)
-    client.subscribe("q", group="g", retry_timeout=5)
+    jobs = client.subscribe("q", group="g", retry_timeout=5)
     with pytest.raises(router.Refused, match="retry timeout of 5 s; this one asks for 6 s"):
         client.subscribe("q", group="g", retry_timeout=6)
-    assert client.publish("q", "x")
+    client.publish("q", "x")
+    assert jobs.receive(30).payload == b"x"
 
 
 def test_the_snapshot_counts_what_the_clients_counted(server, connect):
@@ -218,3 +220,27 @@ def test_the_snapshot_counts_what_the_clients_counted(server, connect):
     assert all(seen.values())
     assert seen.items() <= status["messages"].items()
     assert {cause: n for cause, n in status["disconnects"].items() if n} == {"closed": 1}
+
+
+def test_a_job_stays_held_in_a_with_block_after_its_loop_has_moved_on(server, connect):
+    client = connect(server)
+    jobs = client.subscribe("q", group="g", window=2, retry_timeout=1)
+    client.publish_many("q", ["slow", "next"])
+    loop = iter(jobs)
+    with next(loop):
+        next(loop).ack()
+        with pytest.raises(TimeoutError):
+            jobs.receive(1.3)
+    assert (counters(client)["acked"], counters(client)["retries"]) == (2, 0)
+
+
+def test_a_dropped_member_settles_what_it_took_and_leaves(embed, connect):
+    server = embed(groups=["q=g"])
+    client = connect(server)
+    client.publish_many("q", ["taken", "buffered"])
+    job = client.subscribe("q", group="g", window=2).receive(30)
+    gc.collect()
+    time.sleep(0.3)
+    job.ack()
+    job = connect(server).subscribe("q", group="g").receive(30)
+    assert (job.payload, job.attempt) == (b"buffered", 1)

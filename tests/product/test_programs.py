@@ -181,3 +181,86 @@ def test_gunicorn_workers_publish_through_one_preloaded_client(
         job.ack()
     assert sorted(done) == list(range(sent))
     assert server.snapshot()["messages"]["published"] == sent
+
+
+def test_a_forked_child_takes_no_calls_until_it_receives(server, program, connect):
+    source = """
+        client = router.connect(name="svc", shared=True)
+        role = "child"
+        if os.fork():
+            role = "parent"
+        else:
+            client.ping(); print(flush=True); input()
+        for message in client:
+            message.reply(role)
+            if message.payload == b"stop" and role == "child": break
+    """
+    service, caller = program(server, source), connect(server)
+    service.line()
+    assert {caller.request("svc", "?") for _ in range(4)} == {b"parent"}
+    service.stdin.write(b"\n")
+    until(lambda: caller.request("svc", "stop") == b"child")
+
+
+def test_an_exception_from_a_signal_handler_comes_through_and_wedges_nothing(server, program):
+    source = """
+        class Alarm(Exception): pass
+        def ring(*_): raise Alarm
+        signal.signal(signal.SIGALRM, ring)
+        client = router.connect(timeout=30)
+        for n in range(60):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + n / 100_000)
+                while True:
+                    client.publish("q", "x", optional=True)
+            except Alarm:
+                client.publish("q", "x", optional=True)
+    """
+    assert program(server, source).finish(patience=80) == (0, b"", "")
+
+
+def test_close_is_safe_in_a_signal_handler(server, program):
+    source = """
+        signal.signal(signal.SIGALRM, lambda *_: client.close())
+        for n in range(30):
+            client = router.connect(timeout=30)
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + n / 100_000)
+            try:
+                while True:
+                    client.publish("q", "x", optional=True)
+            except router.RouterError:
+                pass
+    """
+    assert program(server, source).finish() == (0, b"", "")
+
+
+def test_a_log_handler_may_use_the_client(embed, program, connect):
+    server = embed()
+    source = """
+        import logging
+        class Publisher(logging.Handler):
+            def emit(self, record): client.publish("log", record.getMessage())
+        client = router.connect(timeout=30)
+        logging.getLogger().addHandler(Publisher()); print(flush=True); input()
+    """
+    program(server, source).line()
+    server.shutdown()
+    log = connect(embed(server.port, groups=["log=g"])).subscribe("log", group="g")
+    assert log.receive(30).payload.endswith(b"reconnecting")
+
+
+def test_greenlets_may_time_out_and_fork(server, spawn):
+    source = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, os, sys, router
+        client = router.connect(sys.argv[1], timeout=30)
+        def hurry():
+            for _ in range(50):
+                with gevent.Timeout(0.002, False):
+                    client.receive()
+        gevent.joinall([gevent.spawn(hurry) for _ in range(20)], raise_error=True)
+        if not os.fork():
+            client.ping(); gevent.sleep(0.3); os._exit(0)
+        print(os.wait()[1], client.ping() > 0)
+    """
+    assert spawn(python(source, server.addr)).finish()[:2] == (0, b"0 True\n")

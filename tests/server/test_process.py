@@ -163,8 +163,9 @@ def test_a_shutdown_delivers_what_it_can_and_logs_the_rest(serve, connect):
 def test_the_drain_timeout_bounds_a_shutdown(serve, connect):
     server = serve("--drain-timeout", "100ms")
     client = connect(server)
-    client.subscribe("jobs", group="stuck")
+    jobs = client.subscribe("jobs", group="stuck")
     client.publish("jobs", "never acked")
+    jobs.receive(30)
     server.terminate()
     code, _, errors = server.finish()
     assert code == 0

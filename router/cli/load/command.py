@@ -1,6 +1,7 @@
 """The options of `routerctl load`."""
 
 import math
+import signal
 from typing import Any
 
 import click
@@ -87,6 +88,7 @@ def load(target: Target, duration: float | None, as_json: bool, **fields: Any) -
     check_range("--churn", plan.churn, 0, 10**6)
     check_count("--slow-readers", plan.slow_readers, 0, plan.receivers)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it deletes its groups
     options = Options.read(target.addr, None, False, target.token, None)
     with target.connect() as control, progress_bar() as progress:
         figures = run_load(plan, options, control, progress)

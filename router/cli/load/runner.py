@@ -74,7 +74,7 @@ def _watch(
         sent = audit.accepted / plan.count if plan.count else 0
         progress(min(1, max(sent, (now - scenario.began) / plan.duration)), audit.delivered)
     gevent.sleep(0.05)  # for duplicates
-    return max(moved_at - scenario.began, 0.01)
+    return max(moved_at - scenario.began, plan.duration if scenario.unsent else 0.01)
 
 
 def _delete_groups(scenario: Direct, control: Client) -> None:
