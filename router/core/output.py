@@ -36,7 +36,6 @@ class Output:
         "end",
         "limit",
         "max_queued",
-        "most_queued",
         "queued",
         "range_line",
         "spare",
@@ -54,9 +53,9 @@ class Output:
         self._start = self._written = self._round_end = self.end = start
         self.limit = start + OUTPUT_BYTES
         self.queued = 0  # direct messages in the range, a partly written one included
-        self.max_queued = max_queued or OUTPUT_BYTES
+        self.max_queued = max_queued or UNLIMITED
         self.credit = UNLIMITED  # bytes of direct messages that the client has room for
-        self.spare = self.most_queued = 0  # route_sends keeps its count of the room here
+        self.spare = 0  # route_sends keeps `direct_room()` here during a pass
         self.stalled = False  # the last write was short
         self.credited_at = 0.0
         self.starved_at: float | None = None  # of a refusal for want of credit, until more comes

@@ -9,7 +9,7 @@ from mmap import mmap
 from router.core.agenda import Agenda
 from router.core.connection import Connection
 from router.core.ledger import Ledger
-from router.core.output import Output
+from router.core.output import UNLIMITED, Output
 from router.wire import frames
 from router.wire.limits import MAX_BODY, MIN_SEND_BODY
 
@@ -48,29 +48,31 @@ def route_sends(
     while stop <= end and length >= MIN_SEND_BODY:
         target = targets.get(route)
         if target is None and (target := routes.get(route)) is not None:
-            targets[route] = target
-            target.spare = target.direct_room(False)
-            target.most_queued = target.queued + target.places(False)
             dirty[target] = None
+            target.spare = target.direct_room(False)
+            if target.max_queued == UNLIMITED:
+                targets[route] = target
+            else:  # its places must be counted again after each frame
+                target.spare = min(target.spare, stop - at)
 
         if target is not None and stop <= (limit := at + target.spare):
             if limit > end:
                 limit = end
-            run, run_route, count, most = at, route, 0, target.most_queued - target.queued
+            run, run_route, count = at, route, 0
             while True:
                 poke(memory, at, length, stamp)
                 count += 1
                 at = stop
                 length, route = peek(memory, at)
-                stop = at + length + 4
-                if route != run_route or stop > limit or length < MIN_SEND_BODY or count == most:
+                stop = at + (length + 4)
+                if route != run_route or stop > limit or length < MIN_SEND_BODY:
                     break
             size = at - run
             move(target.end, run, size)
             target.end += size
             target.credit -= size
+            target.spare -= size
             target.queued += count
-            target.spare = target.spare - size if count < most else 0
             accepted += count
             continue
 
