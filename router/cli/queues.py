@@ -79,7 +79,7 @@ def sub(
     timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Print queue messages, one a line, and ack each once it is written.
+    """Print queue messages, and ack each once it is written.
 
     \b
     Example:
@@ -124,7 +124,7 @@ def work(
     timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Run COMMAND for each job, with the payload on standard input.
+    """Run COMMAND for each job, with the payload as its input.
 
     Exit 0 acks the job; anything else has it retried after 1, 10, then 60 seconds. COMMAND finds
     ROUTER_QUEUE and ROUTER_ATTEMPT in its environment. SIGTERM lets the current job finish.

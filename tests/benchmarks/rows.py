@@ -38,6 +38,8 @@ class Workload(NamedTuple):
 def direct(seconds, **shape):
     figures = {}
     for name, (start, dialect) in RAW.items():
+        if start is servers.mosquitto:  # Nagle's delay speeds small messages, and stalls large
+            start = partial(start, no_delay="sizes" in shape)
         with start() as server:
             figures[name] = driver.throughput(dialect, server.port, seconds, **shape)
     return [figures]

@@ -1,5 +1,6 @@
 """One load test from start to end, and its figures."""
 
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -35,13 +36,14 @@ def run_load(plan: Plan, options: Options, control: Client, progress: Progress) 
         dialling = Pool(128)
         taking = dialling.map(scenario.connect_receiver, range(plan.receivers))
         giving = dialling.map(lambda _: scenario.connect_sender(), range(plan.senders))
-        scenario.began, cpu_before = time.monotonic(), time.process_time()
-        scenario.ends = scenario.began + plan.duration
         failed: list[gevent.Greenlet[..., None]] = []
         roles = (receivers, scenario.receive, taking), (senders, scenario.send, giving)
         for group, role, clients in roles:
             for index, client in enumerate(clients):
                 group.spawn(role, index, client).link_exception(failed.append)
+        gc.freeze()  # a collection over thousands of clients would show up as latency
+        scenario.began, cpu_before = time.monotonic(), time.process_time()
+        scenario.ends = scenario.began + plan.duration
         seconds = _watch(scenario, senders, failed, progress)
         cpu = (time.process_time() - cpu_before) / (time.monotonic() - scenario.began)
         return _figures(scenario, seconds, cpu)
