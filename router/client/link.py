@@ -122,13 +122,14 @@ class Link:
                         raise TimeoutError(f"no message came within {timeout:g} s")
                     looked, pause = True, max(0.0, min(SLICE, deadline - now))
                     unsent = bool(self.session.exchange.outgoing)
-                    # The reader can be this very thread, interrupted by a signal handler.
-                    if not self._socket or self._reader not in (None, me):
+                    # A signal handler may close the socket at any point here, or be this very call.
+                    descriptor = sock.fileno() if (sock := self._socket) else -1
+                    if descriptor < 0 or self._reader not in (None, me):
                         self._changed.wait(min(pause, 0.002) if unsent else pause)
                         continue
-                    reading, self._reader = self._socket, me
+                    reading, self._reader = sock, me
                     poll = select.poll()
-                    poll.register(reading, select.POLLIN | select.POLLOUT * unsent)
+                    poll.register(descriptor, select.POLLIN | select.POLLOUT * unsent)
                 poll.poll(pause * 1000)
         finally:
             if reading and self._reader == me:
