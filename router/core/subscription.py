@@ -129,7 +129,7 @@ class Subscription:
         elif self.group:
             for run in set(map(self.taken.__getitem__, held)):
                 run.suspect |= broken
-            self.returned += held
+            self.returned += sorted(held)
             self._agenda.defer(self.returned.sort)  # once, however many members leave together
             self._agenda.effort += len(held) // 8
         self._agenda.defer(self._dispatch)

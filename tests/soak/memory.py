@@ -15,7 +15,7 @@ MIB = 2**20
 
 def documented_sum(slots, queue_memory):
     """The row "The process" in docs/operations.md."""
-    outside = 64 * MIB + slots * 400 * 1024 + 160 * MIB + 0.03 * queue_memory
+    outside = 64 * MIB + slots * 400 * 1024 + 256 * MIB + 0.03 * queue_memory
     return region_bytes(slots, queue_memory) + outside
 
 

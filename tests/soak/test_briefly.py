@@ -30,7 +30,7 @@ def test_the_simulation_finds_no_fault(first):
         (SlotTable.take, "self.generations[slot] += 1", "pass", "wrong holder|never arrived"),
         (Backlog._free, "self._pool.give_back(page, shared)", "pass", "a page is lost"),
         (Plain._window_room, "base + member.window", "base + 1 + member.window", "window is exc"),
-        (Subscription.leave, "self.returned += held", "pass", "or in none"),
+        (Subscription.leave, "self.returned += sorted(held)", "pass", "or in none"),
         (Publishing._store, "for target in targets:", "for target in targets[1:]:", "neither done"),
         (Direct._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
         (Subscription._put_back, "now + delay", "now + 1e9", "did not drain"),
@@ -63,4 +63,4 @@ def test_queue_names_cost_no_memory():
 
 def test_with_everything_full_memory_is_within_the_documented_sum():
     figures = memory.everything_full(slots=24, queue_memory=8 * 2**20)
-    assert figures["MiB resident"] < figures["MiB documented"] - 160
+    assert figures["MiB resident"] < figures["MiB documented"] - 256  # it has few in flight
