@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 from router.client.errors import Closed, RouterError
 from router.client.options import Options
 from router.client.pending import Pending, Signal
-from router.client.session import Session, Shell
+from router.client.session import ABANDONED, Session, Shell
 from router.wire import tcp
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ class AsyncLink:
             if dialling:
                 dialling.cancel()
             if not self.session.closing:  # the client was dropped, or the loop is ending
-                await self.close()
+                await self.close(ABANDONED)
 
     async def _dial(self) -> None:
         options = self.session.options

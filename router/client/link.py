@@ -23,7 +23,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from router.client.errors import Closed, ConnectionLost, RouterError
 from router.client.options import Options
 from router.client.pending import Pending
-from router.client.session import LOG, Session, Shell
+from router.client.session import ABANDONED, LOG, Session, Shell
 from router.wire import tcp
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 class Link:
     def __init__(self, options: Options, shell: Callable[["Link"], Shell]) -> None:
         self.dropped = False  # the client object is gone, so the thread should close
+        self._close_wanted = False
         self._shell = shell(self)
         self._reset(options)
         try:
@@ -140,8 +141,7 @@ class Link:
         """Say goodbye, and wait for the server to end the stream: then it has read everything."""
         with self._lock:
             if self._stepping:  # in a signal handler: leave it to the thread
-                self.dropped = True
-            if self._stepping or self.session.closing:
+                self._close_wanted = True
                 return
             patience = self.settle(self.session.close, error)
         try:
@@ -188,8 +188,8 @@ class Link:
         # Under gevent this is a greenlet, which lives on in a forked child and must end there.
         dial_at = 0.0
         while session is self.session and not session.closing:
-            if self.dropped:
-                return self.close()
+            if self.dropped or self._close_wanted:
+                return self.close(None if self._close_wanted else ABANDONED)
             if not self._socket and time.monotonic() >= dial_at:
                 self._dial()
                 dial_at = time.monotonic() + session.backoff()

@@ -30,6 +30,8 @@ TICK = 0.1
 NAME_PATIENCE = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
 LOG = logging.getLogger("router.client")
+# A client that was never closed may have been left by a crash, so its current job is blamed.
+ABANDONED = Exception("the client was never closed")
 
 # What a frame's content can do to the code that reads it.
 _UNREADABLE = Malformed, ValueError, TypeError, LookupError, AttributeError, RecursionError
@@ -156,11 +158,12 @@ class Session:
     def close(self, error: BaseException | None) -> float:
         """Queue the last Acks and leave every subscription. Return how long to see that through."""
         important = self.feeds and (error is None or isinstance(error, Exception))
-        self.closing = True
-        for feed in self.feeds:
-            feed.close(error)
-        self.inbox.close()
-        return self.options.timeout if important else 0.5
+        if not self.closing:
+            self.closing = True
+            for feed in self.feeds:
+                feed.close(error)
+            self.inbox.close()
+        return min(self.options.timeout, 30) if important else 0.5
 
     def _give_up_waiting(self, until: float) -> None:
         self.outboxes.expire(until)

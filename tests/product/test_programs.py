@@ -83,15 +83,38 @@ def test_what_is_published_or_acked_just_before_exit_counts(embed, program, conn
     assert [(job.payload, job.attempt) for job in got] == [(b"%d" % n, 1) for n in range(2, 10)]
 
 
-def test_a_job_that_crashes_its_program_dies_alone(embed, program, connect):
+CRASHING_WORKERS = {
+    "at exit": """
+        client = router.connect()
+        for job in client.subscribe("q", group="g", window=16):
+            print(int(job.payload)); job.ack()
+            if job.payload == b"2": break
+    """,
+    "dropped": """
+        try:
+            for job in router.connect().subscribe("q", group="g", window=16):
+                print(int(job.payload)); job.ack()
+                if job.payload == b"2": break
+        finally:
+            time.sleep(0.25)
+    """,
+    "asyncio": """
+        import asyncio
+        async def main():
+            client = await router.aio.connect()
+            async for job in await client.subscribe("q", group="g", window=16):
+                print(int(job.payload)); await job.ack()
+                if job.payload == b"2": break
+        asyncio.run(main())
+    """,
+}
+
+
+@pytest.mark.parametrize("source", CRASHING_WORKERS.values(), ids=CRASHING_WORKERS)
+def test_a_job_that_crashes_its_program_dies_alone(embed, program, connect, source):
     server = embed(groups=["q=g"])
     client = connect(server)
     client.publish_many("q", ["1", "poison", "2"])
-    source = """
-        for job in router.connect().subscribe("q", group="g", window=16):
-            print(int(job.payload)); job.ack()
-            if job.payload == b"2": break
-    """
     outcomes = [program(server, source).finish()[:2] for _ in range(5)]
     assert outcomes == [(1, b"1\n"), (1, b""), (1, b""), (1, b""), (0, b"2\n")]
     assert [letter.payload for letter in client.list_dead_letters()] == [b"poison"]
