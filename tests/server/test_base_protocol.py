@@ -102,11 +102,9 @@ def test_pipelined_sends_are_answered_in_order_without_more_input(server, dial):
 
 def test_a_frame_may_come_a_byte_at_a_time(server, dial):
     a, b = dial(server), dial(server)
-    for byte in send(b.id, b"slow"):
+    for byte in send(b.id, b"slow")[:-1]:
         a.write(bytes([byte]))
         assert b.ask(NOBODY) == UNAVAILABLE
-        if byte == ord("o"):
-            break
     a.write(b"w")
     b.expect(deliver(a.id, b"slow"))
 
