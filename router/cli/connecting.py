@@ -30,6 +30,9 @@ _EXIT_CODES: dict[type[Exception], int] = {
 }
 FAILURES = tuple(_EXIT_CODES)
 
+server_option = click.option(
+    "--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]"
+)
 name_option = click.option("--name", help="Hold this name, which others can send to.")
 shared_option = click.option("--shared", is_flag=True, help="Share the name with other replicas.")
 count_option = click.option("--count", type=click.IntRange(1), help="Stop after this many.")
@@ -70,10 +73,8 @@ def failure(error: Exception, note: str = "") -> Failure:
 def command(function: Callable[..., Any]) -> click.Command:
     """Make a command of a function that takes a Target first, and `as_json` among the rest."""
 
-    @click.command(function.__name__.rstrip("_").replace("_", "-"))
-    @click.option(
-        "--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]"
-    )
+    @click.command(function.__name__.replace("_", "-"))
+    @server_option
     @click.option(
         "--token-file",
         type=TOKEN_FILE,

@@ -5,6 +5,7 @@ import sys
 import click
 
 from router.cli import direct, inquiries, queues
+from router.cli.connecting import server_option
 from router.cli.load.command import load
 from router.cli.parsing import SETTINGS, run
 from router.cli.stdout import Quit
@@ -18,7 +19,7 @@ from router.cli.stdout import Quit
         *(inquiries.peers, inquiries.stats, inquiries.ping, load),
     ],
 )
-@click.option("--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]")
+@server_option
 @click.version_option(package_name="slot-router")
 @click.pass_context
 def routerctl(context: click.Context, server: str | None) -> None:

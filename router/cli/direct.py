@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -15,7 +16,7 @@ from router.cli.connecting import (
 )
 from router.cli.consuming import program_argument, run_program, take
 from router.cli.parsing import say
-from router.cli.stdin import lines_option, pour, read_messages
+from router.cli.stdin import lines_option, pour, read_messages, send_input
 from router.cli.stdout import print_json, print_payload, quit_if_unread
 from router.client.blocking import Client
 from router.client.blocking_messages import Message
@@ -30,15 +31,7 @@ from router.wire.limits import MAX_PAYLOAD
 @lines_option
 @name_option
 @timeout_option("Give up after this long of Busy.  [default: never]")
-def send(
-    target: Target,
-    to: str,
-    text: str | None,
-    lines: bool,
-    name: str | None,
-    timeout: float | None,
-    as_json: bool,
-) -> None:
+def send(target: Target, to: str, **options: Any) -> None:
     """Send TEXT, or standard input, to a name or an id.
 
     \b
@@ -46,11 +39,7 @@ def send(
       routerctl send alice 'hello'
     """
     to_address(to)
-    groups = read_messages(text, lines)
-    with target.connect(name, timeout=timeout) as client:
-        accepted = pour(groups, lambda group: client.send_many(to, group, timeout=timeout), lines)
-    if as_json:
-        print_json({"accepted": accepted})
+    send_input(target, Client.send_many, to, **options)
 
 
 @command
@@ -75,7 +64,8 @@ def listen(
     with target.connect(name, shared) as client:
         for message in take(client.receive, _greeting(client), count, timeout, quit_if_unread):
             print_payload(message.payload, as_json, sender=str(message.sender))
-            message.decline()
+            if message.is_request:
+                message.decline()
 
 
 @command

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import click
 
@@ -17,7 +18,7 @@ from router.cli.connecting import (
 )
 from router.cli.consuming import program_argument, run_program, take
 from router.cli.parsing import TIME, Failure, say
-from router.cli.stdin import lines_option, pour, read_messages
+from router.cli.stdin import lines_option, send_input
 from router.cli.stdout import print_json, print_payload, quit_if_unread
 from router.client.blocking import Client
 from router.client.errors import Refused, Unavailable
@@ -37,15 +38,7 @@ window_option = click.option(
 @lines_option
 @name_option
 @timeout_option("Give up after this long of Busy.  [default: never]")
-def pub(
-    target: Target,
-    queue: str,
-    text: str | None,
-    lines: bool,
-    name: str | None,
-    timeout: float | None,
-    as_json: bool,
-) -> None:
+def pub(target: Target, queue: str, **options: Any) -> None:
     """Publish TEXT, or standard input, to a queue.
 
     \b
@@ -53,11 +46,7 @@ def pub(
       tail -f app.log | routerctl pub logs.app --lines
     """
     check_queue(queue)
-    groups = read_messages(text, lines)
-    with target.connect(name, timeout=timeout) as client:
-        accepted = pour(groups, lambda g: client.publish_many(queue, g, timeout=timeout), lines)
-    if as_json:
-        print_json({"accepted": accepted})
+    send_input(target, Client.publish_many, queue, **options)
 
 
 @command

@@ -3,11 +3,13 @@
 import codecs
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import click
 
-from router.cli.connecting import FAILURES, failure
+from router.cli.connecting import FAILURES, Target, failure
 from router.cli.parsing import say
+from router.cli.stdout import print_json
 from router.wire.limits import MAX_PAYLOAD, check_payload
 
 lines_option = click.option("--lines", is_flag=True, help="Read one message from each input line.")
@@ -35,6 +37,25 @@ def pour(groups: Iterator[list[bytes]], send: Callable[[list[bytes]], int], line
         accepted += getattr(error, "accepted", 0)
         raise failure(error, f"; lines accepted: {accepted}" if lines else "") from None
     return accepted
+
+
+def send_input(
+    target: Target,
+    send_many: Callable[..., int],
+    to: str,
+    *,
+    text: str | None,
+    lines: bool,
+    name: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """All of `send` and `pub`, which differ in the bulk method of Client that they pass."""
+    groups = read_messages(text, lines)
+    with target.connect(name, timeout=timeout) as client:
+        accepted = pour(groups, partial(send_many, client, to, timeout=timeout), lines)
+    if as_json:
+        print_json({"accepted": accepted})
 
 
 def _read_all() -> bytes:

@@ -131,7 +131,7 @@ class AsyncLink:
     async def _dial(self) -> None:
         options = self.session.options
         try:
-            async with asyncio.timeout(min(options.timeout, 30)):
+            async with asyncio.timeout(options.patience):
                 await self.loop.create_connection(lambda: _Protocol(self), *options.endpoint)
         except OSError as error:
             self.disconnect(error)

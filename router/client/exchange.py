@@ -16,7 +16,7 @@ LONGEST_STEP = 0.25  # a longer gap between ticks is our own pause, not the serv
 
 class Asked(NamedTuple):
     on_answer: Callable[[int, int, bytes], None]  # status, count, detail
-    on_loss: Callable[[RouterError], None]
+    on_loss: Callable[[RouterError], None] = lambda _: None
 
 
 class Exchange:

@@ -206,7 +206,7 @@ class Link:
     def _dial(self) -> None:
         options = self.session.options
         try:
-            sock = socket.create_connection(options.endpoint, min(options.timeout, 30))
+            sock = socket.create_connection(options.endpoint, options.patience)
             tcp.tune(sock)
             sock.setblocking(False)
         except OSError as error:

@@ -49,6 +49,11 @@ class Options:
             seconds(timeout),
         )
 
+    @property
+    def patience(self) -> float:
+        """For dialling and for closing, which must end even where the timeout is None."""
+        return min(self.timeout, 30)
+
     def resolve(self, timeout: Timeout) -> float:
         return self.timeout if timeout is ... else seconds(timeout)
 

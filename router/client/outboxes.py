@@ -111,8 +111,8 @@ class Outboxes:
                 return
             self._requests += 1
         transfer.outstanding = True
-        asked = Asked(partial(self._answered, transfer), partial(self._unanswered, transfer))
-        self.exchange.ask(transfer.tag, transfer.frame(), asked, math.inf)  # see `expire`
+        asked = Asked(partial(self._answered, transfer))  # or else `lost` or `expire` ends it
+        self.exchange.ask(transfer.tag, transfer.frame(), asked, math.inf)
 
     def _returned(self, transfer: Transfer) -> None:
         if transfer.outstanding:
@@ -146,11 +146,6 @@ class Outboxes:
             kind = Unavailable if status == Status.UNAVAILABLE else Refused
             why = f"{transfer.label} is {kind.__name__.lower()}: {detail.decode(errors='replace')}"
             self._end(transfer, kind(why))
-
-    def _unanswered(self, transfer: Transfer, error: RouterError) -> None:
-        if transfer.outstanding:
-            self._returned(transfer)
-            self._end(transfer, error)
 
     def _give_up_if_due(self, transfer: Transfer) -> None:
         outbox = transfer.outbox

@@ -83,7 +83,7 @@ class Session:
         """A socket is open. The token is not sent until the other end has shown what it is."""
         self._incoming, self._registered = b"", False
         self._name_wanted_since, self._hello_due = None, False
-        self.exchange.ask_now(0, b"", Asked(self._greeted, lambda _: None))
+        self.exchange.ask_now(0, b"", Asked(self._greeted))
 
     def receive(self, data: bytes) -> None:
         data = self._incoming + data
@@ -163,7 +163,7 @@ class Session:
             for feed in self.feeds:
                 feed.close(error)
             self.inbox.close()
-        return min(self.options.timeout, 30) if important else 0.5
+        return self.options.patience if important else 0.5
 
     def _give_up_waiting(self, until: float) -> None:
         self.outboxes.expire(until)
@@ -196,7 +196,7 @@ class Session:
         frame = frames.HELLO.pack(
             frames.MAGIC, frames.VERSION, options.shared, credit, options.name, options.token
         )
-        self.exchange.ask_now(0, frame, Asked(self._greeted, lambda _: None))
+        self.exchange.ask_now(0, frame, Asked(self._greeted))
 
     def _greeted(self, status: int, _: int, detail: bytes) -> None:
         exchange = self.exchange

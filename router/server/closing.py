@@ -44,8 +44,8 @@ class Lingerer:
             sock.shutdown(socket.SHUT_WR)
             left, deadline = sys.maxsize, 0.0
             while self._discard(sock) and self._count <= MAX_LINGERING:
-                if unsent(sock) < left:
-                    left, deadline = unsent(sock), time.monotonic() + LINGER_SECONDS
+                if (still := unsent(sock)) < left:
+                    left, deadline = still, time.monotonic() + LINGER_SECONDS
                 if time.monotonic() > deadline or not (_speaks(sock) or unsent(sock)):
                     break
         except OSError:

@@ -2,16 +2,17 @@
 
 import itertools
 import multiprocessing
-import resource
 import time
 from contextlib import ExitStack, contextmanager
 from urllib.request import urlopen
 
 import router
+from router.server.preflight import reserve_descriptors
 from router.wire import frames
 from router.wire.batches import pack_batch
 from tests.benchmarks import driver, servers
 from tests.benchmarks.dialects import SlotRouter
+from tests.support.processes import free_port
 
 IDLE_CONNECTIONS = 10_000
 POLLED = ("api/status?rows=12&unused=0", "metrics")  # as the page and Prometheus ask
@@ -23,9 +24,8 @@ _processes = multiprocessing.get_context("fork")
 @contextmanager
 def crowded_server():
     """A server with idle connections, and the address of its status page."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * IDLE_CONNECTIONS), hard))
-    admin = servers.free_port()
+    reserve_descriptors(IDLE_CONNECTIONS, "IDLE_CONNECTIONS")
+    admin = free_port()
     with ExitStack() as stack:
         server = stack.enter_context(servers.slot_router("--slots", 10_100, "--admin", admin))
         for _ in range(IDLE_CONNECTIONS):

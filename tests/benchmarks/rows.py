@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tests.benchmarks import clients, driver, pressure, servers
 from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
+from tests.support.processes import free_port
 
 US = "Slot Router"
 RAW = {
@@ -119,7 +120,7 @@ def bystander(seconds):
 
 
 def memory(seconds):
-    with_page = partial(servers.slot_router, "--admin", servers.free_port())
+    with_page = partial(servers.slot_router, "--admin", free_port())
     starts = {US: with_page, "NATS": servers.nats, "Redis": servers.redis}
     figures = {}
     for name, start in starts.items():

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.support.processes import free_port
+
 PEERS = {"nats-server": "--version", "redis-server": "--version", "mosquitto": "-h"}
 _PATH = os.environ["PATH"] + ":/usr/sbin"
 
@@ -37,11 +39,6 @@ def peer_versions():
         said = subprocess.run([shutil.which(name, path=_PATH), flag], capture_output=True).stdout
         versions[name] = re.search(rb"\d+\.\d+\.\d+", said)[0].decode()
     return versions
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def slot_router(*options):

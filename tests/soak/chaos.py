@@ -3,7 +3,6 @@
 import itertools
 import random
 import signal
-import socket
 import subprocess
 import tempfile
 import threading
@@ -121,7 +120,7 @@ def reconnections(count):
                 client.frame(), client.frame()
                 if n % 2:
                     client.write(frames.PING.pack(2)[: n % 13])
-                    client.sock.shutdown(socket.SHUT_WR)
+                    client.half_close()
                     client.rest()
                 client.reset()
             until(lambda: watcher.stats()["slots"]["used"] == 1)

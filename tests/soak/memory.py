@@ -1,9 +1,9 @@
 """The server's resident memory with everything full, and after many queue names."""
 
-import resource
 from contextlib import ExitStack
 
 from router.core.region import region_bytes
+from router.server.preflight import reserve_descriptors
 from router.wire import frames
 from router.wire.batches import pack_batch
 from router.wire.frames import Status
@@ -44,8 +44,7 @@ def _until_busy(client, question):
 
 def everything_full(slots=1_024, queue_memory=256 * MIB):
     """Every slot stalled with its waits and calls at the limit, and every backlog full."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_000), hard))
+    reserve_descriptors(slots, "slots")
     with ExitStack() as stack:
         options = (
             "--slots",

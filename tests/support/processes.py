@@ -73,9 +73,6 @@ class Process(subprocess.Popen):
     def resident(self):
         return psutil.Process(self.pid).memory_info().rss
 
-    def cpu_seconds(self):
-        return sum(psutil.Process(self.pid).cpu_times()[:2])
-
     def end(self):
         with self:
             self.kill()

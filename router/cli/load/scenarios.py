@@ -59,12 +59,13 @@ class Direct:
                 continue
             self.unsent -= len(dues)
             client.flush()
-            transfer = self._transfer(client, index, self.audit.make(index, dues))
+            payloads = self.audit.make(index, dues)
+            transfer = self._transfer(client, index, payloads)
             client.wait(transfer.if_done)
             self.unsent += len(dues) - transfer.accepted
             self.audit.count_accepted(index, transfer.accepted)
             self.audit.busy += transfer.refusals
-            self._conclude(transfer)
+            self._conclude(transfer, payloads)
 
     def receive(self, index: int, client: GreenClient) -> None:
         latest: dict[int, int] = {}
@@ -89,7 +90,7 @@ class Direct:
     def _transfer(self, client: GreenClient, index: int, payloads: list[bytes]) -> Transfer:
         return _flushed(calls.send_many(client.session, self._address(index), None), payloads)
 
-    def _conclude(self, transfer: Transfer) -> None:
+    def _conclude(self, transfer: Transfer, payloads: list[bytes]) -> None:
         if isinstance(transfer.error, Unavailable) and self.plan.churn:
             self.audit.unavailable += 1
             gevent.sleep(0.001)
@@ -162,19 +163,16 @@ class Request(Direct):
 
     def __init__(self, plan: Plan, options: Options) -> None:
         super().__init__(replace(plan, batch=1), options)
-        self._asked: dict[Transfer, bytes] = {}
 
     def _transfer(self, client: GreenClient, index: int, payloads: list[bytes]) -> Transfer:
-        transfer = calls.request(client.session, self._address(index), payloads[0], None)
-        self._asked[transfer] = payloads[0]
-        return transfer
+        return calls.request(client.session, self._address(index), payloads[0], None)
 
-    def _conclude(self, transfer: Transfer) -> None:
-        asked = self._asked.pop(transfer)
+    def _conclude(self, transfer: Transfer, payloads: list[bytes]) -> None:
+        (asked,) = payloads
         if isinstance(transfer.error, NoReply) and self.plan.churn:
             self.audit.unanswered += 1
         elif transfer.error:
-            super()._conclude(transfer)
+            super()._conclude(transfer, payloads)
         elif transfer.value == asked:
             self.audit.time(self.audit.due_time(asked))
         else:
