@@ -15,6 +15,7 @@ from tests.soak.actors import BaseClient, Client
 from tests.soak.model import LASTING_GROUPS, Model, check_broker
 
 STEPS = 5_000  # of faults in one run; the draining comes after
+DRAINING_WINDOW = 64
 AMOUNTS = (1, 2, 7, 100, 5_000, 70_000, 70_000, 70_000)
 NAMES = (("ann", False), ("bob", False), ("pool", True), ("pool", True))
 QUEUES = ("a.x", "a.y", "b", "c.c")
@@ -92,12 +93,14 @@ class World:
         raise AssertionError("it did not drain")
 
     def be_healthy(self, keeper):
-        joined = {feed.terms.group for feed in keeper.session.feeds if not feed.ended}
+        # A member that is left from the faults may have a window of 1, too slow to drain in time.
+        wide = [feed for feed in keeper.session.feeds if feed.terms.window == DRAINING_WINDOW]
+        joined = {feed.terms.group for feed in wide if not feed.ended}
         for pattern, group in TERMS[:3]:
             if group.encode() not in joined:
-                calls.subscribe(keeper.session, pattern, group, False, 64, None, None)
+                calls.subscribe(keeper.session, pattern, group, False, DRAINING_WINDOW, None, None)
         if b"_dead" not in joined:
-            calls.dead_letters(keeper.session, None)
+            calls.dead_letters(keeper.session, DRAINING_WINDOW)
         for wire in list(self.wires):
             if wire.broken:
                 wire.end(Cause.IO_ERROR)

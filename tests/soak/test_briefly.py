@@ -19,7 +19,7 @@ test_fuzz_the_servers_parser = fuzz.server_parser
 test_fuzz_the_clients_parser = fuzz.client_parser
 
 
-@pytest.mark.parametrize("first", [0, 10, 20])
+@pytest.mark.parametrize("first", [0, 10, 20, 325_772_489])
 def test_the_simulation_finds_no_fault(first):
     assert sum(map(simulate, range(first, first + 10))) > 10 * STEPS
 
