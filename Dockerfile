@@ -2,7 +2,6 @@ FROM python:3.13-slim AS build
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY router router
-COPY admin admin
 RUN python -m venv /opt/slot-router
 RUN /opt/slot-router/bin/pip install --no-cache-dir --constraint constraints.txt .
 
@@ -14,5 +13,5 @@ ENV ROUTER_ADMIN=0.0.0.0:9004
 USER 10001:10001
 EXPOSE 9003 9004
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5s \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1:9004'); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+    CMD ["python", "-m", "router.cli.probe"]
 ENTRYPOINT ["slot-router"]

@@ -23,6 +23,9 @@ bench: $(VENV)/.installed-dev
 soak: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
+.env:
+	umask 077 && $(PYTHON) -c 'import secrets; print("ROUTER_TOKEN=" + secrets.token_hex(32))' > $@
+
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e .

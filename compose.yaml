@@ -7,14 +7,13 @@ x-locked-down: &locked-down
 services:
   router:
     <<: *locked-down
-    # Anonymous access is safe only because the ports are published on loopback.
-    # docs/operations.md shows how to open them to a network.
+    # Before Docker Engine 28, a neighbour on the network can reach even these ports. So the token
+    # is always needed. docs/operations.md shows how to open them on purpose.
     ports:
       - "127.0.0.1:9003:9003"
       - "127.0.0.1:9004:9004"
     environment:
-      ROUTER_ALLOW_ANONYMOUS: "true"
-      ROUTER_TOKEN: "${ROUTER_TOKEN:-}"
+      ROUTER_TOKEN: "${ROUTER_TOKEN:?run `make .env` to make a token}"
       ROUTER_SLOTS: "1024"
       ROUTER_QUEUE_MEMORY: 256MiB
     mem_limit: 2g # the whole sum in docs/operations.md, socket buffers included
@@ -33,7 +32,7 @@ services:
     command: [--scenario, queue, --clients, "100"]
     environment:
       ROUTER_SERVER: "router:9003"
-      ROUTER_TOKEN: "${ROUTER_TOKEN:-}"
+      ROUTER_TOKEN: "${ROUTER_TOKEN:?run `make .env` to make a token}"
     healthcheck:
       disable: true
     mem_limit: 1g

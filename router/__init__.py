@@ -8,8 +8,8 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from router.client.blocking import Client, connect
-from router.client.blocking_messages import DeadLetter, Job, Message, Subscription
+from router.client.blocking.client import Client, connect
+from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
 from router.client.errors import (
     Busy,
     Closed,
@@ -20,7 +20,7 @@ from router.client.errors import (
     Unavailable,
     Unreachable,
 )
-from router.client.inquiries import DeadLetterInfo, Peer
+from router.client.queries import DeadLetterInfo, Peer
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_PAYLOAD
 
@@ -58,7 +58,7 @@ __all__ = [
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
-def __getattr__(name: str) -> Any:
+def _load_lazily(name: str) -> Any:
     if name == "aio":
         return importlib.import_module("router.aio")
     if name == "ServerConfig":
@@ -66,3 +66,7 @@ def __getattr__(name: str) -> Any:
     if name in ("ServerHandle", "start_server", "start_server_random_port"):
         return getattr(importlib.import_module("router.server.embedding"), name)
     raise AttributeError(f"module 'router' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would let any misspelt name pass
+    __getattr__ = _load_lazily

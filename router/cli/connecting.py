@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from router.cli.parsing import EXIT_USAGE, TIME, TOKEN_FILE, Failure, say
-from router.client.blocking import Client, connect
+from router.client.blocking.client import Client, connect
 from router.client.errors import Busy, ConnectionLost, NoReply, Refused, RouterError, Unavailable
 
 EXIT_FAILED = 1
@@ -54,11 +54,9 @@ class Target:
         self, name: str | None = None, shared: bool = False, timeout: float | None = None
     ) -> Iterator[Client]:
         """A short `timeout` shortens the wait for a silent server too, down to a second."""
-        patience = CONNECT_TIMEOUT if timeout is None else min(CONNECT_TIMEOUT, max(timeout, 1))
+        limit = CONNECT_TIMEOUT if timeout is None else min(CONNECT_TIMEOUT, max(timeout, 1))
         try:
-            client = connect(
-                self.addr, name=name, shared=shared, token=self.token, timeout=patience
-            )
+            client = connect(self.addr, name=name, shared=shared, token=self.token, timeout=limit)
         except Refused as error:
             raise Failure(EXIT_NO_CONNECTION, error) from None
         with client:

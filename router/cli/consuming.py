@@ -33,15 +33,15 @@ def take(
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     report_reconnections()
     say(greeting)
-    patience = math.inf if timeout is None else timeout
+    limit = math.inf if timeout is None else timeout
     taken, since = 0, time.monotonic()
     while taken != count and not terminated:
         check()
         try:
-            message = receive(min(_GLANCE, patience))
+            message = receive(min(_GLANCE, limit))
         except TimeoutError:
-            if time.monotonic() - since >= patience:
-                raise TimeoutError(f"no message came within {patience:g} s") from None
+            if time.monotonic() - since >= limit:
+                raise TimeoutError(f"no message came within {limit:g} s") from None
         except ConnectionLost as gap:
             say(str(gap))
         else:

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from router.cli import direct, inquiries, queues
+from router.cli import direct, queries, queues
 from router.cli.connecting import server_option
 from router.cli.load.command import load
 from router.cli.parsing import SETTINGS, run
@@ -16,7 +16,7 @@ from router.cli.stdout import Quit
     commands=[
         *(direct.send, direct.listen, direct.request, direct.reply),
         *(queues.pub, queues.sub, queues.work, queues.dead, queues.delete_group),
-        *(inquiries.peers, inquiries.stats, inquiries.ping, load),
+        *(queries.peers, queries.stats, queries.ping, load),
     ],
 )
 @server_option

@@ -18,8 +18,8 @@ from router.cli.consuming import program_argument, run_program, take
 from router.cli.parsing import say
 from router.cli.stdin import lines_option, pour, read_messages, send_input
 from router.cli.stdout import print_json, print_payload, quit_if_unread
-from router.client.blocking import Client
-from router.client.blocking_messages import Message
+from router.client.blocking.client import Client
+from router.client.blocking.messages import Message
 from router.client.errors import Busy, ConnectionLost
 from router.client.options import to_address
 from router.wire.limits import MAX_PAYLOAD

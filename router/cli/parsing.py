@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
+from router.cli.streams import write_all
 from router.wire.names import check_token, printable
 from router.wire.units import parse_duration, parse_size
 
@@ -53,8 +54,8 @@ class Failure(click.ClickException):
 
 
 def say(line: str) -> None:
-    """Write one line to standard error. It holds no lock, so any thread may block in it."""
-    os.write(2, printable(line).encode() + b"\n")
+    """Write one line to standard error."""
+    write_all(2, printable(line).encode() + b"\n")
 
 
 def _plug_closed_streams() -> None:

@@ -20,7 +20,7 @@ from router.cli.consuming import program_argument, run_program, take
 from router.cli.parsing import TIME, Failure, say
 from router.cli.stdin import lines_option, send_input
 from router.cli.stdout import print_json, print_payload, quit_if_unread
-from router.client.blocking import Client
+from router.client.blocking.client import Client
 from router.client.errors import Refused, Unavailable
 from router.wire.limits import MAX_WINDOW
 from router.wire.names import check_pattern, check_queue

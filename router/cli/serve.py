@@ -15,6 +15,7 @@ from router.cli.parsing import EXIT_USAGE, SETTINGS, SIZE, TIME, TOKEN_FILE, Fai
 from router.server.config import ServerConfig
 from router.server.preflight import StartError
 from router.server.server import EXIT_FAILURE, Server
+from router.wire.errors import OutOfRange
 from router.wire.tcp import DEFAULT_ADDRESS, Endpoint
 
 DEFAULT_ADMIN = "127.0.0.1:9004"
@@ -71,7 +72,8 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
 @click.option("--token-file", type=TOKEN_FILE, help="Read the token here, not from ROUTER_TOKEN.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option("--drain-timeout", type=TIME, help="How long a shutdown delivers.  [default: 5s]")
-@click.version_option(package_name="slot-router")
+@click.help_option("-h", "--help", allow_from_autoenv=False)
+@click.version_option(package_name="slot-router", allow_from_autoenv=False)
 def serve(
     listen: str,
     ephemeral: bool,
@@ -103,10 +105,11 @@ def serve(
         server = Server(str(endpoint._replace(port=0) if any_port else endpoint), config, _log)
     except StartError as error:
         raise Failure(EXIT_FAILURE, error) from None
+    except OutOfRange as error:
+        what = f"--{error.what.replace('_', '-')}" if error.what in fields else error.what
+        raise Failure(EXIT_USAGE, f"{what} {error.problem}") from None
     except ValueError as error:
-        field, _, rest = str(error).partition(" ")
-        why = f"--{field.replace('_', '-')} {rest}" if field in fields else error
-        raise Failure(EXIT_USAGE, why) from None
+        raise Failure(EXIT_USAGE, error) from None
 
     for number in (signal.SIGINT, signal.SIGTERM):
         gevent.signal_handler(number, server.stop)

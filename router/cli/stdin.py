@@ -10,6 +10,7 @@ import click
 from router.cli.connecting import FAILURES, Target, failure
 from router.cli.parsing import say
 from router.cli.stdout import print_json
+from router.cli.streams import read
 from router.wire.limits import MAX_PAYLOAD, check_payload
 
 lines_option = click.option("--lines", is_flag=True, help="Read one message from each input line.")
@@ -59,20 +60,21 @@ def send_input(
 
 
 def _read_all() -> bytes:
-    with open(0, "rb", closefd=False) as stream:
-        payload = stream.read(MAX_PAYLOAD + 1)
+    payload = bytearray()
+    while len(payload) <= MAX_PAYLOAD and (chunk := read(0, 65_536)):
+        payload += chunk
     if len(payload) > MAX_PAYLOAD:
         raise ValueError(
             f"standard input is over the limit of {MAX_PAYLOAD:,} bytes for one message; "
             "--lines sends each line as a message"
         )
-    return payload
+    return bytes(payload)
 
 
 def _read_lines() -> Iterator[list[bytes]]:
     number, rest, ended = 0, b"", False
     while not ended:
-        chunk = os.read(0, 65_536)
+        chunk = read(0, 65_536)
         *lines, rest = (rest + chunk).split(b"\n")
         lines = [line.removesuffix(b"\r") for line in lines]
         ended = not chunk

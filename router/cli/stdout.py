@@ -9,6 +9,7 @@ from typing import Any
 
 from router.cli.connecting import EXIT_FAILED
 from router.cli.parsing import say
+from router.cli.streams import write_all
 from router.wire.names import printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -23,8 +24,7 @@ class Quit(BaseException):
 
 def write(data: bytes) -> None:
     try:
-        while data:
-            data = data[os.write(1, data) :]
+        write_all(1, data)
     except BrokenPipeError:
         raise Quit from None
     except OSError as error:
@@ -34,6 +34,8 @@ def write(data: bytes) -> None:
 
 def quit_if_unread() -> None:
     """End now if the pipe's reader has gone, and not at the next message."""
+    if not hasattr(select, "poll"):  # on Windows, the next write finds out
+        return
     poll = select.poll()
     poll.register(1, select.POLLERR)
     if poll.poll(0):

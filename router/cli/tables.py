@@ -10,7 +10,7 @@ from rich.text import Text
 
 from router.cli.parsing import say
 from router.cli.stdout import write
-from router.client.inquiries import DeadLetterInfo, Peer
+from router.client.queries import DeadLetterInfo, Peer
 from router.wire.names import printable
 from router.wire.units import format_duration, format_size
 

@@ -1,1 +1,1 @@
-"""The client: one state machine without I/O (`session`), and a blocking and an asyncio shell."""
+"""The client: one state machine without I/O (`session`), under a blocking and an asyncio shell."""

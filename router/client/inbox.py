@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any, Generic, TypeVar
 
+from router.client.channel import Channel
 from router.client.errors import Closed
-from router.client.exchange import Exchange
 from router.client.pending import Signal
 from router.wire import frames
 from router.wire.ids import RouterId
@@ -15,11 +15,11 @@ INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
 class BaseMessage:
     """What the two shells' messages have in common."""
 
-    __slots__ = ("_call", "_epoch", "_link", "_sender", "payload")
+    __slots__ = ("_call", "_driver", "_epoch", "_sender", "payload")
 
-    def __init__(self, link: Any, payload: bytes, sender: bytes, call: int | None, epoch: object):
+    def __init__(self, driver: Any, payload: bytes, sender: bytes, call: int | None, epoch: object):
         self.payload = payload
-        self._link, self._sender, self._call, self._epoch = link, sender, call, epoch
+        self._driver, self._sender, self._call, self._epoch = driver, sender, call, epoch
 
     @property
     def sender(self) -> RouterId:
@@ -39,44 +39,66 @@ M = TypeVar("M", bound=BaseMessage)
 
 
 class Inbox(Signal, Generic[M]):
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, channel: Channel, driver: Any, message_type: type[M]) -> None:
         super().__init__()
-        self._exchange = exchange
+        self._channel, self._driver, self._message_type = channel, driver, message_type
         self._messages: deque[tuple[M, int]] = deque()
         self._closed = False
-        self.dormant = False  # it asks for no messages until the first `take`
+        self._dormant = False
         # Running totals of frame bytes.
         self._arrived = self._taken = self._allowed = 0
 
+    def stay_dormant(self) -> None:
+        """Give no credit, and so get no message, until the first `take`."""
+        self._dormant = True
+
     def first_credit(self) -> int:
         """The credit for a new connection: the room that older messages have left."""
-        self._allowed = max(self._arrived, self._taken + INBOX_BYTES * (not self.dormant))
+        self._allowed = max(self._arrived, self._taken + INBOX_BYTES * (not self._dormant))
         return self._allowed - self._arrived
 
-    def put(self, message: M, size: int) -> None:
-        self._messages.append((message, size))
-        self._arrived += size
-        self.notify()
+    def deliver(self, sender: bytes, payload: memoryview) -> None:
+        message = self._message_type(self._driver, bytes(payload), sender, None, None)
+        self._put(message, frames.DELIVER.head_size + len(payload))
+
+    def call(self, sender: bytes, call: int, payload: memoryview) -> None:
+        epoch = self._channel.epoch
+        message = self._message_type(self._driver, bytes(payload), sender, call, epoch)
+        self._put(message, frames.CALL.head_size + len(payload))
 
     def take(self) -> M | None:
         if self._closed:
             raise Closed("the client is closed")
-        if self.dormant:
-            self.dormant = False
-            self.grant()
+        if self._dormant:
+            self._dormant = False
+            self._give_credit(at_least=1)
         if not self._messages:
             return None
         message, size = self._messages.popleft()
         self._taken += size
-        self.grant(at_least=INBOX_BYTES // 4)
+        self._give_credit(at_least=INBOX_BYTES // 4)
         return message
 
-    def grant(self, at_least: int = 1) -> None:
-        room = self._taken + INBOX_BYTES - self._allowed
-        if room >= at_least and self._exchange.epoch and not self.dormant:
-            self._allowed += room
-            self._exchange.tell(frames.CREDIT.pack(room))
+    def tick(self) -> None:
+        self._give_credit(at_least=1)
 
     def close(self) -> None:
         self._closed = True
         self.notify()
+
+    def discard(self) -> int:
+        """Drop the messages that were never taken, and return their count."""
+        count = len(self._messages)
+        self._messages.clear()
+        return count
+
+    def _put(self, message: M, size: int) -> None:
+        self._messages.append((message, size))
+        self._arrived += size
+        self.notify()
+
+    def _give_credit(self, at_least: int) -> None:
+        room = self._taken + INBOX_BYTES - self._allowed
+        if room >= at_least and self._channel.epoch and not self._dormant:
+            self._allowed += room
+            self._channel.tell(frames.CREDIT.pack(room))

@@ -50,7 +50,7 @@ class Options:
         )
 
     @property
-    def patience(self) -> float:
+    def dial_timeout(self) -> float:
         """For dialling and for closing, which must end even where the timeout is None."""
         return min(self.timeout, 30)
 

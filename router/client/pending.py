@@ -7,13 +7,19 @@ T = TypeVar("T")
 
 
 class Signal:
-    """Something that changes as frames arrive. The asyncio shell listens; the other one looks."""
+    """Something that changes as frames arrive. A shell may listen to it."""
 
     def __init__(self) -> None:
-        self.listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], None]] = []
+
+    def add_listener(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def remove_listener(self, listener: Callable[[], None]) -> None:
+        self._listeners.remove(listener)
 
     def notify(self) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener()
 
 

@@ -3,148 +3,157 @@
 import logging
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
 
-from router.core.agenda import PASS_EFFORT, Agenda
-from router.core.connection import Connection
-from router.core.direct import Direct, WriteFirst
-from router.core.greeting import Dismissed, Greeting
-from router.core.ledger import Cause, Disconnect, Ledger, Log
-from router.core.output import Output
-from router.core.pages import Pool
-from router.core.publishing import Publishing
-from router.core.queues import Queues
-from router.core.region import INPUT_BYTES, Region
-from router.core.sends import route_sends
+from router.core.connections.connection import Connection
+from router.core.connections.directory import Directory
+from router.core.connections.handshake import Handshake, HandshakeError
+from router.core.connections.output import Output
+from router.core.connections.slots import SlotTable
+from router.core.counters import Cause, Counters, Disconnect, Log
+from router.core.direct.messages import DirectMessages
+from router.core.direct.sends import route_sends
+from router.core.queues.pages import Pool
+from router.core.queues.publishing import Publishing
+from router.core.queues.registry import Queues
+from router.core.region import Region
+from router.core.scheduler import Scheduler
 from router.core.settings import Settings
-from router.core.slots import Directory, SlotTable
+from router.core.status.queries import AdminQueries
 from router.wire import frames
-from router.wire.frames import Layout, Malformed, Reason, Status
+from router.wire.errors import Malformed, Refusal
+from router.wire.frames import Layout, Reason, Status
+from router.wire.ids import RouterId
 from router.wire.limits import MAX_BODY, MAX_CLIENT_BODY, MIN_SEND_BODY
 
 
 class Step(Enum):
-    """What the server is to do for a connection, once it has written what is dirty."""
+    """What the server is to do next for a connection."""
 
+    MORE = auto()  # more input is buffered: advance again
+    FLUSH = auto()  # write what is dirty, and then advance again
     READ = auto()
-    AGAIN = auto()  # advance it again next turn, without waiting for input
-    WAIT = auto()  # its answers have no room: advance it again when it has taken some
+    WAIT = auto()  # its answers have no room: advance again when the client has read some
     CLOSE = auto()  # write what it is owed, then close it
 
 
-READ, AGAIN, WAIT, CLOSE = Step
+MORE, FLUSH, READ, WAIT, CLOSE = Step
 _SEND = frames.SEND.type
 
 
+class Handler(NamedTuple):
+    """Both functions get the connection, and then the frame's fields."""
+
+    layout: Layout
+    handle: Callable[..., None]
+    needs_flush: Callable[..., bool] | None = None
+
+
 class Broker:
-    def __init__(self, settings: Settings, first_generation: int, log: Log) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        first_generation: int,
+        log: Log,
+        summary: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        """`summary` gives the answer to Stats."""
         self.settings = settings
         self.region = Region(settings.slots, settings.queue_memory)
-        self.agenda = agenda = Agenda()
-        self.ledger = ledger = Ledger(log)
+        self.scheduler = scheduler = Scheduler()
+        self.counters = counters = Counters(log)
         self.slots = SlotTable(settings.slots, first_generation)
+        self.dirty: dict[Output, None] = {}  # have something to write; the server empties it
         self.draining = False
         self._directory = Directory()
-        self._direct = direct = Direct(self._directory, agenda, ledger)
-        self.greeting = greeting = Greeting(settings, self.slots, self._directory, agenda)
-        self.queues = queues = Queues(settings, Pool(self.region, agenda), agenda, ledger)
-        self._publishing = publishing = Publishing(queues, agenda, ledger)
+        self._handshake = Handshake(settings.token, self._directory)
+        self._direct = direct = DirectMessages(self._directory, counters)
+        self.queues = queues = Queues(settings, Pool(self.region, scheduler), scheduler, counters)
+        self._publishing = publishing = Publishing(queues, scheduler, counters)
+        admin = AdminQueries(self.slots, summary)
 
-        handlers: dict[Layout, Callable[..., None]] = {
-            frames.HELLO: greeting.hello,
-            frames.PING: greeting.ping,
-            frames.PEERS: greeting.peers,
-            frames.STATS: greeting.stats,
-            frames.SEND_BATCH: direct.send_batch,
-            frames.REQUEST: direct.request,
-            frames.REPLY: direct.reply,
-            frames.DECLINE: direct.decline,
-            frames.CREDIT: direct.credit,
-            frames.CANCEL: direct.cancel,
-            frames.PUBLISH: publishing.publish,
-            frames.REQUEUE: publishing.requeue,
-            frames.SUBSCRIBE: queues.subscribe,
-            frames.UNSUBSCRIBE: queues.unsubscribe,
-            frames.DELETE_GROUP: queues.delete_group,
-            frames.LIST_DEAD: queues.list_dead,
-            frames.ACK: queues.ack,
-            frames.HOLD: queues.hold,
-            frames.NACK: queues.nack,
-            frames.RELEASE: queues.release,
-            frames.REJECT: queues.reject,
-        }
-        self._handlers = {layout.type: (layout, handler) for layout, handler in handlers.items()}
+        handlers = [
+            Handler(frames.HELLO, self._handshake.hello),
+            Handler(frames.PING, admin.ping),
+            Handler(frames.PEERS, admin.peers),
+            Handler(frames.STATS, admin.stats),
+            Handler(frames.SEND_BATCH, direct.send_batch, direct.needs_flush),
+            Handler(frames.REQUEST, direct.request, direct.needs_flush),
+            Handler(frames.REPLY, direct.reply, direct.reply_needs_flush),
+            Handler(frames.DECLINE, direct.decline),
+            Handler(frames.CREDIT, direct.credit),
+            Handler(frames.CANCEL, direct.cancel),
+            Handler(frames.PUBLISH, publishing.publish),
+            Handler(frames.REQUEUE, publishing.requeue),
+            Handler(frames.SUBSCRIBE, queues.subscribe),
+            Handler(frames.UNSUBSCRIBE, queues.unsubscribe),
+            Handler(frames.DELETE_GROUP, queues.delete_group),
+            Handler(frames.LIST_DEAD, queues.list_dead),
+            Handler(frames.ACK, queues.ack),
+            Handler(frames.HOLD, queues.hold),
+            Handler(frames.NACK, queues.nack),
+            Handler(frames.RELEASE, queues.release),
+            Handler(frames.REJECT, queues.reject),
+        ]
+        self._handlers = {handler.layout.type: handler for handler in handlers}
 
     def open(self, peer: str, now: float) -> Connection | None:
         """Give a new connection the lowest free slot, if any. May raise GenerationsUsedUp."""
-        self.agenda.set_time(now)
-        id = self.slots.take()
-        if id is None:
+        self.scheduler.set_time(now)
+        if self.slots.is_full():
             self._record(peer, None, Cause.NO_SLOT, f"all {self.slots.total:,} slots are taken")
             return None
-        region = self.region
-        start = region.slot_start(id.slot) + INPUT_BYTES
-        output = Output(region, start, self.settings.max_queued, self.agenda, self.ledger)
-        connection = Connection(id, peer, region, output, self.agenda.now)
-        self.slots.holders[id.slot] = connection
-        output.answer(frames.REGISTER.pack(connection.packed_id))
-        if not self.settings.token:
-            connection.admitted = True
-            self._directory.add(connection)
+        connection = self.slots.take(partial(self._new_connection, peer))
+        self._handshake.begin(connection)
         return connection
 
     def advance(self, connection: Connection, now: float) -> Step:
-        """Handle the input that `connection` has buffered, up to one pass's effort."""
-        agenda, view, output = self.agenda, self.region.view, connection.output
-        agenda.effort = 0
-        while not connection.cause:
-            at = connection.start
-            left = connection.end - at
-            if output.stalled and output.answers_full():
-                return WAIT
-            length = frames.LENGTH.unpack_from(view, at)[0] if left >= 4 else 0
-            is_send = left > 4 and view[at + 4] == _SEND
-            limit = MAX_CLIENT_BODY if connection.extended else MAX_BODY
-            if length > limit or (is_send and length > MAX_BODY):
-                self._fail(connection, Reason.TOO_LONG, f"a frame declares {length:,} bytes")
-            elif left < 4 + length:
-                if not connection.at_eof:
-                    return READ
-                if left:
-                    self._fail(connection, Reason.TRUNCATED, "the stream ended inside a frame")
-                else:
-                    self._retire(connection, Cause.CLOSED)
-            elif agenda.effort >= PASS_EFFORT or output.answers_full():
-                return AGAIN
-            elif is_send and length >= MIN_SEND_BODY and connection.admitted:
-                routes = self._directory.routes
-                if not route_sends(connection, self.region.memory, routes, agenda, self.ledger):
-                    return AGAIN
-                if connection.start == connection.end and not connection.at_eof:
-                    return WAIT if output.stalled and output.answers_full() else READ
+        """Handle the next frame that `connection` has buffered, or the next run of Sends."""
+        if connection.cause:
+            return CLOSE
+        view, output, at = self.region.view, connection.output, connection.start
+        if output.stalled and output.answers_full():
+            return WAIT
+        left = connection.end - at
+        length = frames.LENGTH.unpack_from(view, at)[0] if left >= 4 else 0
+        is_send = left > 4 and view[at + 4] == _SEND
+        if length > (MAX_CLIENT_BODY if connection.extended and not is_send else MAX_BODY):
+            self._fail(connection, Reason.TOO_LONG, f"a frame declares {length:,} bytes")
+        elif left < 4 + length:
+            if not connection.at_eof:
+                return READ
+            if left:
+                self._fail(connection, Reason.TRUNCATED, "the stream ended inside a frame")
             else:
-                agenda.set_time(now)
-                agenda.effort += 5
-                try:
-                    self._handle(connection, view[at + 4 : at + 4 + length])
-                except WriteFirst:
-                    return AGAIN
-                connection.start = at + 4 + length
-        return CLOSE
+                self._begin_close(connection, Cause.CLOSED)
+        elif output.answers_full():
+            return FLUSH
+        elif is_send and length >= MIN_SEND_BODY and connection.authenticated:
+            routes = self._directory.routes
+            if not route_sends(connection, self.region.memory, routes, self.dirty, self.counters):
+                return FLUSH
+        else:
+            self.scheduler.set_time(now)
+            if not self._handle(connection, view[at + 4 : at + 4 + length]):
+                return FLUSH
+            connection.consume(4 + length)
+        is_idle = connection.start == connection.end and not (connection.at_eof or connection.cause)
+        return READ if is_idle and not output.stalled else MORE
 
-    def dispatch(self, now: float) -> None:
-        """Do some of `agenda.tasks`: hand out queue messages, and call those who wait for room."""
-        self.agenda.set_time(now)
-        self.agenda.run()
+    def run_task(self, now: float) -> None:
+        """Do the oldest of `scheduler.tasks`, such as handing out jobs or granting room."""
+        self.scheduler.set_time(now)
+        self.scheduler.run_next()
 
     def tick(self, now: float) -> None:
-        """Let time pass. To be called every `agenda.scan_interval`, and followed by `dispatch`."""
-        self.agenda.set_time(now)
+        """Let time pass. To be called every `scheduler.tick_interval`; it may add tasks."""
+        self.scheduler.set_time(now)
+        self.scheduler.tick()
         self.queues.tick()
         self._publishing.tick()
-        for line in self.agenda.lines:
-            line.nudge()
 
-    def expel(self, connection: Connection) -> None:
+    def auth_timeout(self, connection: Connection) -> None:
         """End a connection that has taken too long to give the token."""
         if not connection.cause:
             self._fail(connection, Reason.NO_TOKEN, "it gave no token in time")
@@ -154,11 +163,11 @@ class Broker:
         if self.slots.holders[connection.id.slot] is not connection:
             return
         if not connection.cause:
-            self._retire(connection, cause, detail)
+            self._begin_close(connection, cause, detail)
         elif connection.cause is Cause.CLOSED:
-            connection.cause, connection.detail = cause, detail
+            connection.set_cause(cause, detail)
         assert connection.cause is not None
-        connection.output.drop_all()
+        connection.output.close()
         self.slots.free(connection.id.slot)
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
@@ -166,61 +175,68 @@ class Broker:
         """Answer every new message Unavailable, and go on delivering."""
         self.draining = True
         self._directory.close()
-        self._publishing.open = False
-        for line in list(self.agenda.lines):
-            line.dismiss()
+        self._publishing.close()
+        for connection in self.slots:
+            for waiter in connection.waiters.values():
+                waiter.grant(self.scheduler.now)
 
     def drained(self) -> bool:
         """Whether nothing is left that anyone is there to receive or to answer."""
         return not (
             any(s.members and len(s) for s in self.queues.subscriptions.values())
-            or any(c and (c.output.waiting or c.calls) for c in self.slots.holders)
+            or any(connection.output.waiting for connection in self.slots)
+            or self._direct.requests
         )
 
-    def _handle(self, connection: Connection, body: memoryview) -> None:
-        layout, handler = self._handlers.get(body[0] if body else 0, (None, None))
-        if not connection.admitted and layout is not frames.HELLO:
-            return self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
+    def _new_connection(self, peer: str, id: RouterId) -> Connection:
+        region, scheduler, max_queued = self.region, self.scheduler, self.settings.max_queued
+        output = Output(region, id.slot, max_queued, self.dirty, scheduler, self.counters)
+        return Connection(id, peer, region, output, scheduler.now)
+
+    def _handle(self, connection: Connection, body: memoryview) -> bool:
+        """Return False, having changed nothing, if the frame must wait for a flush."""
+        handler = self._handlers.get(body[0] if body else 0)
+        is_hello = handler is not None and handler.layout is frames.HELLO
+        if not (connection.authenticated or is_hello):
+            self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
+            return True
         try:
-            if not layout or not handler or not (connection.extended or layout is frames.HELLO):
+            if not handler or not (connection.extended or is_hello):
                 raise Malformed(
                     f"a frame of type {body[0]} is not allowed or too short"
                     if body
                     else "a frame is empty"
                 )
-            fields = layout.unpack(body)
-            try:
-                handler(connection, *fields)
-            except ValueError as refusal:
-                self.ledger.refused += 1
-                connection.stop_waiting(fields[0])
-                connection.answer(fields[0], Status.REFUSED, 0, str(refusal).encode())
+            fields = handler.layout.unpack(body)
+            if self.dirty and handler.needs_flush and handler.needs_flush(connection, *fields):
+                return False
+            handler.handle(connection, *fields)
+        except Refusal as refusal:
+            tag = fields[0]
+            self.counters.refused += 1
+            connection.stop_waiting(tag)
+            connection.answer(tag, Status.REFUSED, 0, str(refusal).encode())
         except Malformed as error:
             self._fail(connection, Reason.BAD_FRAME, str(error))
-        except Dismissed as error:
+        except HandshakeError as error:
             connection.answer(0, Status.REFUSED, 0, str(error).encode())
-            self._retire(connection, error.cause, str(error))
-        return None
+            self._begin_close(connection, error.cause, str(error))
+        return True
 
     def _fail(self, connection: Connection, reason: Reason, detail: str) -> None:
         cause = Cause.NO_TOKEN if reason is Reason.NO_TOKEN else Cause.PROTOCOL_ERROR
-        self._retire(connection, cause, detail)
-        # A delivery that is under way belongs to this round, and the error to the next.
-        connection.output.drop_unbegun()
-        connection.output.answer(frames.PROTOCOL_ERROR.pack(reason))
+        self._begin_close(connection, cause, detail)
+        connection.output.end_with(frames.PROTOCOL_ERROR.pack(reason))
 
-    def _retire(self, connection: Connection, cause: Cause, detail: str = "") -> None:
+    def _begin_close(self, connection: Connection, cause: Cause, detail: str = "") -> None:
         """From here on, nothing new can reach `connection`."""
-        connection.cause, connection.detail = cause, detail
+        connection.set_cause(cause, detail)
         self.queues.disconnect(connection, broken=cause is not Cause.SHUTDOWN)
         self._direct.disconnect(connection)
 
     def _record(self, peer: str, connection: Connection | None, cause: Cause, detail: str) -> None:
-        self.ledger.disconnects[cause] += 1
         client = str(connection) if connection else None
-        self.ledger.recent_disconnects.appendleft(
-            Disconnect(self.agenda.now, client, peer, cause, detail)
-        )
+        self.counters.count_disconnect(Disconnect(self.scheduler.now, client, peer, cause, detail))
         if cause not in (Cause.CLOSED, Cause.IO_ERROR, Cause.SHUTDOWN):
             who = f"client {client} at {peer}" if client else peer
-            self.ledger.log(logging.WARNING, f"disconnected {who}: {cause}: {detail}")
+            self.counters.log(logging.WARNING, f"disconnected {who}: {cause}: {detail}")

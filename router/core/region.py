@@ -6,8 +6,8 @@ from contextlib import suppress
 from router.wire.limits import MAX_CLIENT_BODY
 
 SLOT_BYTES = 133_141
-INPUT_BYTES = 4 + MAX_CLIENT_BODY
-OUTPUT_BYTES = SLOT_BYTES - INPUT_BYTES
+RECEIVE_BUFFER_BYTES = 4 + MAX_CLIENT_BODY
+SEND_BUFFER_BYTES = SLOT_BYTES - RECEIVE_BUFFER_BYTES
 PAGE_BYTES = 68 * 1024  # holds the largest dead letter, so no message spans two pages
 
 
@@ -16,7 +16,7 @@ def region_bytes(slots: int, queue_memory: int) -> int:
 
 
 class Region:
-    """Pages first, then a range per slot. The system backs each part when it is first written."""
+    """Pages, then two buffers for each slot. The system backs a part when it is first written."""
 
     def __init__(self, slots: int, queue_memory: int) -> None:
         # Private: a shared mapping is slower to touch, and a forked child could write to it.
@@ -28,9 +28,11 @@ class Region:
         self.pages = queue_memory // PAGE_BYTES
         self._queue_memory = queue_memory
 
-    def slot_start(self, slot: int) -> int:
-        """Where a slot's range begins: its input, then its output."""
+    def receive_buffer_start(self, slot: int) -> int:
         return self._queue_memory + slot * SLOT_BYTES
+
+    def send_buffer_start(self, slot: int) -> int:
+        return self.receive_buffer_start(slot) + RECEIVE_BUFFER_BYTES
 
     def page(self, index: int) -> memoryview:
         """A page, which is its taker's until the pool has it back."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from router.core.region import PAGE_BYTES
+from router.wire.errors import OutOfRange
 from router.wire.ids import MAX_GENERATION, MAX_SLOT
 from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
 from router.wire.names import check_name, check_pattern, check_token
@@ -28,9 +29,10 @@ class Settings:
         check_count("slots", self.slots, 1, MAX_SLOT)
         check_count("queue_memory", self.queue_memory, 0, 2**80)
         if 0 < self.queue_memory < MIN_QUEUE_MEMORY:
-            raise ValueError(
-                f"queue_memory is {self.queue_memory:,} bytes; it must be at least "
-                f"{MIN_QUEUE_MEMORY:,}, or 0 for no queues"
+            raise OutOfRange(
+                "queue_memory",
+                f"is {self.queue_memory:,} bytes; it must be at least "
+                f"{MIN_QUEUE_MEMORY:,}, or 0 for no queues",
             )
         if self.max_queued is not None:
             check_count("max_queued", self.max_queued, 1, 2**32)

@@ -10,6 +10,7 @@ import termios
 import time
 from contextlib import suppress
 
+import gevent
 from gevent.socket import wait_read
 
 MAX_LINGERING = 64
@@ -32,34 +33,45 @@ def hang_up(sock: socket.socket) -> None:
     sock.close()
 
 
-class Lingerer:
+class LingeringClose:
+    """Keeps sockets open while they have bytes to deliver. One too many ends the oldest."""
+
     def __init__(self) -> None:
-        self._count = 0
+        self._sockets: dict[socket.socket, None] = {}
         self._scrap = bytearray(65_536)
 
     def close(self, sock: socket.socket) -> None:
-        """Say that we are done, and discard input until the peer is too, or has stopped reading."""
-        self._count += 1
+        """Say that we are done, and return once the peer has taken everything, or is gone."""
+        if len(self._sockets) >= MAX_LINGERING:
+            del self._sockets[next(iter(self._sockets))]
+        self._sockets[sock] = None
         try:
-            sock.shutdown(socket.SHUT_WR)
-            left, deadline = sys.maxsize, 0.0
-            while self._discard(sock) and self._count <= MAX_LINGERING:
-                if (still := unsent(sock)) < left:
-                    left, deadline = still, time.monotonic() + LINGER_SECONDS
-                if time.monotonic() > deadline or not (_speaks(sock) or unsent(sock)):
-                    break
-        except OSError:
-            pass  # the peer is gone
+            with suppress(OSError):  # the peer is gone
+                sock.shutdown(socket.SHUT_WR)
+                self._discard_input(sock)
+                # The system would soon give up on a closed socket whose reader is slow.
+                while sock in self._sockets and unsent(sock) and not _has_failed(sock):
+                    gevent.sleep(0.1)
         finally:
-            self._count -= 1
+            self._sockets.pop(sock, None)
             hang_up(sock)
 
-    def _discard(self, sock: socket.socket) -> bool:
-        """Return whether more may come."""
-        try:
-            return sock.recv_into(self._scrap) > 0
-        except BlockingIOError:
-            return True
+    def _discard_input(self, sock: socket.socket) -> None:
+        """Until its end. Once all is delivered, a peer that is silent or endless is let go too."""
+        deadline = time.monotonic() + LINGER_SECONDS
+        while sock in self._sockets:
+            with suppress(BlockingIOError):
+                if not sock.recv_into(self._scrap):
+                    return
+            speaks = _speaks(sock)
+            if unsent(sock):
+                deadline = time.monotonic() + LINGER_SECONDS
+            elif not speaks or time.monotonic() > deadline:
+                return
+
+
+def _has_failed(sock: socket.socket) -> bool:
+    return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
 
 def _speaks(sock: socket.socket) -> bool:

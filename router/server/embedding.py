@@ -74,9 +74,9 @@ class _ServerThread:
         self._pid = os.getpid()
         self._requests: deque[Callable[[], None]] = deque()
         self._ended = False
-        # Keeps `post` from ringing a watcher that is being closed. A finalizer may re-enter it.
-        self._ringing = monkey.get_original("_thread", "RLock")()
-        self._doorbell: Any = None
+        # Keeps `post` from signalling a watcher that is being closed. A finalizer may re-enter it.
+        self._watcher_lock = monkey.get_original("_thread", "RLock")()
+        self._watcher: Any = None
         started = new_queue()
         start_thread(partial(self._run, addr, config, started))
         outcome = started.get()
@@ -87,10 +87,10 @@ class _ServerThread:
     def post(self, request: Callable[[], None]) -> None:
         """Have the thread run `request`. In a forked child there is no such thread."""
         if os.getpid() == self._pid:
-            with self._ringing:
-                if self._doorbell:
+            with self._watcher_lock:
+                if self._watcher:
                     self._requests.append(request)
-                    self._doorbell.send()
+                    self._watcher.send()
 
     def call(self, function: Callable[[], Any]) -> Any:
         def run() -> None:
@@ -118,8 +118,8 @@ class _ServerThread:
 
     def _run(self, addr: str, config: ServerConfig, started: "queue.SimpleQueue[Any]") -> None:
         hub = gevent.get_hub()
-        doorbell = self._doorbell = hub.loop.async_()
-        doorbell.start(self._answer_the_door)
+        watcher = self._watcher = hub.loop.async_()
+        watcher.start(self._run_requests)
         try:
             server = Server(addr, config, logging.getLogger("router.server").log)
         except Exception as error:
@@ -128,12 +128,12 @@ class _ServerThread:
             started.put(server)
             server.run()
         finally:
-            with self._ringing:
-                self._doorbell = None
-            doorbell.close()
+            with self._watcher_lock:
+                self._watcher = None
+            watcher.close()
             hub.destroy(destroy_loop=True)  # or each start leaks two descriptors
             self._ended = True
 
-    def _answer_the_door(self) -> None:
+    def _run_requests(self) -> None:
         while self._requests:
             self._requests.popleft()()

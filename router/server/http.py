@@ -14,9 +14,9 @@ import gevent.socket
 from gevent.lock import Semaphore
 from gevent.pywsgi import WSGIHandler, WSGIServer
 
-from admin import create_app
-from router.core.ledger import Log
-from router.server.closing import Lingerer, hang_up
+from router.admin import create_app
+from router.core.counters import Log
+from router.server.closing import LingeringClose, hang_up
 from router.server.listener import Listener
 
 MAX_CLIENTS = 32  # one more ends the oldest, so idle clients cannot shut out a probe
@@ -35,7 +35,7 @@ class AdminServer:
     ) -> None:
         self._log = log
         self._clients: dict[gevent.Greenlet[..., None], None] = {}
-        self._lingerer = Lingerer()
+        self._lingering = LingeringClose()
         self._turn, self._rested_at = Semaphore(), 0.0
         # It supplies the WSGI environment, and never listens. Naming it saves a DNS look-up.
         self._wsgi = WSGIServer(
@@ -48,12 +48,12 @@ class AdminServer:
                 "SERVER_PORT": str(listener.endpoint.port),
             },
         )
-        listener.start(self._welcome)
+        listener.start(self._on_accept)
 
     def close(self) -> None:
         gevent.killall(list(self._clients))
 
-    def _welcome(self, sock: socket.socket, peer: str) -> None:
+    def _on_accept(self, sock: socket.socket, peer: str) -> None:
         if len(self._clients) >= MAX_CLIENTS:
             oldest = next(iter(self._clients))
             del self._clients[oldest]
@@ -69,7 +69,7 @@ class AdminServer:
                     with nullcontext() if _PROBE.match(head) else self._paced():
                         _Handler(client, peer, self._wsgi).answer(head)
                 client.setblocking(False)
-                self._lingerer.close(client)
+                self._lingering.close(client)
         except Exception as error:  # the router is none the worse for it
             self._log(logging.ERROR, f"a request to the status server failed: {error!r}")
         finally:

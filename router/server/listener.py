@@ -8,7 +8,7 @@ from collections.abc import Callable
 import gevent
 from gevent import monkey
 
-from router.core.ledger import Log
+from router.core.counters import Log
 from router.server.closing import hang_up
 from router.wire.tcp import Endpoint
 
@@ -40,9 +40,9 @@ class Listener:
         self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1, priority=-2)
         self._accepting: gevent.Greenlet[..., None] | None = None
 
-    def start(self, welcome: Callable[[socket.socket, str], None]) -> None:
-        """Pass each new socket and its peer's address to `welcome`, one a turn."""
-        self._accepting = gevent.spawn(self._accept, welcome)
+    def start(self, on_accept: Callable[[socket.socket, str], None]) -> None:
+        """Pass each new socket and its peer's address to `on_accept`, one a turn."""
+        self._accepting = gevent.spawn(self._accept, on_accept)
 
     def close(self) -> None:
         if self._socket.fileno() < 0:
@@ -52,7 +52,7 @@ class Listener:
         self._readable.close()
         hang_up(self._socket)
 
-    def _accept(self, welcome: Callable[[socket.socket, str], None]) -> None:
+    def _accept(self, on_accept: Callable[[socket.socket, str], None]) -> None:
         hub, failing = gevent.get_hub(), False
         while self._socket.fileno() >= 0:
             hub.wait(self._readable)
@@ -70,7 +70,7 @@ class Listener:
             # socket.accept() would give a gevent socket in a patched program.
             sock = _Socket(fileno=descriptor)
             sock.setblocking(False)
-            welcome(sock, str(Endpoint(*address[:2])))
+            on_accept(sock, str(Endpoint(*address[:2])))
 
 
 def _listen(family: int, address: tuple[str, int]) -> socket.socket:

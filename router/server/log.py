@@ -4,7 +4,7 @@ import logging
 import queue
 from contextlib import suppress
 
-from router.core.ledger import Log
+from router.core.counters import Log
 from router.server.native import new_queue, start_thread
 from router.wire.names import printable
 from router.wire.units import plural

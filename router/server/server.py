@@ -15,18 +15,19 @@ from gevent.event import Event
 from gevent.pool import Group
 
 from router.core.broker import Broker
-from router.core.connection import Connection
-from router.core.ledger import Cause, Log
+from router.core.connections.connection import Connection
+from router.core.connections.slots import GenerationsUsedUp
+from router.core.counters import Cause, Log
 from router.core.region import region_bytes
-from router.core.slots import GenerationsUsedUp
-from router.core.snapshot import Query, snapshot
+from router.core.status.snapshot import Query, snapshot
 from router.server import preflight
-from router.server.closing import Lingerer, hang_up, unsent
+from router.server.closing import LingeringClose, hang_up, unsent
 from router.server.config import ServerConfig
-from router.server.links import Link, Switchboard
+from router.server.flusher import Flusher
 from router.server.listener import Listener
 from router.server.log import BoundedLog
 from router.server.preflight import StartError
+from router.server.transport import Transport
 from router.wire import frames, tcp
 from router.wire.tcp import Endpoint
 from router.wire.units import format_size, plural
@@ -47,11 +48,12 @@ class Server:
         self._config = config
         self._version = version("slot-router")
         self._started = time.monotonic()
-        self._stopping, self._impatient = Event(), False
+        self._stopping, self._skip_drain = Event(), False
         self._exit_code = 0
         self._greenlets = Group()
         self._sockets: set[socket.socket] = set()
-        self._lingerer = Lingerer()
+        self._evictable: dict[Transport, None] = {}
+        self._lingering = LingeringClose()
         self._history: deque[tuple[float, list[int]]] = deque(maxlen=HISTORY_SECONDS + 1)
         self.admin_endpoint: Endpoint | None = None
         with ExitStack() as resources:
@@ -60,9 +62,8 @@ class Server:
             preflight.check_memory(config)
             preflight.reserve_descriptors(config.slots, "--slots")
             self._broker = self._allocate()
-            self._broker.greeting.summary = self._summary
-            self._board = Switchboard(self._broker)
-            resources.callback(self._board.close)
+            self._flusher = Flusher(self._broker)
+            resources.callback(self._flusher.close)
             self._listener = self._listen(address, "--listen", resources)
             self.endpoint = self._listener.endpoint
             if config.admin is not None:
@@ -79,7 +80,7 @@ class Server:
             self._log(logging.INFO, f"listening on {self.endpoint}: {slots}, a region of {size}")
             if self.admin_endpoint:
                 self._log(logging.INFO, f"status page at http://{self.admin_endpoint}/")
-            self._listener.start(self._welcome)
+            self._listener.start(self._on_accept)
             self._greenlets.spawn(self._keep_time)
             self._stopping.wait()
             self._listener.close()
@@ -89,7 +90,7 @@ class Server:
 
     def stop(self) -> None:
         """Begin to shut down. Asked a second time, stop draining."""
-        self._impatient = self._stopping.is_set()
+        self._skip_drain = self._stopping.is_set()
         self._stopping.set()
 
     def snapshot(self, **query: Any) -> dict[str, Any]:
@@ -115,7 +116,9 @@ class Server:
     def _allocate(self) -> Broker:
         config = self._config
         try:
-            return Broker(config, config.first_generation or time.time_ns(), self._log)
+            return Broker(
+                config, config.first_generation or time.time_ns(), self._log, self._summary
+            )
         except (OSError, OverflowError, MemoryError):
             size = format_size(region_bytes(config.slots, config.queue_memory))
             raise StartError(
@@ -140,7 +143,7 @@ class Server:
         resources.callback(admin.close)
         self.admin_endpoint = listener.endpoint
 
-    def _welcome(self, sock: socket.socket, peer: str) -> None:
+    def _on_accept(self, sock: socket.socket, peer: str) -> None:
         if self._config.once:
             self._listener.close()
         self._greenlets.spawn(self._serve, sock, peer)
@@ -150,13 +153,15 @@ class Server:
         try:
             with suppress(OSError):  # if it is gone already, the first write will say so
                 tcp.tune(sock)
+            if self._evictable and self._broker.slots.is_full():
+                next(iter(self._evictable)).evict()
             connection = self._broker.open(peer, time.monotonic())
             if connection is None:
                 with suppress(OSError):
                     sock.send(frames.PROTOCOL_ERROR.pack(frames.Reason.NO_SLOT))
             else:
-                Link(self._board, connection, sock).serve()
-            self._lingerer.close(sock)
+                Transport(self._flusher, self._evictable, connection, sock).serve()
+            self._lingering.close(sock)
             if connection and self._config.once:
                 self._finish_once(connection)
         except GenerationsUsedUp as error:
@@ -176,18 +181,18 @@ class Server:
 
     def _abort(self, why: str) -> None:
         self._log(logging.ERROR, why)
-        self._exit_code, self._impatient = EXIT_FAILURE, True
+        self._exit_code, self._skip_drain = EXIT_FAILURE, True
         self._stopping.set()
 
     def _keep_time(self) -> None:
-        ledger = self._broker.ledger
+        counters = self._broker.counters
         while True:
             now = time.monotonic()
             self._broker.tick(now)
-            self._board.flush()
+            self._flusher.flush()
             if not self._history or int(now) != int(self._history[-1][0]):
-                self._history.append((now, [getattr(ledger, name) for name in CHARTED]))
-            gevent.sleep(self._broker.agenda.scan_interval)
+                self._history.append((now, [getattr(counters, name) for name in CHARTED]))
+            gevent.sleep(self._broker.scheduler.tick_interval)
 
     def _rates(self) -> dict[str, list[float]]:
         """For each charted counter, its rate in each of the last seconds, oldest first."""
@@ -202,8 +207,8 @@ class Server:
     def _drain(self) -> None:
         deadline = time.monotonic() + self._config.drain_timeout
         self._broker.drain()
-        self._board.flush()
-        while not self._impatient and time.monotonic() < deadline:
+        self._flusher.flush()
+        while not self._skip_drain and time.monotonic() < deadline:
             if self._broker.drained() and not any(map(unsent, self._sockets)):
                 break
             gevent.sleep(0.02)
@@ -213,7 +218,7 @@ class Server:
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
         if left := len(queues.dead_letters):
             self._log(logging.WARNING, f"left {plural(left, 'dead letter')}")
-        if left := sum(c.output.queued for c in self._broker.slots.holders if c):
+        if left := sum(c.output.queued for c in self._broker.slots):
             self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
         if left := sum(map(unsent, self._sockets)):
             self._log(logging.WARNING, f"left {plural(left, 'byte')} that clients had not read")

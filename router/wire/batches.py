@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from router.wire.frames import Malformed
+from router.wire.errors import BadValue, Malformed
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, check_payload
 
 
@@ -57,12 +57,12 @@ class Batch:
             raise Malformed("a batch's lengths do not add up to its size")
 
     def check(self) -> None:
-        """Raise ValueError if it is past a limit."""
+        """Raise BadValue if it is past a limit."""
         count = len(self.lengths)
         size = len(self.payloads) + 2 * count
         if count > MAX_BATCH or size > MAX_BATCH_BYTES:
             check_payload(max(self.lengths))
-            raise ValueError(
+            raise BadValue(
                 f"the batch is {count:,} messages in {size:,} bytes; "
                 f"the limits are {MAX_BATCH:,} and {MAX_BATCH_BYTES:,}"
             )

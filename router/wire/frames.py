@@ -4,13 +4,11 @@ import struct
 from enum import IntEnum
 from typing import Any
 
+from router.wire.errors import Malformed
+
 LENGTH = struct.Struct(">I")
 MAGIC = b"SLOTROUT"
 VERSION = 1
-
-
-class Malformed(Exception):
-    """The peer sent bytes that fit no layout. It ends the connection."""
 
 
 class Reason(IntEnum):

@@ -1,5 +1,7 @@
 """The limits that both ends of a connection know."""
 
+from router.wire.errors import BadValue, OutOfRange
+
 MAX_PAYLOAD = 65_523
 MAX_TEXT = 255  # bytes in a name, a pattern, a token or a reason
 
@@ -20,11 +22,11 @@ MAX_SECONDS = 86_400  # of a retry timeout or a delay
 
 
 def check_range(what: str, value: float, low: float, high: float, unit: str = "") -> None:
-    """Raise ValueError, giving the value and the limit, unless `low <= value <= high`."""
+    """Raise OutOfRange, giving the value and the limit, unless `low <= value <= high`."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{what} must be a number, not {value!r}")
     if not low <= value <= high:
-        raise ValueError(f"{what} is {value:,}{unit}; it must be {low:,} to {high:,}{unit}")
+        raise OutOfRange(what, f"is {value:,}{unit}; it must be {low:,} to {high:,}{unit}")
 
 
 def check_count(what: str, value: int, low: int, high: int) -> None:
@@ -40,4 +42,4 @@ def check_retry_timeout(what: str, seconds: float) -> None:
 
 def check_payload(size: int) -> None:
     if size > MAX_PAYLOAD:
-        raise ValueError(f"the payload is {size:,} bytes; the limit is {MAX_PAYLOAD:,}")
+        raise BadValue(f"the payload is {size:,} bytes; the limit is {MAX_PAYLOAD:,}")

@@ -5,6 +5,7 @@ Each check takes text from a caller or bytes from the wire, and returns the UTF-
 
 import re
 
+from router.wire.errors import BadValue
 from router.wire.ids import ID_TEXT
 from router.wire.limits import MAX_TEXT
 
@@ -17,14 +18,14 @@ def check_name(name: str | bytes, what: str = "name") -> bytes:
     """Check a client's or a group's name."""
     text = _check_text(what, name)
     if ID_TEXT.fullmatch(text):
-        raise ValueError(f"the {what} {text!r} looks like an id (SLOT:GENERATION)")
+        raise BadValue(f"the {what} {text!r} looks like an id (SLOT:GENERATION)")
     return text.encode()
 
 
 def check_queue(queue: str | bytes) -> bytes:
     text = _check_words("queue name", queue)
     if "*" in text or ">" in text:
-        raise ValueError(f"the queue name {text!r} has a wildcard; only a pattern may have * or >")
+        raise BadValue(f"the queue name {text!r} has a wildcard; only a pattern may have * or >")
     return text.encode()
 
 
@@ -34,7 +35,7 @@ def check_pattern(pattern: str | bytes) -> bytes:
     if words[-1] == ">":
         words.pop()
     if any(word != "*" and ("*" in word or ">" in word) for word in words):
-        raise ValueError(
+        raise BadValue(
             f"the pattern {text!r} misplaces a wildcard: * must be a whole word, as in 'jobs.*', "
             "and > the whole last word, as in 'jobs.>'"
         )
@@ -45,11 +46,11 @@ def check_token(token: str) -> bytes:
     """Check a token, without the white space that files leave around it. No error quotes it."""
     text = token.strip()
     if not text:
-        raise ValueError("the token is empty")
+        raise BadValue("the token is empty")
     if not text.isprintable():
-        raise ValueError("the token has a line break or another unprintable character inside it")
+        raise BadValue("the token has a line break or another unprintable character inside it")
     if (size := len(text.encode())) > MAX_TEXT:
-        raise ValueError(f"the token is {size:,} bytes; the limit is {MAX_TEXT}")
+        raise BadValue(f"the token is {size:,} bytes; the limit is {MAX_TEXT}")
     return text.encode()
 
 
@@ -61,9 +62,9 @@ def printable(text: str) -> str:
 def _check_words(what: str, value: str | bytes) -> str:
     text = _check_text(what, value)
     if "" in text.split("."):
-        raise ValueError(f"the {what} {text!r} has an empty word; a dot goes between two words")
+        raise BadValue(f"the {what} {text!r} has an empty word; a dot goes between two words")
     if text.startswith("_"):
-        raise ValueError(f"the {what} {text!r} starts with _, which is kept for the server")
+        raise BadValue(f"the {what} {text!r} starts with _, which is kept for the server")
     return text
 
 
@@ -74,11 +75,11 @@ def _check_text(what: str, value: str | bytes) -> str:
         raw = value.encode() if isinstance(value, str) else value
         text = raw.decode()
     except UnicodeError:
-        raise ValueError(f"the {what} {value[:60]!r} is not valid UTF-8") from None
+        raise BadValue(f"the {what} {value[:60]!r} is not valid UTF-8") from None
     if not 1 <= len(raw) <= MAX_TEXT:
-        raise ValueError(
+        raise BadValue(
             f"the {what} {text[:60]!r} is {len(raw):,} bytes; it must be 1 to {MAX_TEXT}"
         )
     if _UNPRINTABLE.search(text):
-        raise ValueError(f"the {what} {text!r} has a space or a control character")
+        raise BadValue(f"the {what} {text!r} has a space or a control character")
     return text

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from admin import create_app
+from router.admin import create_app
 from router.server import http as admin_server
 from tests.support.processes import tool
 

@@ -258,3 +258,21 @@ def test_a_closed_standard_output_is_not_given_to_the_socket(ctl, server, connec
     code, _, errors = ctl("sub", "q", "--group", "g", preexec_fn=lambda: os.close(1)).finish()
     assert (code, "cannot write to standard output" in errors) == (1, True)
     assert client.stats()["subscriptions"]["backlog"] == 1
+
+
+def test_non_blocking_pipes_are_waited_for(ctl, ready, server):
+    (from_listener, output), (input, to_sender) = os.pipe(), os.pipe()
+    os.set_blocking(output, False)
+    os.set_blocking(input, False)
+    listener = ready("listen", "--name", "a", "--count", 3, stdout=output)
+    sender = ctl("send", "a", "--lines", stdin=input)
+    os.close(output)
+    os.close(input)
+    until(lambda: server.snapshot()["slots"]["used"] == 2)
+    lines = (b"x" * 60_000 + b"\n") * 3
+    with open(to_sender, "wb") as pipe:
+        pipe.write(lines)
+    assert sender.finish() == OK
+    with open(from_listener, "rb") as pipe:
+        assert pipe.read() == lines
+    assert listener.wait(30) == 0

@@ -254,3 +254,11 @@ def test_in_an_outage_each_call_has_its_own_timeout(server, connect, background,
         with pytest.raises(router.Unreachable):
             client.publish("q", "x", timeout=0.1)
     assert not patient.done()
+
+
+def test_closing_logs_the_direct_messages_that_were_never_taken(server, connect, caplog):
+    receiver = connect(server)
+    connect(server).send_many(receiver.id, ["taken", "a", "b"])
+    receiver.receive(30)
+    receiver.close()
+    until(lambda: "closed with 2 direct messages not taken" in caplog.text)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import router
-from router.client import jobs as client_jobs
+from router.client.consuming import jobs as client_jobs
 from tests.support.processes import until
 from tests.support.raw import LARGEST
 

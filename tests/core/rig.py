@@ -4,11 +4,11 @@ import json
 from itertools import count
 from typing import NamedTuple
 
-from router.core.broker import AGAIN, CLOSE, READ, Broker
-from router.core.ledger import Cause
+from router.core.broker import CLOSE, FLUSH, MORE, READ, Broker
+from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
-from router.core.snapshot import Query, snapshot
+from router.core.status.snapshot import Query, snapshot
 from router.wire import frames
 from router.wire.batches import Batch, pack_batch
 from router.wire.frames import Status
@@ -53,19 +53,18 @@ class Rig:
         """Until nothing more can happen."""
         moved = True
         while moved:
-            moved = bool(self.broker.agenda.tasks)
-            self.broker.dispatch(self.now)
+            moved = bool(self.broker.scheduler.tasks)
+            while self.broker.scheduler.tasks:
+                self.broker.run_task(self.now)
             for peer in list(self.peers):
                 moved |= peer.turn()
-            moved |= any(
-                output.waiting and not output.stalled for output in self.broker.agenda.dirty
-            )
-            moved |= bool(self.broker.agenda.tasks)
+            moved |= any(output.waiting and not output.stalled for output in self.broker.dirty)
+            moved |= bool(self.broker.scheduler.tasks)
 
     def sleep(self, seconds):
         ends = self.now + seconds
         while self.now < ends:
-            self.now = min(ends, self.now + self.broker.agenda.scan_interval)
+            self.now = min(ends, self.now + self.broker.scheduler.tick_interval)
             self.broker.tick(self.now)
             self.run()
 
@@ -85,10 +84,13 @@ class Peer:
 
     def turn(self):
         connection, broker = self.connection, self.rig.broker
-        step = broker.advance(connection, self.rig.now)
-        moved = step is AGAIN
+        began = connection.start
+        moved = False
+        while (step := broker.advance(connection, self.rig.now)) is MORE:
+            moved = True
+        moved |= step is FLUSH or connection.start != began
         if step is READ and (self.unsent or self.ending):
-            buffer = connection.recv_buffer()
+            buffer = connection.receive_buffer()
             size = min(len(buffer), len(self.unsent), self.step)
             buffer[:size] = self.unsent[:size]
             del self.unsent[:size]
@@ -96,7 +98,7 @@ class Peer:
             moved = True
         if connection.output.stalled and not self.appetite:
             return moved
-        if data := connection.output.send_buffer():
+        if data := connection.output.next_bytes():
             size = min(len(data), self.appetite, self.step)
             self.got += data[:size]
             self.appetite -= size

@@ -82,13 +82,15 @@ def test_a_half_close_drains_and_then_closes(rig):
     assert b.closed
 
 
-def test_an_error_follows_the_answers_owed_and_the_deliver_begun():
+def test_an_error_follows_the_answers_owed_and_the_delivers_accepted():
     rig = Rig()
     a, b = rig.base(), rig.base(step=2, appetite=17 + 4)
     a.write(send(b.id, b"begun") + send(b.id, b"not begun"))
     b.write(send(NOBODY) + raw.frame(b"\x09"))
-    assert b.read() == deliver(a.id, b"begun") + UNAVAILABLE + error(1)
-    assert rig.status()["discards"]["receiver_left"] == 1
+    assert b.read() == deliver(a.id, b"begun") + deliver(a.id, b"not begun") + UNAVAILABLE + error(
+        1
+    )
+    assert rig.status()["discards"]["receiver_left"] == 0
 
 
 def test_a_slots_next_holder_inherits_nothing(rig):

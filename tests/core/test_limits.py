@@ -129,7 +129,7 @@ def test_messages_in_flight_in_the_server():
         peer.subscribe(b"q", window=4_096)
     for _ in range(4):
         assert peer.publish(b"q", *[b""] * 1_024).count == 1_024
-    assert rig.broker.ledger.in_flight == 262_144
+    assert rig.broker.counters.in_flight == 262_144
     peer.read()
     peer.subscribe(b"late")
     peer.publish(b"late", b"one", b"two")

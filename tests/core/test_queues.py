@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from router.client.inquiries import read_dead_letter
+from router.client.queries import read_dead_letters
 from router.wire import frames
 from router.wire.frames import Status
 from tests.core.rig import Rig, numbered, payloads
@@ -24,7 +24,7 @@ def publisher(rig):
 
 def dead_letters(rig):
     listing = rig.broker.queues.dead_letters.listing(0, 2**30)
-    return [read_dead_letter(memoryview(frame)[4:])[1] for frame in raw.split(listing)]
+    return read_dead_letters(0, listing)
 
 
 def member(rig, window=0, timeout=0):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from admin.metrics import SnapshotCollector
+from router.admin.metrics import SnapshotCollector
 from router.cli.ctl import routerctl
 from router.cli.serve import serve
 from router.wire import frames
@@ -120,7 +120,7 @@ def test_every_frame_option_and_command_is_documented():
     for name, layout in vars(frames).items():
         if isinstance(layout, frames.Layout):
             assert f"| {layout.type} | {name.title().replace('_', '')} |" in PAGES["protocol.md"]
-    for option in {option.opts[0] for option in serve.params} - {"--version"}:
+    for option in {option.opts[0] for option in serve.params} - {"--version", "-h"}:
         assert f"| `{option}" in PAGES["operations.md"]
     for name in routerctl.commands:
         assert f"`{name}" in PAGES["commands.md"]

@@ -7,14 +7,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-from urllib.request import urlopen
+import tomllib
+from urllib.request import Request, urlopen
 
 import pytest
 import yaml
 
 from router.wire.units import parse_size
 from tests.soak.memory import documented_sum
-from tests.support.processes import BIN, ROOT, environment, free_port, one_line, tool
+from tests.support.processes import BIN, ROOT, environment, free_port, one_line, python, tool
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
@@ -41,9 +42,17 @@ def context(tmp_path):
     return folder
 
 
-def test_the_compose_file_passes_both_checkers():
+def test_the_compose_file_passes_both_checkers_and_needs_a_token(tmp_path, spawn):
     run("check-jsonschema", "--builtin-schema", "vendor.compose-spec", "compose.yaml", cwd=ROOT)
-    run(tool("docker-compose"), "--profile", "load", "config", "-q", cwd=ROOT)
+    for name in ("compose.yaml", "Makefile"):
+        shutil.copy(ROOT / name, tmp_path)
+    config = [tool("docker-compose"), "--profile", "load", "config"]
+    code, _, errors = spawn(config, cwd=tmp_path).finish()
+    assert (code, "make .env" in errors) == (1, True)
+    run(tool("make"), ".env", cwd=tmp_path)
+    assert (tmp_path / ".env").stat().st_mode & 0o777 == 0o600
+    settings = yaml.safe_load(spawn(config, cwd=tmp_path).finish()[1])["services"]["router"]
+    assert re.fullmatch("[0-9a-f]{64}", settings["environment"]["ROUTER_TOKEN"])
 
 
 def test_the_containers_limits_fit_its_settings():
@@ -63,7 +72,7 @@ def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
         moves = {
             "/opt/slot-router": tmp_path / "opt",
             "$PATH": environment()["PATH"],
-            "${ROUTER_TOKEN:-}": "",
+            SERVICES["router"]["environment"]["ROUTER_TOKEN"]: "t",
             "0.0.0.0": "127.0.0.1",
             "router:9003": f"127.0.0.1:{port}",
             ":9003": f":{port}",
@@ -88,11 +97,16 @@ def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
     assert server.line() == str(port)
     assert start("router", probe).finish()[0] == 0
     for path in ("", "static/status.js", "static/status.css"):
-        assert urlopen(f"http://127.0.0.1:{admin}/{path}").read()
+        url = f"http://127.0.0.1:{admin}/{path}"
+        assert urlopen(Request(url, headers={"Authorization": "Bearer t"})).read()
     load = SERVICES["load"]
     assert start("load", [*load["entrypoint"], *load["command"], "--count", 5_000]).finish()[0] == 0
     server.terminate()
     assert server.finish()[0] == 0
+
+    server = start("router", [*json.loads(instructions("ENTRYPOINT")[0]), "--no-admin"])
+    assert server.line() == str(port)
+    assert start("router", probe).finish()[0] == 0
 
 
 def test_the_image_alone_refuses_to_run_without_a_token(spawn):
@@ -119,3 +133,34 @@ def test_it_installs_and_runs_outside_the_checkout(context, tmp_path, spawn, sou
     assert spawn([target / "bin/routerctl", "ping", "--server", port], **options).finish()[0] == 0
     assert b"Slot Router" in urlopen(f"http://127.0.0.1:{admin}/").read()
     assert urlopen(f"http://127.0.0.1:{admin}/static/status.js").read()
+
+
+EVERY_DEPENDENCY = """
+    import subprocess, sys, urllib.request, router
+    with router.start_server_random_port(router.ServerConfig(admin=":0")) as server:
+        for path in ("", "api/status", "metrics"):
+            assert urllib.request.urlopen(f"http://{server.admin_addr}/{path}").read()
+        for words in (["stats"], ["load", "--count", "100"]):
+            ctl = [sys.prefix + "/bin/routerctl", "--server", server.addr]
+            subprocess.run(ctl + words, check=True)
+    subprocess.run([sys.prefix + "/bin/slot-router", "--help"], check=True)
+"""
+
+
+@pytest.mark.timeout(170)
+def test_it_works_with_the_lowest_versions_that_it_allows(context, tmp_path):
+    allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest, inside = [need.replace(">=", "==") for need in allowed], tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(BIN / "pip", "--python", inside, "install", "--no-compile", context, *lowest)
+    run(inside, *python(EVERY_DEPENDENCY)[1:], cwd=tmp_path)
+
+
+def test_a_users_own_admin_module_is_left_alone(tmp_path, spawn):
+    (tmp_path / "admin.py").write_text("OWNER = 'the user'")
+    source = """
+        import admin, urllib.request, router
+        with router.start_server_random_port(router.ServerConfig(admin=":0")) as server:
+            print(admin.OWNER, urllib.request.urlopen(f"http://{server.admin_addr}/").status)
+    """
+    assert spawn(python(source), cwd=tmp_path).finish() == (0, b"the user 200\n", "")

@@ -92,6 +92,12 @@ def test_a_send_to_oneself_is_accepted_and_then_delivered(server, dial):
     a.expect(ACCEPTED + deliver(a.id, b"me"))
 
 
+def test_a_deliver_that_was_accepted_goes_out_before_the_error(server, dial):
+    a = dial(server)
+    a.write(send(a.id, b"me") + raw.frame(b"\x09"))
+    assert a.rest() == ACCEPTED + deliver(a.id, b"me") + error(1)
+
+
 def test_pipelined_sends_are_answered_in_order_without_more_input(server, dial):
     a, b, rng = dial(server), dial(server), random.Random(1)
     plan = [(rng.random() < 0.7, b"%d" % n) for n in range(2_000)]
@@ -207,13 +213,14 @@ def test_no_free_slot_is_reason_4_in_place_of_register(start, dial):
 
 def test_an_error_frame_survives_queued_output_and_unread_input(server, dial):
     a, b = dial(server), dial(server, receive_buffer=4_096)
-    a.fill(b.id)
+    accepted = a.fill(b.id)
     b.write(send(NOBODY) + raw.frame(b"\x09") + bytes(150_000))
-    until(lambda: a.ask(b.id, LARGEST) == UNAVAILABLE)
+    while (answer := a.ask(b.id, LARGEST)) != UNAVAILABLE:
+        accepted += answer == ACCEPTED
     stream = b.rest()
-    *delivers, answer, last = raw.split(stream)
-    assert set(delivers) == {deliver(a.id, LARGEST)}
-    assert (answer, last) == (UNAVAILABLE, error(1))
+    *owed, last = raw.split(stream)
+    assert sorted(owed) == [UNAVAILABLE] + [deliver(a.id, LARGEST)] * accepted
+    assert last == error(1)
     assert stream.endswith(last)
 
 

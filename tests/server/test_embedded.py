@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 import router
-from router.server import closing, links
+from router.server import closing, transport
 from router.server.log import BoundedLog
 from router.wire import frames
 from tests.support import raw
@@ -59,8 +59,8 @@ def test_the_config_is_fixed_reads_no_environment_and_hides_its_token(monkeypatc
         config.slots = 4
 
 
-def test_closing_clients_that_never_read_lose_their_slots(embed, dial, monkeypatch):
-    monkeypatch.setattr(links, "CLOSE_DEADLINE", 0.3)
+def test_closing_clients_that_never_read_lose_their_slots_to_new_ones(embed, dial, monkeypatch):
+    monkeypatch.setattr(transport, "CLOSE_DEADLINE", 0.3)
     server = embed(slots=8)
     sender, *stuck = [dial(server, receive_buffer=4_096) for _ in range(8)]
     for client in stuck:
@@ -69,12 +69,30 @@ def test_closing_clients_that_never_read_lose_their_slots(embed, dial, monkeypat
         stuck[0].write(send(raw.pack_id(99, 1)) * 5_000)
     for client in stuck:
         client.half_close()
-    until(lambda: server.snapshot()["slots"]["used"] == 1)
+    for _ in stuck:
+        until(lambda: dial(server, registers=False).frame() != error(4))
     assert server.snapshot()["disconnects"]["close_deadline"] == 7
 
 
+def test_a_closing_client_that_reads_slowly_gets_everything(embed, dial, monkeypatch):
+    monkeypatch.setattr(transport, "CLOSE_DEADLINE", 0.01)
+    monkeypatch.setattr(closing, "LINGER_SECONDS", 0.01)
+    server = embed()
+    sender, slow = dial(server), dial(server)
+    accepted = 0
+    while raw.BUSY not in (answers := sender.ask_many(slow.id, [b"small"] * 500)):
+        accepted += 500
+    accepted += answers.count(ACCEPTED)
+    slow.half_close()
+    message = raw.deliver(sender.id, b"small")
+    for _ in range(10):  # too little to reopen its window, for many deadlines
+        slow.expect(message)
+        time.sleep(0.05)
+    assert slow.rest() == message * (accepted - 10)
+
+
 def test_nobody_is_evicted_for_being_slow(embed, dial, monkeypatch):
-    monkeypatch.setattr(links, "CLOSE_DEADLINE", 0.05)
+    monkeypatch.setattr(transport, "CLOSE_DEADLINE", 0.05)
     server = embed()
     sender, slow = dial(server), dial(server, receive_buffer=4_096)
     accepted = sender.fill(slow.id)
@@ -126,7 +144,7 @@ def test_without_the_token_nothing_is_sent_or_received(embed, dial, connect, cap
 
 def test_a_connection_that_owes_the_token_has_a_deadline(embed, dial, connect, monkeypatch):
     server = embed(token="hunter2", slots=2)
-    monkeypatch.setattr(links, "TOKEN_DEADLINE", 1)
+    monkeypatch.setattr(transport, "AUTH_TIMEOUT", 1)
     insider = connect(server, token="hunter2")
     id = insider.id
     assert dial(server).rest() == error(5)
@@ -178,3 +196,11 @@ def test_a_fault_of_our_own_is_logged_and_stops_the_server(server, dial, monkeyp
     client.write(send(client.id))
     assert client.rest() == b""
     until(lambda: not listens(server.addr) and "internal error" in caplog.text)
+
+
+def test_a_value_error_of_our_own_is_not_taken_for_a_refusal(server, connect, monkeypatch, caplog):
+    client = connect(server)
+    monkeypatch.setattr("router.core.status.queries._answer_json", lambda *_: int("a bug"))
+    with pytest.raises(router.ConnectionLost):
+        client.stats()
+    until(lambda: "internal error" in caplog.text and "a bug" in caplog.text)

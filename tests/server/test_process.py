@@ -95,6 +95,8 @@ def test_options_come_from_the_environment_too(serve, connect):
         "ROUTER_SUBSCRIBER_RETRY_TIMEOUT": "500ms",
         "ROUTER_SLOTS": "5",
         "ROUTER_TOKEN": "",
+        "ROUTER_VERSION": "1",
+        "ROUTER_HELP": "1",
     }
     status = connect(serve("--slots", 6, env=env)).stats()
     wanted = {"queue_memory": 2**26, "subscriber_retry_timeout": 0.5, "slots": 6, "token": False}

@@ -1,13 +1,14 @@
 """The simulated clients: the real state machine, or a base client, on a wire of two buffers."""
 
 from router.client import calls
+from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError
 from router.client.inbox import BaseMessage
-from router.client.jobs import BaseDeadLetter, BaseJob
 from router.client.options import Options
-from router.client.session import Session, Shell
-from router.core.broker import CLOSE, READ
-from router.core.ledger import Cause
+from router.client.session import Session
+from router.client.shell import Shell
+from router.core.broker import CLOSE, MORE, READ
+from router.core.counters import Cause
 from router.wire.ids import RouterId
 from router.wire.tcp import Endpoint
 from tests.support import raw
@@ -25,14 +26,16 @@ class Wire:
 
     def serve(self, most):
         broker, connection = self.world.broker, self.connection
-        step = broker.advance(connection, self.world.now)
+        for _ in range(most):
+            if (step := broker.advance(connection, self.world.now)) is not MORE:
+                break
         if step is READ and (self.up or self.half_closed):
-            buffer = connection.recv_buffer()
+            buffer = connection.receive_buffer()
             size = min(len(buffer), len(self.up), most)
             buffer[:size] = self.up[:size]
             del self.up[:size]
             connection.received(size)
-        elif data := connection.output.send_buffer():
+        elif data := connection.output.next_bytes():
             self.write(data, most)
         elif step is CLOSE:
             self.end(Cause.CLOSED)
@@ -107,13 +110,15 @@ class BaseClient(Actor):
 class Message(BaseMessage):
     def __init__(self, actor, *rest):
         super().__init__(actor, *rest)
-        actor.world.model.delivered(self.payload, actor.wire, actor.name, self.sender)
+        actor.world.model.delivered(
+            self.payload, actor.wire, actor.name, self.sender, self.is_request
+        )
 
 
 class Job(BaseJob):
     def __init__(self, delivery, number, payload):
         super().__init__(delivery, number, payload)
-        delivery.link.world.model.handed_out(payload, delivery, number)
+        delivery.driver.world.model.handed_out(payload, delivery, number)
 
 
 class Client(Actor):
@@ -127,8 +132,14 @@ class Client(Actor):
         if self.wire:
             self.wire.broken, self.wire = True, None
         self.session = Session(self._options, Shell(self, Message, Job, BaseDeadLetter))
-        self.session.exchange.now = self.world.now
-        self.transfers, self.holding = [], []
+        self.session.channel.set_time(self.world.now)
+        self.sends, self.holding, self._groups = [], [], {}
+
+    def clock(self):
+        return self.world.now
+
+    def step(self, action, *arguments):
+        return action(*arguments)
 
     def connected(self):
         self.session.connected()
@@ -150,26 +161,26 @@ class Client(Actor):
 
     def flush(self):
         """After each step: write, and tell the model of every call that has ended."""
-        outgoing = self.session.exchange.outgoing
+        outgoing = self.session.channel.outgoing
         if self.wire and not self.wire.half_closed:
             self.wire.up += outgoing
         outgoing.clear()
-        for entry in [entry for entry in self.transfers if entry[0].done]:
-            self.transfers.remove(entry)
+        for entry in [entry for entry in self.sends if entry[0].done]:
+            self.sends.remove(entry)
             self.world.model.concluded(*entry)
+            entry[0].abandon()
 
     def pour(self, call, to, count, timeout):
-        if len(self.transfers) < 6:
+        if len(self.sends) < 6:
             payloads = self.world.model.make(count, to, self.wire, call is calls.publish_many)
-            transfer = call(self.session, to, timeout)
-            transfer.staged += payloads
-            self.session.outboxes.bulk.discard(transfer)
-            self.transfers.append((transfer.flush(), payloads))
+            send = call(self.session, to, timeout)
+            send.staged += payloads
+            self.sends.append((calls.flush(self.session, send), payloads))
 
     def request(self, to, timeout):
-        if len(self.transfers) < 6:
+        if len(self.sends) < 6:
             payloads = self.world.model.make(1, to, self.wire)
-            self.transfers.append((calls.request(self.session, to, payloads[0], timeout), payloads))
+            self.sends.append((calls.request(self.session, to, payloads[0], timeout), payloads))
 
     def take_message(self):
         message = self.session.inbox.take()
@@ -177,12 +188,12 @@ class Client(Actor):
             calls.reply(self.session, message, message.payload[::-1])
         return message
 
-    def take_job(self, feed):
+    def take_job(self, consumer):
         try:
-            job = feed.take()
+            job = consumer.take()
         except (Closed, Refused, ConnectionLost):
             return None
-        if job and feed.terms.lossy:
+        if job and consumer.options.lossy:
             self.ack(job)
         elif job:
             self.holding.append(job)
@@ -190,8 +201,14 @@ class Client(Actor):
 
     def ack(self, job):
         if isinstance(job, Job):
-            self.world.model.done.add((job._delivery.feed.terms.group, job.payload[:4]))
+            self.world.model.done.add((self.group_of(job._delivery), job.payload[:4]))
         else:
             self.world.model.done.add((job._delivery.group.encode(), job.payload[:4]))
-        if job._ack(self.world.now):
-            job._delivery.membership.send_acks()
+        job._ack()
+
+    def group_of(self, delivery):
+        """The group that a delivery came from, even after its consumer has moved on."""
+        if delivery.session not in self._groups:
+            (consumer,) = [c for c in self.session.consumers if c.session is delivery.session]
+            self._groups[delivery.session] = consumer.options.group
+        return self._groups[delivery.session]

@@ -2,16 +2,16 @@
 
 import random
 from contextlib import suppress
+from types import SimpleNamespace
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from router.client import calls
 from router.client.errors import RouterError
-from router.client.inbox import BaseMessage
-from router.client.jobs import BaseDeadLetter, BaseJob
 from router.client.options import Options
-from router.client.session import Session, Shell
+from router.client.session import Session
+from router.client.shell import Shell
 from router.wire import frames
 from router.wire.batches import pack_batch
 from router.wire.frames import Status
@@ -101,13 +101,15 @@ def server_parser(pieces, greets, step):
 @given(streams(FROM_SERVER), st.integers(0, 2), st.integers(1, 70_000))
 def client_parser(pieces, progress, step):
     """Only our own errors come out, and once the connection is over no call is left waiting."""
-    session = Session(Options(Endpoint("", 0)), Shell(None, BaseMessage, BaseJob, BaseDeadLetter))
+    driver = SimpleNamespace(clock=lambda: 0, step=lambda action, *arguments: action(*arguments))
+    session = Session(Options(Endpoint("", 0)), Shell(driver))
+    session.start_dial()
     session.connected()
     greeting = [raw.register(raw.pack_id(0, 1)), frames.ANSWER.pack(0, Status.ACCEPTED, 0, b"{}")]
     session.receive(b"".join(greeting[:progress]))
-    feed = calls.subscribe(session, "q", None, False, None, None, None)
+    consumer = calls.subscribe(session, "q", None, False, None, None, None)
     waiting = [
-        feed.opening,
+        consumer.opening,
         calls.request(session, "a", b"", 1),
         calls.publish(session, "q", b"", 1, False),
         calls.peers(session, []),
@@ -119,11 +121,11 @@ def client_parser(pieces, progress, step):
         for piece in pieces:
             for at in range(0, len(piece), step):
                 session.receive(piece[at : at + step])
-            session.exchange.now += 0.05
+            session.channel.set_time(session.channel.now + 0.05)
             session.tick()
             assert session.tick_interval() > 0
-            if job := feed.take():
-                job._ack(0)
+            if job := consumer.take():
+                job._ack()
     session.close(None)
     session.lost(None)
     assert all(call.done for call in waiting)

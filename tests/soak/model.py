@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from router.client.errors import ConnectionLost, NoReply, Unreachable
-from router.client.transfers import Request
-from router.core.kinds import Lossy, Plain
-from router.core.ledger import Discard
+from router.client.sending.requests import Request
+from router.core.counters import Discard
+from router.core.queues.kinds import Lossy, Plain
 from router.wire.limits import MAX_PAYLOAD
 
 SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD)
@@ -45,18 +45,20 @@ class Model:
             sent.accepted = accepted
             assert accepted or not sent.arrived, "a message was delivered, and then refused"
 
-    def concluded(self, transfer, payloads):
-        self.answered(payloads[: transfer.accepted], True)
-        error = transfer.error
+    def concluded(self, send, payloads):
+        self.answered(payloads[: send.accepted], True)
+        error = send.error
         if not isinstance(error, ConnectionLost) or isinstance(error, Unreachable):
-            self.answered(payloads[transfer.accepted :], False)
-        if isinstance(transfer, Request):
-            assert error or transfer.value == payloads[0][::-1], "a reply went to the wrong call"
-            assert transfer.accepted or not isinstance(error, NoReply)
+            self.answered(payloads[send.accepted :], False)
+        if isinstance(send, Request):
+            assert error or send.value == payloads[0][::-1], "a reply went to the wrong call"
+            assert send.accepted or not isinstance(error, NoReply)
 
-    def delivered(self, payload, wire, name, sender):
+    def delivered(self, payload, wire, name, sender, is_request=False):
         serial, sent = self._arrived(payload, twice=False)
         assert sent.to in (name, str(wire.connection.id)), "a message reached the wrong holder"
+        if is_request:  # concurrent requests are pipelined, and have no order
+            return
         stream = sender, sent.to, wire
         assert serial > self._latest.get(stream, -1), "direct messages are out of order"
         self._latest[stream] = serial
@@ -64,8 +66,8 @@ class Model:
     def handed_out(self, payload, delivery, number):
         serial, sent = self._arrived(payload, twice=True)
         assert sent.to == delivery.queue, "a message changed its queue"
-        numbers = self._numbered[delivery.membership]
-        if number not in numbers and not delivery.feed.terms.group:
+        numbers = self._numbered[delivery.session]
+        if not delivery.driver.group_of(delivery) and number not in numbers:
             assert number > next(reversed(numbers), -1), "first deliveries are out of order"
         assert numbers.setdefault(number, serial) == serial, "a number changed its message"
         assert delivery.attempt <= 4, "a message came too often"
@@ -103,23 +105,25 @@ class Model:
 
 def check_broker(broker):
     """What must hold between any two calls into the core."""
-    ledger, queues, pool = broker.ledger, broker.queues, broker.queues.pool
-    discards, letters = ledger.discards, queues.dead_letters
+    counters, queues, pool = broker.counters, broker.queues, broker.queues.pool
+    discards, letters = counters.discards, queues.dead_letters
     subscriptions = queues.subscriptions.values()
 
     unwritten = sum(c.output.queued for c in broker.slots.holders if c)
-    direct = unwritten + ledger.written + discards[Discard.RECEIVER_LEFT]
-    assert ledger.accepted == ledger.published + direct, "the direct messages do not add up"
+    direct = unwritten + counters.written + discards[Discard.RECEIVER_LEFT]
+    assert counters.accepted == counters.published + direct, "the direct messages do not add up"
     dropped = (
         sum(discards.values())
         - discards[Discard.RECEIVER_LEFT]
         - discards[Discard.DEAD_LETTERS_FULL]
     )
     held = sum(map(len, subscriptions))
-    assert ledger.copies == held + ledger.acked + ledger.dead + dropped, "the copies do not add up"
+    assert counters.copies == held + counters.acked + counters.dead + dropped, (
+        "the copies do not add up"
+    )
     buried = len(letters) + letters.acked + discards[Discard.DEAD_LETTERS_FULL]
-    assert ledger.dead == buried, "the dead do not add up"
-    assert ledger.in_flight == sum(len(s.taken) for s in subscriptions)
+    assert counters.dead == buried, "the dead do not add up"
+    assert counters.in_flight == sum(len(s.unacked) for s in subscriptions)
 
     pages = [page.index for s in (*subscriptions, letters) for page in s.backlog.pages]
     assert sorted(pages + pool._returned) == list(range(pool._touched)), (
@@ -131,12 +135,12 @@ def check_broker(broker):
 
     for s in (*subscriptions, letters):
         assert sum(page.live for page in s.backlog.pages) == len(s), "a page miscounts"
-        places = [*s.returned, *(number for _, number in s.delayed)]
+        places = [*s.redeliveries, *(number for _, number in s.delayed)]
         for member in s.members:
-            places += member.flight
-            sliding = isinstance(s, Plain) and s.taken
-            used = s.backlog.next_number - min(s.taken) if sliding else len(member.flight)
+            places += member.in_flight
+            sliding = isinstance(s, Plain) and s.unacked
+            used = s.backlog.next_number - min(s.unacked) if sliding else len(member.in_flight)
             assert (s.in_flight() if isinstance(s, Lossy) else used) <= member.window, (
                 "a window is exceeded"
             )
-        assert sorted(places) == list(s.taken), "a message is in two places, or in none"
+        assert sorted(places) == list(s.unacked), "a message is in two places, or in none"

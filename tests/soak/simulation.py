@@ -3,11 +3,11 @@
 import random
 
 from router.client import calls
+from router.client.consuming.jobs import BaseDeadLetter
 from router.client.errors import Refused
 from router.client.inbox import INBOX_BYTES
-from router.client.jobs import BaseDeadLetter
 from router.core.broker import Broker
-from router.core.ledger import Cause, Discard
+from router.core.counters import Cause, Discard
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
 from router.wire import frames
@@ -63,7 +63,7 @@ class World:
         for move in self.rng.choices(list(moves), weights, k=STEPS):
             self.step(move, self.rng.choice(self.clients))
         self.drain()
-        lost = self.broker.ledger.discards[Discard.DEAD_LETTERS_FULL]
+        lost = self.broker.counters.discards[Discard.DEAD_LETTERS_FULL]
         self.model.check_at_end(self.every_wire, lost)
         return self.steps
 
@@ -84,7 +84,7 @@ class World:
             outputs = [wire.connection.output for wire in self.wires]
             if not (
                 self.broker.queues.pool.used
-                or any(client.transfers or client.holding for client in self.clients)
+                or any(client.sends or client.holding for client in self.clients)
                 or any(wire.up or wire.down or wire.broken for wire in self.wires)
                 or any(wire.connection.start < wire.connection.end for wire in self.wires)
                 or any(output.waiting for output in outputs)
@@ -94,8 +94,12 @@ class World:
 
     def be_healthy(self, keeper):
         # A member that is left from the faults may have a window of 1, too slow to drain in time.
-        wide = [feed for feed in keeper.session.feeds if feed.terms.window == DRAINING_WINDOW]
-        joined = {feed.terms.group for feed in wide if not feed.ended}
+        wide = [
+            consumer
+            for consumer in keeper.session.consumers
+            if consumer.options.window == DRAINING_WINDOW
+        ]
+        joined = {consumer.options.group for consumer in wide if not consumer.ended}
         for pattern, group in TERMS[:3]:
             if group.encode() not in joined:
                 calls.subscribe(keeper.session, pattern, group, False, DRAINING_WINDOW, None, None)
@@ -111,12 +115,16 @@ class World:
             actor.read(AMOUNTS[-1]) if actor.wire else actor.dial()
         self.note_wires()
         for client in self.clients:
-            while client.take_message() or any(map(client.take_job, client.session.feeds)):
+            while client.take_message() or any(map(client.take_job, client.session.consumers)):
                 pass
             while client.holding:
                 client.ack(client.holding.pop())
         self.pass_time(0.02)
-        self.broker.dispatch(self.now)
+        self.run_tasks(1_000)
+
+    def run_tasks(self, most):
+        while self.broker.scheduler.tasks and (most := most - 1) >= 0:
+            self.broker.run_task(self.now)
 
     def note_wires(self):
         self.every_wire |= {str(wire.connection.id): wire for wire in self.wires}
@@ -125,11 +133,11 @@ class World:
         self.now += seconds
         self.broker.tick(self.now)
         for client in self.clients:
-            client.session.exchange.now = self.now
+            client.session.channel.set_time(self.now)
             client.tick()
 
     def write_to(self, wire, most):
-        if data := wire.connection.output.send_buffer():
+        if data := wire.connection.output.next_bytes():
             wire.write(data, most)
 
     def address(self):
@@ -158,7 +166,7 @@ class World:
             actor.read(self.rng.choice(AMOUNTS))
 
     def dispatch(self, _):
-        self.broker.dispatch(self.now)
+        self.run_tasks(self.rng.choice((1, 3, 100)))
 
     def tick(self, _):
         self.pass_time(0.1)
@@ -200,14 +208,14 @@ class World:
         client.pour(calls.publish_many, self.rng.choice(QUEUES), count, self.timeout())
 
     def abandon(self, client):
-        if client.transfers:
-            client.transfers.pop(self.rng.randrange(len(client.transfers)))[0].abandon()
+        if client.sends:
+            client.sends.pop(self.rng.randrange(len(client.sends)))[0].abandon()
 
     def take_message(self, client):
         client.take_message()
 
     def subscribe(self, client):
-        if len(client.session.feeds) >= 3:
+        if len(client.session.consumers) >= 3:
             return
         if self.rng.random() < 0.15:
             calls.dead_letters(client.session, 4)
@@ -217,15 +225,15 @@ class World:
             calls.subscribe(client.session, pattern, group, lossy, window, None, self.timeout())
 
     def unsubscribe(self, client):
-        if client.session.feeds:
-            self.rng.choice(client.session.feeds).close()
+        if client.session.consumers:
+            self.rng.choice(list(client.session.consumers)).close()
 
     def delete_group(self, client):
         calls.delete_group(client.session, "a.*", "brief", False)
 
     def take_job(self, client):
-        for feed in client.session.feeds * 2:
-            client.take_job(feed)
+        for consumer in list(client.session.consumers) * 2:
+            client.take_job(consumer)
 
     def settle(self, client):
         for _ in range(min(3, len(client.holding))):

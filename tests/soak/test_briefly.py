@@ -6,12 +6,12 @@ import textwrap
 
 import pytest
 
-from router.core.backlog import Backlog
-from router.core.direct import Direct
-from router.core.kinds import Plain
-from router.core.publishing import Publishing
-from router.core.slots import SlotTable
-from router.core.subscription import Subscription
+from router.core.connections.slots import SlotTable
+from router.core.direct.messages import DirectMessages
+from router.core.queues.backlog import Backlog
+from router.core.queues.kinds import Plain
+from router.core.queues.publishing import Publishing
+from router.core.queues.subscription import Subscription
 from tests.soak import chaos, fuzz, memory
 from tests.soak.simulation import STEPS, simulate
 
@@ -30,9 +30,9 @@ def test_the_simulation_finds_no_fault(first):
         (SlotTable.take, "self.generations[slot] += 1", "pass", "wrong holder|never arrived"),
         (Backlog._free, "self._pool.give_back(page, shared)", "pass", "a page is lost"),
         (Plain._window_room, "base + member.window", "base + 1 + member.window", "window is exc"),
-        (Subscription.leave, "self.returned += sorted(held)", "pass", "or in none"),
+        (Subscription.leave, "self.redeliveries += sorted(held)", "pass", "or in none"),
         (Publishing._store, "for target in targets:", "for target in targets[1:]:", "neither done"),
-        (Direct._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
+        (DirectMessages._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
         (Subscription._put_back, "now + delay", "now + 1e9", "did not drain"),
     ],
     ids=lambda value: getattr(value, "__qualname__", ""),

@@ -28,11 +28,16 @@ def until(condition, patience=PATIENCE):
     return value
 
 
+def needs(condition, why):
+    """Where a test lacks what it needs, CI fails and anyone else skips."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
 def tool(name):
-    """The path of a program that a test needs. Without it, CI fails and anyone else skips."""
-    if path := shutil.which(name):
-        return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    """The path of a program that a test needs."""
+    needs(path := shutil.which(name), f"{name} is not installed")
+    return path
 
 
 def free_port():

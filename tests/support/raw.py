@@ -75,6 +75,10 @@ class Raw:
         self.write(send(id, payload))
         return self.read(5)
 
+    def ask_many(self, id, payloads):
+        self.write(b"".join(send(id, payload) for payload in payloads))
+        return split(self.read(5 * len(payloads)))
+
     def fill(self, id):
         """Send the largest payloads until the answer is Busy, and return how many were accepted."""
         accepted = 0

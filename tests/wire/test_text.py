@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.core.patterns import PatternIndex
+from router.core.queues.patterns import PatternIndex
 from router.wire.batches import ranges
 from router.wire.ids import RouterId
 from router.wire.names import check_name, check_pattern, check_queue, check_token

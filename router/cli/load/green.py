@@ -11,11 +11,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 import gevent
 import gevent.socket
 
-from router.client.inbox import BaseMessage
-from router.client.jobs import BaseDeadLetter, BaseJob
 from router.client.options import Options
 from router.client.pending import Pending
-from router.client.session import TICK, Session, Shell
+from router.client.session import TICK, Session
+from router.client.shell import Shell
 from router.wire import tcp
 
 T = TypeVar("T")
@@ -24,11 +23,15 @@ P = ParamSpec("P")
 
 class GreenClient:
     def __init__(self, options: Options) -> None:
-        self.session = Session(options, Shell(self, BaseMessage, BaseJob, BaseDeadLetter))
-        self._exchange = self.session.exchange
-        self._ticked_at = self._exchange.now = time.monotonic()
+        self.clock = time.monotonic
+        self.session = Session(options, Shell(self))
+        self._channel = self.session.channel
+        self._ticked_at = time.monotonic()
+        self._channel.set_time(self._ticked_at)
+        endpoint = self.session.start_dial()
+        assert endpoint is not None
         try:
-            self._socket = gevent.socket.create_connection(options.endpoint)
+            self._socket = gevent.socket.create_connection(endpoint)
         except OSError as error:
             self.session.lost(error)
             self.session.first_connection.result()
@@ -36,6 +39,10 @@ class GreenClient:
         self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1)
         self.session.connected()
         self.wait(self.session.first_connection.if_done)
+
+    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """What results is sent by the next `flush`."""
+        return action(*args, **kwargs)
 
     def run(
         self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
@@ -52,22 +59,22 @@ class GreenClient:
                 self.session.lost(None)
             except OSError as error:
                 self.session.lost(error)
-            raise self._exchange.unknown_outcome()
+            raise self._channel.unknown_outcome()
         return value
 
     def flush(self) -> None:
-        now = self._exchange.now = time.monotonic()
+        self._channel.set_time(now := time.monotonic())
         if now - self._ticked_at >= TICK:
             self._ticked_at = now
             self.session.tick()
-        if outgoing := self._exchange.outgoing:
+        if outgoing := self._channel.outgoing:
             self._socket.sendall(outgoing)
-            outgoing.clear()
+            self._channel.written(len(outgoing))
 
     def leave(self) -> None:
         """Half-close, and read all that the server had accepted for us."""
-        for feed in self.session.feeds:
-            feed.close()
+        for consumer in self.session.consumers:
+            consumer.close()
         self.flush()
         self._socket.shutdown(socket.SHUT_WR)
         while self._read():
@@ -81,6 +88,6 @@ class GreenClient:
     def _read(self) -> bool:
         gevent.get_hub().wait(self._readable)  # a busy socket would never let the others run
         data = self._socket.recv(128 * 1024)
-        self._exchange.now = time.monotonic()
+        self._channel.set_time(time.monotonic())
         self.session.receive(data)
         return bool(data)

@@ -11,7 +11,7 @@ from gevent.pool import Group, Pool
 from router.cli.load.audit import Latencies
 from router.cli.load.plan import Plan
 from router.cli.load.scenarios import SCENARIOS, Direct
-from router.client.blocking import Client
+from router.client.blocking.client import Client
 from router.client.errors import ConnectionLost, Refused, RouterError
 from router.client.options import Options
 from router.server.preflight import reserve_descriptors
@@ -60,7 +60,7 @@ def _watch(
     """Wait until all is sent and has arrived, or nothing moves. Return how long things moved."""
     audit, plan = scenario.audit, scenario.plan
     seen, moved_at = (0, 0), scenario.began
-    patience = SILENCE + (plan.senders / plan.rate if plan.rate else 0)
+    limit = SILENCE + (plan.senders / plan.rate if plan.rate else 0)
     while senders or audit.delivered + audit.damaged < audit.accepted:
         gevent.sleep(0.01)
         if failed:
@@ -69,9 +69,9 @@ def _watch(
         scenario.winding_down = now >= scenario.ends or not scenario.unsent
         if (counts := (audit.accepted, audit.delivered)) != seen:
             seen, moved_at = counts, now
-        elif now - moved_at > patience:
+        elif now - moved_at > limit:
             if senders and not audit.lost():
-                raise ConnectionLost(f"no answer came for {patience:g} s")
+                raise ConnectionLost(f"no answer came for {limit:g} s")
             break
         sent = audit.accepted / plan.count if plan.count else 0
         progress(min(1, max(sent, (now - scenario.began) / plan.duration)), audit.delivered)

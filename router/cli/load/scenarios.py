@@ -17,7 +17,7 @@ from router.client import calls
 from router.client.errors import NoReply, Unavailable
 from router.client.inbox import BaseMessage
 from router.client.options import Options
-from router.client.transfers import Transfer
+from router.client.sending.pending_send import PendingSend
 
 MAX_QUEUES = 16
 SLOW_READER_PAUSE = 0.01
@@ -60,12 +60,13 @@ class Direct:
             self.unsent -= len(dues)
             client.flush()
             payloads = self.audit.make(index, dues)
-            transfer = self._transfer(client, index, payloads)
-            client.wait(transfer.if_done)
-            self.unsent += len(dues) - transfer.accepted
-            self.audit.count_accepted(index, transfer.accepted)
-            self.audit.busy += transfer.refusals
-            self._conclude(transfer, payloads)
+            send = self._start_send(client, index, payloads)
+            client.wait(send.if_done)
+            send.abandon()
+            self.unsent += len(dues) - send.accepted
+            self.audit.count_accepted(index, send.accepted)
+            self.audit.busy += send.refusals
+            self._conclude(send, payloads)
 
     def receive(self, index: int, client: GreenClient) -> None:
         latest: dict[int, int] = {}
@@ -87,15 +88,17 @@ class Direct:
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % self.plan.receivers}"
 
-    def _transfer(self, client: GreenClient, index: int, payloads: list[bytes]) -> Transfer:
-        return _flushed(calls.send_many(client.session, self._address(index), None), payloads)
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
+        return _flushed(
+            client, calls.send_many(client.session, self._address(index), None), payloads
+        )
 
-    def _conclude(self, transfer: Transfer, payloads: list[bytes]) -> None:
-        if isinstance(transfer.error, Unavailable) and self.plan.churn:
+    def _conclude(self, send: PendingSend, payloads: list[bytes]) -> None:
+        if isinstance(send.error, Unavailable) and self.plan.churn:
             self.audit.unavailable += 1
             gevent.sleep(0.001)
         else:
-            transfer.result()
+            send.result()
 
     def _source(self, client: GreenClient) -> Callable[[], Any]:
         return client.session.inbox.take
@@ -137,25 +140,28 @@ class Queue(Direct):
 
     def connect_receiver(self, index: int) -> GreenClient:
         client, queue = self._connect(self._options), self._address(index)
-        feed = calls.subscribe(client.session, queue, "load", False, self.plan.batch, None, None)
-        client.wait(feed.opening.if_done).result()
+        consumer = calls.subscribe(
+            client.session, queue, "load", False, self.plan.batch, None, None
+        )
+        client.wait(consumer.opening.if_done).result()
         return client
 
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % min(self.plan.receivers, MAX_QUEUES)}"
 
-    def _transfer(self, client: GreenClient, index: int, payloads: list[bytes]) -> Transfer:
-        return _flushed(calls.publish_many(client.session, self._address(index), None), payloads)
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
+        return _flushed(
+            client, calls.publish_many(client.session, self._address(index), None), payloads
+        )
 
     def _source(self, client: GreenClient) -> Callable[[], Any]:
-        return client.session.feeds[0].take
+        return next(iter(client.session.consumers)).take
 
     def _handle(self, client: GreenClient, message: Any, latest: dict[int, int]) -> None:
         if self.plan.churn and self.plan.receivers > MAX_QUEUES:
             latest.clear()  # what a member leaves goes to another, which may have seen newer ones
         self.audit.time(self.audit.check(message.payload, latest, message.attempt))
-        if message._ack(0):
-            message._delivery.membership.send_acks()
+        message._ack()
 
 
 class Request(Direct):
@@ -164,16 +170,16 @@ class Request(Direct):
     def __init__(self, plan: Plan, options: Options) -> None:
         super().__init__(replace(plan, batch=1), options)
 
-    def _transfer(self, client: GreenClient, index: int, payloads: list[bytes]) -> Transfer:
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
         return calls.request(client.session, self._address(index), payloads[0], None)
 
-    def _conclude(self, transfer: Transfer, payloads: list[bytes]) -> None:
+    def _conclude(self, send: PendingSend, payloads: list[bytes]) -> None:
         (asked,) = payloads
-        if isinstance(transfer.error, NoReply) and self.plan.churn:
+        if isinstance(send.error, NoReply) and self.plan.churn:
             self.audit.unanswered += 1
-        elif transfer.error:
-            super()._conclude(transfer, payloads)
-        elif transfer.value == asked:
+        elif send.error:
+            super()._conclude(send, payloads)
+        elif send.value == asked:
             self.audit.time(self.audit.due_time(asked))
         else:
             self.audit.damaged += 1
@@ -183,9 +189,10 @@ class Request(Direct):
         client.run(calls.reply, message, message.payload)
 
 
-def _flushed(transfer: Transfer, payloads: list[bytes]) -> Transfer:
-    transfer.staged += payloads
-    return transfer.flush()
+def _flushed(client: GreenClient, send: PendingSend, payloads: list[bytes]) -> PendingSend:
+    for payload in payloads:
+        send.stage(payload)
+    return calls.flush(client.session, send)
 
 
 SCENARIOS = {"direct": Direct, "queue": Queue, "request": Request}

@@ -1,0 +1,1 @@
+"""The asyncio shell: a transport and a task around the state machine."""

@@ -1,0 +1,173 @@
+"""The asyncio shell's transport, and the task that keeps time and dials."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from router.client.errors import RouterError
+from router.client.options import Options
+from router.client.pending import Pending, Signal
+from router.client.session import ABANDONED, Session
+from router.client.shell import Shell
+from router.wire import tcp
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class AsyncDriver:
+    def __init__(self, options: Options, shell: Callable[["AsyncDriver"], Shell]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.clock = self._loop.time
+        self.session = Session(options, shell(self))
+        self._transport: asyncio.Transport | None = None
+        self._dialling: asyncio.Task[None] | None = None
+        self._keeper = self._loop.create_task(self._keep(), name="router client")
+
+    async def open(self) -> None:
+        try:
+            await self.finish(self.session.first_connection)
+        except BaseException:
+            self._shut()
+            raise
+
+    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `action`, and send what results. Nothing else changes the session."""
+        session, channel = self.session, self.session.channel
+        channel.set_time(self.clock())
+        result = action(*args, **kwargs)
+        if transport := self._transport:
+            if channel.outgoing:
+                transport.write(bytes(channel.outgoing))
+                channel.written(len(channel.outgoing))
+            if session.closing and session.take_eof():
+                with suppress(OSError):  # the connection has just ended, which we shall hear
+                    transport.write_eof()
+        return result
+
+    def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
+        """Start one of `calls`, unless the client is closed."""
+        self.session.check_open()
+        return self.step(call, self.session, *a, **k)
+
+    async def run(
+        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
+    ) -> T:
+        return await self.finish(self.start(call, *a, **k))
+
+    async def finish(self, pending: Pending[T]) -> T:
+        try:
+            await self.wait(pending, pending.if_done)
+        except BaseException:
+            self.step(pending.abandon)
+            raise
+        return pending.result()
+
+    async def wait(
+        self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf
+    ) -> T:
+        """Wait until `attempt` gives something. Nothing is awaited after that, so none is lost."""
+        deadline, looked = self.clock() + timeout, False
+        while (value := self.step(attempt)) is None:
+            if self.clock() >= deadline and looked:
+                raise TimeoutError(f"no message came within {timeout:g} s")
+            woken, looked = asyncio.Event(), True
+            timer = self._loop.call_at(deadline, woken.set) if deadline < math.inf else None
+            signal.add_listener(woken.set)
+            try:
+                await woken.wait()
+            finally:
+                signal.remove_listener(woken.set)
+                if timer:
+                    timer.cancel()
+        return value
+
+    async def close(self, error: BaseException | None = None) -> None:
+        try:
+            await self.finish(self.step(self.session.close, error))
+        finally:
+            self._shut()
+        self.session.log_dropped()
+
+    def drop(self) -> None:
+        """The client object is gone."""
+        self.session.close_soon(ABANDONED)
+
+    # The events of a connection. Those of one that we have given up are ignored.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        if self.step(self.session.connected):
+            self._transport = transport
+            tcp.tune(transport.get_extra_info("socket"))
+        else:
+            transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.step(self.session.receive, data)
+        except RouterError as error:
+            self._disconnect(error)
+
+    def connection_lost(self, transport: asyncio.Transport, error: Exception | None) -> None:
+        if transport is self._transport:
+            self._disconnect(error if isinstance(error, OSError) else None)
+
+    async def _keep(self) -> None:
+        try:
+            await self._tick_until_closed()
+        except asyncio.CancelledError:  # the loop is ending
+            self.step(self.session.close, ABANDONED)
+            await self._tick_until_closed()
+            raise
+        finally:
+            self._shut()
+            self.session.log_dropped()
+
+    async def _tick_until_closed(self) -> None:
+        session = self.session
+        while not session.closed.done:
+            if endpoint := self.step(session.start_dial):
+                self._dialling = self._loop.create_task(self._dial(endpoint))
+            with suppress(TimeoutError):
+                await self.wait(session.closed, session.closed.if_done, session.tick_interval() / 2)
+            try:
+                self.step(session.tick)
+            except RouterError as error:
+                self._disconnect(error)
+
+    async def _dial(self, endpoint: tcp.Endpoint) -> None:
+        try:
+            async with asyncio.timeout(self.session.options.dial_timeout):
+                await self._loop.create_connection(lambda: _Protocol(self), *endpoint)
+        except OSError as error:
+            self._disconnect(error)
+
+    def _disconnect(self, cause: RouterError | OSError | None) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.abort()
+        self.step(self.session.lost, cause)
+
+    def _shut(self) -> None:
+        """End everything now. The keeper then ends by itself."""
+        self.step(self.session.close, None)
+        self._disconnect(None)
+        if self._dialling:
+            self._dialling.cancel()
+
+
+class _Protocol(asyncio.Protocol):
+    def __init__(self, driver: AsyncDriver) -> None:
+        self._driver = driver
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._driver.connection_made(self._transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._driver.data_received(data)
+
+    def connection_lost(self, error: Any) -> None:
+        self._driver.connection_lost(self._transport, error)

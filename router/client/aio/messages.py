@@ -1,0 +1,105 @@
+"""What the asyncio client hands out. Each name means what it does in the blocking client."""
+
+from collections.abc import AsyncIterator
+from typing import Generic, Self, TypeVar
+
+from router.client import calls
+from router.client.aio.driver import AsyncDriver
+from router.client.consuming.jobs import BaseDeadLetter, BaseJob
+from router.client.consuming.subscription import BaseSubscription
+from router.client.errors import Closed
+from router.client.inbox import BaseMessage
+from router.client.options import Payload, Timeout, seconds
+
+
+class Message(BaseMessage):
+    """A direct message or a request. `payload` is its bytes."""
+
+    __slots__ = ()
+
+    async def reply(self, payload: Payload) -> bool:
+        """Answer a request, or else send to the sender. Return False if nobody is there for it."""
+        return bool(await self._driver.run(calls.reply, self, payload))
+
+    async def decline(self) -> None:
+        """If it is a request, have its caller raise NoReply now."""
+        self._driver.step(calls.decline, self._driver.session, self)
+
+
+class Job(BaseJob):
+    """A queue message. `async with job:` holds it, then acks it, or nacks it on an exception."""
+
+    __slots__ = ()
+
+    async def ack(self) -> None:
+        """Settle it as done."""
+        self._ack()
+
+    async def nack(self, delay: float = 0) -> None:
+        """Have it sent again, after `delay` seconds. That uses up one of its retries."""
+        self._delivery.driver.step(self._nack, delay)
+
+    async def reject(self, reason: str = "rejected") -> None:
+        """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
+        self._delivery.driver.step(self._reject, reason)
+
+    async def __aenter__(self) -> Self:
+        self._enter_block()
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._exit_block(error)
+
+
+class DeadLetter(Job, BaseDeadLetter):
+    """A message that was rejected or used up its retries. `ack()` deletes it."""
+
+    __slots__ = ()
+
+    async def requeue(self, *, timeout: Timeout = ...) -> None:
+        """Return it to its own group alone, as new. Raises Unavailable if that group is gone."""
+        await self._delivery.driver.run(calls.requeue, self, timeout)
+        self._settled = True
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
+    """Queue messages, for `async for` or `receive`. Leaving its `async with` block closes it."""
+
+    async def receive(self, timeout: float | None = None) -> J:
+        """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
+        consumer = self._consumer
+        job = consumer.take() or await self._driver.wait(consumer, consumer.take, seconds(timeout))
+        if consumer.options.lossy:
+            job._ack()
+        return job
+
+    async def __aiter__(self) -> AsyncIterator[J]:
+        """Take messages until stopped. None times out during the loop's body."""
+        consumer = self._consumer
+        while True:
+            try:
+                job = await self.receive()
+            except Closed:
+                break
+            held = job._delivery.session.in_loop
+            held.add(job)
+            try:
+                yield job
+            finally:
+                held.discard(job)
+        await self._driver.finish(self._driver.step(consumer.wind_down))
+
+    async def close(self) -> None:
+        """Unsubscribe now. What is unsettled goes back to its group, and costs no attempt."""
+        await self.__aexit__(None, None, None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        leaving = self._driver.step(self._consumer.close, error)
+        if error is None:
+            await self._driver.finish(leaving)

@@ -1,0 +1,187 @@
+"""The blocking client."""
+
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from router.client import calls
+from router.client.blocking.driver import BlockingDriver, log_later
+from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
+from router.client.consuming.consumer import Consumer
+from router.client.errors import Closed
+from router.client.options import Address, Options, Payload, Timeout, seconds
+from router.client.queries import DeadLetterInfo, Peer
+from router.client.sending.pending_send import PendingSend, iterate
+from router.client.shell import Shell
+from router.wire.ids import RouterId
+
+
+def connect(
+    addr: str | int | None = None,
+    *,
+    name: str | None = None,
+    shared: bool = False,
+    token: str | None = None,
+    timeout: float | None = 5,
+) -> "Client":
+    """Connect to a server. Raises Unreachable if none answers, and Refused if it says no.
+
+    Args:
+        addr: `"host:port"`; by default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
+        name: An address for this client that outlives its connections.
+        shared: Let others hold the same name; messages then go to each in turn.
+        token: The server's secret; by default `ROUTER_TOKEN`.
+        timeout: Seconds for which the server may owe an answer, and every call's default.
+    """
+    return Client(Options.read(addr, name, shared, token, timeout))
+
+
+class Client:
+    """A connection that looks after itself. Threads, greenlets and forked children may share it.
+
+    Calls that send return on Accepted. They wait out Busy for `timeout` seconds without progress
+    (None is for ever), then raise Busy. They raise Unavailable at once, and ConnectionLost when
+    the outcome is unknown. Nothing is ever sent twice.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._driver = BlockingDriver(
+            options, lambda driver: Shell(driver, Message, Job, DeadLetter, log_later)
+        )
+        weakref.finalize(self, self._driver.drop).atexit = False
+
+    @property
+    def id(self) -> RouterId:
+        """This connection's address. It changes when the client reconnects."""
+        return self._driver.connected_session().id
+
+    @property
+    def name(self) -> str | None:
+        """The name that this client holds."""
+        return self._driver.session.options.name.decode() or None
+
+    def send(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> None:
+        """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
+        self._driver.run(calls.send, to, payload, timeout)
+
+    def send_many(self, to: Address, payloads: Iterable[Payload], *, timeout: Timeout = ...) -> int:
+        """Send in order and in batches, and return the count. An error has `.accepted`."""
+        return self._send_all(iterate(payloads), self._driver.start(calls.send_many, to, timeout))
+
+    def receive(self, timeout: float | None = None) -> Message:
+        """Take the next direct message or request. Raises TimeoutError after `timeout`."""
+        inbox = self._driver.connected_session().inbox
+        message: Message = self._driver.wait(inbox.take, seconds(timeout))
+        return message
+
+    def __iter__(self) -> Iterator[Message]:
+        """Take direct messages and requests until the client is closed."""
+        while True:
+            try:
+                message = self.receive()
+            except Closed:
+                return
+            yield message
+
+    def request(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> bytes:
+        """Send, and return the reply. NoReply means that it was delivered but not answered."""
+        reply: bytes = self._driver.run(calls.request, to, payload, timeout)
+        return reply
+
+    def publish(
+        self, queue: str, payload: Payload, *, timeout: Timeout = ..., optional: bool = False
+    ) -> bool:
+        """Publish to all matching subscriptions. With none, `optional` makes it return False."""
+        return bool(self._driver.run(calls.publish, queue, payload, timeout, optional))
+
+    def publish_many(
+        self, queue: str, payloads: Iterable[Payload], *, timeout: Timeout = ...
+    ) -> int:
+        """Publish in order and in batches, and return the count. An error has `.accepted`."""
+        return self._send_all(
+            iterate(payloads), self._driver.start(calls.publish_many, queue, timeout)
+        )
+
+    def subscribe(
+        self,
+        pattern: str,
+        *,
+        group: str | None = None,
+        lossy: bool = False,
+        window: int | None = None,
+        retry_timeout: float | None = None,
+        max_hold: float | None = 3600,
+    ) -> Subscription[Job]:
+        """Subscribe to the queues that match. The subscription is live when this returns.
+
+        Args:
+            pattern: A queue's name, in which `*` stands for a word and a final `>` for the rest.
+            group: Share the messages with this group, which collects them until it is deleted.
+            lossy: Skip old messages when behind, and never slow a publisher. It needs no Acks.
+            window: How many messages may be unsettled: by default 1 in a group, and else 128.
+            retry_timeout: Seconds after which a message that is not held is sent again.
+            max_hold: Seconds without a message taken or settled, after which none is held.
+        """
+        options = (pattern, group, lossy, window, retry_timeout, max_hold)
+        return self._open(self._driver.start(calls.subscribe, *options))
+
+    def dead_letters(self, *, window: int | None = None) -> Subscription[DeadLetter]:
+        """Join the group of dead letters, to requeue or to delete them."""
+        return self._open(self._driver.start(calls.dead_letters, window))
+
+    def list_dead_letters(self) -> Iterator[DeadLetterInfo]:
+        """Read the dead letters, oldest first, and leave them where they are."""
+        first = 0
+        while letters := self._driver.run(calls.list_dead_letters, first):
+            yield from letters
+            first = letters[-1].number + 1
+
+    def delete_group(self, pattern: str, group: str, *, if_empty: bool = False) -> int:
+        """Delete a group, and return how many messages went with it. Its members get Refused."""
+        return self._driver.run(calls.delete_group, pattern, group, if_empty)
+
+    def peers(self) -> list[Peer]:
+        """List the connected clients, this one included."""
+        found: list[Peer] = []
+        while page := self._driver.run(calls.peers, found):
+            found += page
+        return found
+
+    def stats(self) -> dict[str, Any]:
+        """The server's snapshot, with only the ten worst rows of each table."""
+        return self._driver.run(calls.stats)
+
+    def ping(self) -> float:
+        """Time a round trip to the server, in seconds."""
+        began = time.perf_counter()
+        self._driver.run(calls.ping)
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        """See pending Acks through, return unsettled jobs, and disconnect. Exiting does so too."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._driver.close(error)
+
+    def __repr__(self) -> str:
+        session = self._driver.session
+        return f"<Client {self.name or session.id} at {session.options.endpoint}>"
+
+    def _open(self, consumer: Consumer[Any]) -> Subscription[Any]:
+        self._driver.finish(consumer.opening)
+        return Subscription(self, self._driver, consumer)
+
+    def _send_all(self, payloads: Iterator[Payload], send: PendingSend) -> int:
+        try:
+            more = True
+            while more:
+                more = send.fill(payloads)
+                self._driver.run(calls.flush, send)
+            return send.finish()
+        finally:
+            self._driver.step(send.abandon)

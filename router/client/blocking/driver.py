@@ -1,0 +1,309 @@
+"""The blocking shell's socket and thread.
+
+A thread that waits reads the socket itself, which saves waking another thread for each answer.
+If several wait, one reads for all. The background thread keeps time and dials, and reads only
+when nobody else does.
+"""
+
+import _thread
+import atexit
+import math
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
+
+from router.client.blocking.polling import wait_for_socket
+from router.client.errors import ConnectionLost, RouterError
+from router.client.options import Options
+from router.client.pending import Pending
+from router.client.session import ABANDONED, Session
+from router.client.shell import LOG, Shell
+from router.wire import tcp
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+SLICE = 0.05  # no wait is longer, so a flag that a signal handler has set is soon seen
+STALE = 0.005  # after this long without a read, look for a lost connection before sending
+READ_BYTES = 128 * 1024
+
+_drivers: "weakref.WeakSet[BlockingDriver]" = weakref.WeakSet()
+
+
+class BlockingDriver:
+    def __init__(self, options: Options, shell: Callable[["BlockingDriver"], Shell]) -> None:
+        self.clock = time.monotonic
+        self._shell = shell(self)
+        self._reset(options)
+        try:
+            self._dial_if_due()
+            self.wait(self.session.first_connection.if_done).result()
+        except BaseException:
+            self.step(self._disconnect, None)
+            raise
+        _drivers.add(self)
+        self._start_thread()
+
+    def _reset(self, options: Options) -> None:
+        self.session = Session(options, self._shell)
+        self._lock = threading.RLock()
+        self._stepping = False
+        self._changed = threading.Condition(self._lock)
+        self._wake_thread = threading.Event()
+        self._socket: socket.socket | None = None
+        self._reader: int | None = None  # the thread that waits on the socket
+        self._read_at = self._ticked_at = 0.0
+        self._forked = False
+
+    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `action` under the lock, and send what results. Nothing else changes the session."""
+        with self._lock:
+            if self._stepping:
+                raise RuntimeError("a signal handler may call only stop() and close()")
+            try:
+                self._stepping = True
+                self.session.channel.set_time(time.monotonic())
+                result = action(*args, **kwargs)
+                self._write()
+                return result
+            except (RouterError, ValueError, TypeError):
+                raise  # a call was refused before it changed anything
+            except BaseException:
+                # Ctrl-C, say. We cannot know how far the step got, so the stream is not trusted.
+                self._disconnect(ConnectionLost("the client was interrupted"))
+                raise
+            finally:
+                self._stepping = False
+
+    def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
+        """Start one of `calls`, unless the client is closed."""
+
+        def act() -> T:
+            session.check_open()
+            if session.channel.now - self._read_at > STALE and not self._reader:
+                self._read()
+            return call(session, *a, **k)
+
+        session = self.connected_session()
+        return self.step(act)
+
+    def run(
+        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
+    ) -> T:
+        return self.finish(self.start(call, *a, **k))
+
+    def finish(self, pending: Pending[T]) -> T:
+        try:
+            self.wait(pending.if_done)
+        except BaseException:
+            self.step(pending.abandon)
+            raise
+        return pending.result()
+
+    def wait(self, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
+        """Read until `attempt`, which runs under the lock, gives something."""
+        deadline, me, looked = time.monotonic() + timeout, threading.get_ident(), False
+        reading: socket.socket | None = None
+        try:
+            while True:
+                with self._lock:
+                    value, reading = self.step(self._look, reading, attempt), None
+                    now = self.session.channel.now
+                    if value is not None:
+                        return value
+                    if now >= deadline and looked:
+                        raise TimeoutError(f"no message came within {timeout:g} s")
+                    looked, pause = True, max(0.0, min(SLICE, deadline - now))
+                    unsent = bool(self.session.channel.outgoing)
+                    # A signal handler may close the socket at any point here, or be this very call.
+                    descriptor = sock.fileno() if (sock := self._socket) else -1
+                    if descriptor < 0 or self._reader not in (None, me):
+                        self._changed.wait(min(pause, 0.002) if unsent else pause)
+                        continue
+                    reading, self._reader = sock, me
+                wait_for_socket(descriptor, unsent, pause)
+        finally:
+            if reading and self._reader == me:
+                with self._lock:
+                    self._stop_reading(reading)
+
+    def close(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            if self._stepping:  # a signal handler has interrupted a step
+                return self.session.close_soon(error)
+            closed = self.step(self.session.close, error)
+        try:
+            self.wait(closed.if_done)
+        finally:
+            self.step(self._disconnect, None)
+        return self.session.log_dropped()
+
+    def drop(self) -> None:
+        """The client object is gone."""
+        self.session.close_soon(ABANDONED)
+
+    def leave_parent(self) -> None:
+        """In a forked child: forget the parent's connection, without touching it."""
+        if self._socket:
+            self._socket.close()
+        old = self.session
+        old.leave_to_parent()
+        # The parent holds the name.
+        self._reset(old.options if old.options.shared else replace(old.options, name=b""))
+        if old.options.shared:  # or calls would go to a child that may never take them
+            self.session.inbox.stay_dormant()
+        if old.closing:
+            self.session.close(None)
+        self._forked = not old.closing
+
+    def connected_session(self) -> Session:
+        """The session, which in a forked child connects at its first use."""
+        if self._forked:
+            self._connect_in_child()
+        return self.session
+
+    def _connect_in_child(self) -> None:
+        with self._lock:
+            first, self._forked = self._forked, False
+        if first:
+            self._start_thread()
+        self.wait(self.session.first_connection.if_done)
+
+    def _start_thread(self) -> None:
+        # Under gevent, a `threading.Thread` that ends in a forked child prints a traceback.
+        _thread.start_new_thread(self._keep, (self.session,))
+
+    def _keep(self, session: Session) -> None:
+        # Under gevent this is a greenlet, which lives on in a forked child and must end there.
+        while session is self.session and not session.closing:
+            self._dial_if_due()
+            pause = self.step(self._catch_up)
+            if self._socket and not session.channel.epoch:
+                with suppress(TimeoutError):
+                    self.wait(self._handshake_is_over, SLICE)
+            else:
+                self._wake_thread.wait(pause)
+        if session is self.session:
+            self.close()  # a tick may have begun the close, with nobody else to see it through
+
+    def _dial_if_due(self) -> None:
+        if endpoint := self.step(self.session.start_dial):
+            try:
+                sock = socket.create_connection(endpoint, self.session.options.dial_timeout)
+                tcp.tune(sock)
+                sock.setblocking(False)
+            except OSError as error:
+                self.step(self._disconnect, error)
+            else:
+                self.step(self._adopt, sock)
+
+    # All that follows runs under the lock.
+
+    def _adopt(self, sock: socket.socket) -> None:
+        if self.session.connected():
+            self._socket = sock
+            self._changed.notify_all()
+        else:
+            sock.close()
+
+    def _look(self, readable: socket.socket | None, attempt: Callable[[], T]) -> T:
+        if readable:
+            self._read()
+            self._stop_reading(readable)
+        if self.session.channel.now - self._ticked_at >= SLICE:
+            self._tick()
+        return attempt()
+
+    def _catch_up(self) -> float:
+        """Read and tick, and return how long the thread may then sleep."""
+        self._wake_thread.clear()
+        while not self._reader and self._read() == READ_BYTES:
+            pass
+        self._tick()
+        return self.session.tick_interval()
+
+    def _read(self) -> int:
+        if not self._socket:
+            return 0
+        self._read_at = self.session.channel.now
+        try:
+            if data := self._socket.recv(READ_BYTES):
+                self.session.receive(data)
+                self._changed.notify_all()
+            else:
+                self._disconnect(None)
+            return len(data)
+        except (RouterError, OSError) as error:
+            self._failed(error)
+            return 0
+
+    def _write(self) -> None:
+        session, sock = self.session, self._socket
+        try:
+            if sock and session.channel.outgoing:
+                session.channel.written(sock.send(session.channel.outgoing))
+            if sock and session.closing and session.take_eof():
+                sock.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            self._failed(error)
+
+    def _failed(self, error: RouterError | OSError) -> None:
+        if isinstance(error, OSError) and not error.errno:
+            raise error  # a signal handler's TimeoutError
+        if not isinstance(error, BlockingIOError):
+            self._disconnect(error)
+
+    def _tick(self) -> None:
+        self._ticked_at = self.session.channel.now
+        try:
+            self.session.tick()
+        except RouterError as error:
+            self._disconnect(error)
+
+    def _handshake_is_over(self) -> bool | None:
+        return bool(self.session.channel.epoch or not self._socket) or None
+
+    def _stop_reading(self, sock: socket.socket) -> None:
+        self._reader = None
+        if sock is not self._socket:
+            sock.close()
+        self._changed.notify_all()
+
+    def _disconnect(self, cause: RouterError | OSError | None) -> None:
+        sock, self._socket = self._socket, None
+        if sock:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            if not self._reader:  # or else the reader closes it, once it has woken
+                sock.close()
+        self.session.lost(cause)
+        self._wake_thread.set()
+        self._changed.notify_all()
+
+
+def log_later(level: int, line: str) -> None:
+    """Log from a thread of its own, since a log handler may itself use the client."""
+    with suppress(RuntimeError):  # the interpreter is ending
+        _thread.start_new_thread(LOG.log, (level, line))
+
+
+@atexit.register
+def _close_all() -> None:
+    for driver in list(_drivers):
+        driver.close(getattr(sys, "last_value", None))
+
+
+def _after_fork() -> None:
+    for driver in list(_drivers):
+        driver.leave_parent()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

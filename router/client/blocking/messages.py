@@ -1,0 +1,106 @@
+"""What the blocking client hands out: messages, jobs and subscriptions."""
+
+from collections.abc import Iterator
+from typing import Generic, Self, TypeVar
+
+from router.client import calls
+from router.client.blocking.driver import BlockingDriver
+from router.client.consuming.jobs import BaseDeadLetter, BaseJob
+from router.client.consuming.subscription import BaseSubscription
+from router.client.errors import Closed
+from router.client.inbox import BaseMessage
+from router.client.options import Payload, Timeout, seconds
+
+
+class Message(BaseMessage):
+    """A direct message or a request. `payload` is its bytes."""
+
+    __slots__ = ()
+
+    def reply(self, payload: Payload) -> bool:
+        """Answer a request, or else send to the sender. Return False if nobody is there for it."""
+        return bool(self._driver.run(calls.reply, self, payload))
+
+    def decline(self) -> None:
+        """If it is a request, have its caller raise NoReply now."""
+        self._driver.step(calls.decline, self._driver.session, self)
+
+
+class Job(BaseJob):
+    """A queue message. `payload` is its bytes. Only the first call that settles it counts.
+
+    `with job:` keeps it from timing out, and acks it at the end. On an exception it nacks it with
+    a delay of 1, 10, then 60 seconds, and lets the exception through.
+    """
+
+    __slots__ = ()
+
+    ack = BaseJob._ack
+
+    def nack(self, delay: float = 0) -> None:
+        """Have it sent again, after `delay` seconds. That uses up one of its retries."""
+        self._delivery.driver.step(self._nack, delay)
+
+    def reject(self, reason: str = "rejected") -> None:
+        """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
+        self._delivery.driver.step(self._reject, reason)
+
+    def __enter__(self) -> Self:
+        self._enter_block()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._exit_block(error)
+
+
+class DeadLetter(Job, BaseDeadLetter):
+    """A message that was rejected or used up its retries. `ack()` deletes it."""
+
+    __slots__ = ()
+
+    def requeue(self, *, timeout: Timeout = ...) -> None:
+        """Return it to its own group alone, as new. Raises Unavailable if that group is gone."""
+        self._delivery.driver.run(calls.requeue, self, timeout)
+        self._settled = True
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
+    """Queue messages, to iterate over or to `receive`. Leaving its `with` block closes it."""
+
+    def receive(self, timeout: float | None = None) -> J:
+        """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
+        job = self._consumer.take() or self._driver.wait(self._consumer.take, seconds(timeout))
+        if self._consumer.options.lossy:
+            job.ack()
+        return job
+
+    def __iter__(self) -> Iterator[J]:
+        """Take messages until stopped. None times out during the loop's body."""
+        consumer = self._consumer
+        while True:
+            try:
+                job = self.receive()
+            except Closed:
+                break
+            held = job._delivery.session.in_loop
+            held.add(job)
+            try:
+                yield job
+            finally:
+                held.discard(job)
+        self._driver.finish(self._driver.step(consumer.wind_down))
+
+    def close(self) -> None:
+        """Unsubscribe now. What is unsettled goes back to its group, and costs no attempt."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        leaving = self._driver.step(self._consumer.close, error)
+        if error is None:
+            self._driver.finish(leaving)

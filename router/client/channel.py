@@ -1,0 +1,137 @@
+"""Frames on their way out, and the questions that await their answers."""
+
+import itertools
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from router.client.errors import ConnectionLost, Refused, RouterError, Unreachable
+from router.client.pending import Pending
+from router.wire.errors import Malformed
+from router.wire.frames import Layout, Status
+
+T = TypeVar("T")
+
+LONGEST_STEP = 0.25  # a longer gap between ticks is our own pause, not the server's silence
+
+
+class Callbacks(NamedTuple):
+    on_answer: Callable[[int, int, bytes], None]  # status, count, detail
+    on_loss: Callable[[RouterError], None] = lambda _: None
+
+
+class Channel:
+    """It outlives connections. A question asked while offline is queued until there is one."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.now = 0.0
+        self.outgoing = bytearray()
+        self.epoch: object | None = None  # stands for the connection, while it is usable
+        self.failure: RouterError | None = None  # why the last one ended or could not be made
+        self.tags = itertools.count(1)
+        self._asked: dict[int, Callbacks] = {}
+        self._offline: dict[int, tuple[bytes, Callbacks, float]] = {}  # with a deadline each
+        self._silence = 0.0
+        self._ticked_at = 0.0
+        self._sealed = False
+
+    def set_time(self, now: float) -> None:
+        self.now = now
+
+    def written(self, count: int) -> None:
+        """Note that the shell has written the first `count` bytes of `outgoing`."""
+        del self.outgoing[:count]
+
+    def ask(self, tag: int, frame: bytes, callbacks: Callbacks) -> None:
+        """Send a question now, or else if a connection comes within the timeout."""
+        if self.epoch:
+            self.ask_now(tag, frame, callbacks)
+        else:
+            self._offline[tag] = (frame, callbacks, self.now + self.timeout)
+
+    def ask_now(self, tag: int, frame: bytes, callbacks: Callbacks) -> None:
+        if not self._asked:
+            self._silence, self._ticked_at = 0.0, self.now
+        self._asked[tag] = callbacks
+        if not self._sealed:
+            self.outgoing += frame
+
+    def tell(self, frame: bytes) -> None:
+        """Send a statement. It is about this connection, so without one it is dropped."""
+        if self.epoch and not self._sealed:
+            self.outgoing += frame
+
+    def seal(self) -> None:
+        """The socket is being half-closed, so nothing more can be sent."""
+        self._sealed = True
+
+    def withdraw(self, tag: int) -> None:
+        """Take back a question, if it has not been sent."""
+        self._offline.pop(tag, None)
+
+    def answered(self, tag: int, status: int, count: int, detail: memoryview) -> None:
+        callbacks = self._asked.pop(tag, None)
+        if callbacks is None:
+            raise Malformed(f"an Answer has the unknown tag {tag}")
+        self._silence = 0.0
+        try:
+            callbacks.on_answer(status, count, bytes(detail))
+        except BaseException:
+            self._asked.setdefault(tag, callbacks)  # the connection ends, and it must hear so
+            raise
+
+    def go_online(self) -> None:
+        self.epoch = object()
+
+    def send_queued(self) -> None:
+        queued, self._offline = self._offline, {}
+        for tag, (frame, callbacks, _) in queued.items():
+            self.ask_now(tag, frame, callbacks)
+
+    def go_offline(self, error: RouterError) -> None:
+        self.epoch, self.failure = None, error
+        self.outgoing.clear()
+        asked, self._asked = self._asked, {}
+        for callbacks in asked.values():
+            callbacks.on_loss(self.unknown_outcome())
+
+    def unknown_outcome(self) -> ConnectionLost:
+        return ConnectionLost(f"{self.failure}; the outcome is unknown")
+
+    def not_connected(self) -> Unreachable:
+        return Unreachable(f"not connected: {self.failure}")
+
+    def expire_queued(self, until: float) -> None:
+        for tag in [tag for tag, (_, _, deadline) in self._offline.items() if deadline <= until]:
+            if queued := self._offline.pop(tag, None):
+                queued[1].on_loss(self.not_connected())
+
+    def tick(self) -> None:
+        if self._asked:
+            self._silence += min(self.now - self._ticked_at, LONGEST_STEP)
+            self._ticked_at = self.now
+
+    def is_overdue(self) -> bool:
+        """Whether the server has owed an answer for the whole timeout."""
+        return bool(self._asked) and self._silence >= self.timeout
+
+
+class Question(Pending[T], Generic[T]):
+    """A call that is one question, whose answer `read` turns into a value."""
+
+    def __init__(
+        self, channel: Channel, read: Callable[[int, bytes], T], layout: Layout, *fields: object
+    ) -> None:
+        super().__init__()
+        self._channel, self._read, self._tag = channel, read, next(channel.tags)
+        frame = layout.pack(self._tag, *fields)
+        channel.ask(self._tag, frame, Callbacks(self._answered, self.fail))
+
+    def abandon(self) -> None:
+        self._channel.withdraw(self._tag)
+
+    def _answered(self, status: int, count: int, detail: bytes) -> None:
+        if status == Status.ACCEPTED:
+            self.succeed(self._read(count, detail))
+        else:
+            self.fail(Refused(detail.decode(errors="replace")))

@@ -1,0 +1,1 @@
+"""Taking jobs from a subscription, and settling them."""

@@ -1,0 +1,89 @@
+"""A subscription's life on one connection: its buffered jobs, and the frames that settle them."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from router.client.channel import Channel
+from router.wire import frames
+from router.wire.batches import ranges
+
+ACK_DELAY = 0.001  # Acks that follow each other this closely travel together
+
+
+class ConsumerSession:
+    """When the connection ends, settling does nothing.
+
+    The buffer, `note_ack` and the two sets are used without the shell's lock, for speed.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        clock: Callable[[], float],
+        tag: int = 0,
+        window: int = 0,
+        retry_timeout: float = 0,
+    ) -> None:
+        self._channel, self._clock, self._epoch = channel, clock, channel.epoch
+        self.tag, self.retry_timeout = tag, retry_timeout
+        # The server replaces overdue jobs with new ones, so what overflows is no longer ours.
+        self.buffer: deque[Any] = deque(maxlen=2 * window)
+        # What is held for the program. A job that a loop hands to a thread can be in both.
+        self.in_loop: set[Any] = set()
+        self.in_block: set[Any] = set()
+        self.next_number = self.received = self.settled = 0
+        self._acks: list[int] = []
+        self._acks_at_once = window // 2 if window >= 32 else 1
+        self._acks_due = 0.0
+
+    def unsettled(self) -> int:
+        """How many the program has taken and not settled."""
+        return self.received - self.settled - len(self.buffer)
+
+    def is_current(self) -> bool:
+        return self._epoch is self._channel.epoch
+
+    def add(self, first: int, jobs: list[Any], is_retry: bool) -> None:
+        if is_retry:  # it replaces any copy that timed out in the buffer
+            for job in [job for job in list(self.buffer) if job._number == first]:
+                with suppress(ValueError):
+                    self.buffer.remove(job)
+                    self.received -= 1
+        self.buffer.extend(jobs)
+        self.received += len(jobs)
+        self.next_number = first + len(jobs)
+
+    def clear_buffer(self) -> None:
+        self.received -= len(self.buffer)
+        self.buffer.clear()
+
+    def note_ack(self, number: int) -> bool:
+        """Return whether `send_acks` is due now, and cannot wait for the next tick."""
+        acks = self._acks
+        acks.append(number)
+        return len(acks) >= self._acks_at_once or not self.buffer or self._clock() > self._acks_due
+
+    def send_acks(self) -> None:
+        if numbers := self._acks[:]:
+            del self._acks[: len(numbers)]
+            self.settled += len(numbers)
+            for first, count in ranges(numbers):
+                self._tell(frames.ACK, first, count)
+            self._acks_due = self._channel.now + ACK_DELAY
+
+    def settle(self, layout: frames.Layout, number: int, *fields: object) -> None:
+        """Send a Nack, a Release or a Reject."""
+        self.settled += 1
+        self.send_acks()
+        self._tell(layout, number, *fields)
+
+    def hold(self) -> None:
+        held = [*self.in_loop, *self.in_block, *self.buffer]
+        for first, count in ranges(job._number for job in held):
+            self._tell(frames.HOLD, first, count)
+
+    def _tell(self, layout: frames.Layout, *fields: object) -> None:
+        if self.is_current():
+            self._channel.tell(layout.pack(self.tag, *fields))

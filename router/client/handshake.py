@@ -1,0 +1,68 @@
+"""The start of one connection: the server's Register, our Hello, and its answer."""
+
+from collections.abc import Callable
+
+from router.client.channel import Callbacks, Channel
+from router.client.errors import Refused, Unreachable
+from router.client.options import Options
+from router.wire import frames
+from router.wire.errors import Malformed
+from router.wire.frames import Status
+from router.wire.tcp import Endpoint
+
+NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
+
+_GREETINGS = frames.REGISTER.pack(bytes(12))[:5], frames.PROTOCOL_ERROR.pack(0)[:5]
+
+
+class Handshake:
+    """Hello holds the token, so it waits until the other end has shown that it is a router."""
+
+    def __init__(
+        self,
+        options: Options,
+        endpoint: Endpoint,
+        channel: Channel,
+        first_credit: Callable[[], int],
+        on_accepted: Callable[[], None],
+    ) -> None:
+        self._options, self._endpoint, self._channel = options, endpoint, channel
+        self._first_credit, self._on_accepted = first_credit, on_accepted
+        self.registered = False
+        self._name_wanted_since: float | None = None
+        self._hello_due = False
+        channel.ask_now(0, b"", Callbacks(self._answered))  # so that silence has a timeout
+
+    def check_greeting(self, data: bytes) -> None:
+        if len(data) >= 5 and data[:5] not in _GREETINGS:
+            what = "an HTTP server" if data.startswith(b"HTTP/") else f"what sent {data[:20]!r}"
+            raise Unreachable(f"{self._endpoint} is {what}, not a Slot Router")
+
+    def register(self) -> None:
+        if self.registered:
+            raise Malformed("a second Register")
+        self.registered = True
+        self._hello()
+
+    def tick(self) -> None:
+        if self._hello_due:
+            self._hello()
+
+    def _hello(self) -> None:
+        self._hello_due, options, credit = False, self._options, self._first_credit()
+        frame = frames.HELLO.pack(
+            frames.MAGIC, frames.VERSION, options.shared, credit, options.name, options.token
+        )
+        self._channel.ask_now(0, frame, Callbacks(self._answered))
+
+    def _answered(self, status: int, _: int, detail: bytes) -> None:
+        if status == Status.BUSY:
+            now = self._channel.now
+            self._name_wanted_since = self._name_wanted_since or now
+            self._hello_due = now - self._name_wanted_since < NAME_TIMEOUT
+            if self._hello_due:
+                return
+        if status != Status.ACCEPTED:
+            why = detail.decode(errors="replace")
+            raise Refused(f"{self._endpoint} refused the connection: {why}")
+        self._on_accepted()

@@ -1,0 +1,1 @@
+"""Getting sends, publishes and requests accepted."""

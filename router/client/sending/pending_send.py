@@ -1,0 +1,120 @@
+"""One call's messages, on their way to being accepted."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from router.client.errors import Unavailable
+from router.client.options import Payload, to_bytes
+from router.client.pending import Pending
+from router.wire.frames import Layout
+from router.wire.limits import MAX_BATCH, MAX_PAYLOAD
+
+_FULL_BATCH = 60 * 1024  # short of the limit, so that a small payload that crosses it still fits
+_WEIGHT = _FULL_BATCH // MAX_BATCH  # of a message apart from its bytes: empty ones fill a batch too
+
+
+class Destination(NamedTuple):
+    """Where messages go. Calls with the same destination share a send queue."""
+
+    layout: Layout
+    fields: tuple[Any, ...]  # of the frame, between its tag and its payloads
+    label: str  # for errors
+    tag: int = 0  # only a request has its own, and so a send queue to itself
+
+
+class PendingSend(Pending[Any]):
+    """Messages for one destination. Its value is the count accepted.
+
+    A bulk call stages payloads without the shell's lock, since its iterable may be slow or use the
+    client. That is safe because the caller only appends to the list, and the session only cuts
+    from its front.
+    """
+
+    accepted = 0
+    refusals = 0  # how often it was answered Busy
+    since = 0.0  # when it last joined its send queue
+    abandoned = False
+    bad_input: Exception | None = None
+
+    def __init__(
+        self,
+        destination: Destination,
+        timeout: float,
+        on_abandon: Callable[[Any], None],
+        optional: bool = False,
+    ) -> None:
+        super().__init__()
+        self.destination, self.timeout = destination, timeout
+        self._on_abandon, self._optional = on_abandon, optional
+        self.staged: list[bytes] = []
+        self.value, self.done = 0, True  # until something is staged, there is nothing to wait for
+
+    def stage(self, payload: Payload) -> None:
+        self.staged.append(to_bytes(payload))
+
+    def fill(self, payloads: Iterator[Payload]) -> bool:
+        """Stage about a batch. Return whether there may be more; `finish` tells of any error."""
+        size, stage = 0, self.staged.append
+        try:
+            for payload in payloads:
+                if type(payload) is not bytes or len(payload) > MAX_PAYLOAD:
+                    payload = to_bytes(payload)
+                stage(payload)
+                size += len(payload) + _WEIGHT
+                if size >= _FULL_BATCH or self.error:
+                    return True
+        except Exception as error:
+            self.bad_input = error
+        return False
+
+    async def fill_async(self, payloads: AsyncIterator[Payload]) -> bool:
+        """As `fill`."""
+        size = 0
+        try:
+            async for payload in payloads:
+                self.stage(payload)
+                size += len(self.staged[-1]) + _WEIGHT
+                if size >= _FULL_BATCH or self.error:
+                    return True
+        except Exception as error:
+            self.bad_input = error
+        return False
+
+    def finish(self) -> int:
+        """End a bulk call whose last messages have been accepted."""
+        if self.bad_input:
+            self.bad_input.accepted = self.accepted  # type: ignore[attr-defined]
+            raise self.bad_input
+        return self.accepted
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._on_abandon(self)
+
+    def begin(self, now: float) -> None:
+        """Be done again only when all that is staged has been accepted."""
+        self.done, self.since = False, now
+
+    def count_accepted(self, count: int) -> None:
+        del self.staged[:count]
+        self.accepted += count
+
+    def count_refusal(self) -> None:
+        self.refusals += 1
+
+    def all_accepted(self) -> None:
+        self.succeed(self.accepted)
+
+    def fail(self, error: Exception) -> None:
+        self.staged.clear()
+        if self._optional and isinstance(error, Unavailable):
+            self.succeed(self.accepted)
+        else:
+            error.accepted = self.accepted  # type: ignore[attr-defined]
+            super().fail(error)
+
+
+def iterate(payloads: Iterable[Payload]) -> Iterator[Payload]:
+    if isinstance(payloads, str | bytes | bytearray | memoryview):
+        raise TypeError("a bulk call takes an iterable of payloads, not one payload")
+    return iter(payloads)

@@ -1,0 +1,116 @@
+"""Getting one destination's messages accepted, in order, however often the answer is Busy."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+from router.client.channel import Callbacks, Channel
+from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable
+from router.client.sending.pending_send import Destination, PendingSend
+from router.wire import frames
+from router.wire.batches import fitting, pack_batch
+from router.wire.errors import Malformed
+from router.wire.frames import Status
+from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
+
+
+class SendQueue:
+    """It has one frame outstanding at a time, so that no message overtakes one that got Busy."""
+
+    def __init__(
+        self, channel: Channel, destination: Destination, on_empty: Callable[["SendQueue"], None]
+    ) -> None:
+        self._channel, self.destination, self._on_empty = channel, destination, on_empty
+        self.tag = destination.tag or next(channel.tags)
+        self._sends: OrderedDict[PendingSend, None] = OrderedDict()
+        self._outstanding: dict[PendingSend, int] = {}  # the messages that each has in the frame
+        self._awaits_room = False
+        self._refusal: str | None = None  # why it was Busy, if nothing has been accepted since
+        self._progress_at = 0.0
+
+    def add(self, send: PendingSend) -> None:
+        self._sends[send] = None
+        self.send_next()
+
+    def abandon(self, send: PendingSend) -> None:
+        if send in self._sends and send not in self._outstanding:  # or else its answer will end it
+            self._end(send, Closed("the call was abandoned"))
+            self.send_next()
+
+    def room(self) -> None:
+        self._awaits_room = False
+        self.send_next()
+
+    def send_next(self) -> None:
+        """Send a frame if one is due. With nothing left to send, the queue ends."""
+        if not self._sends:
+            if self._awaits_room:
+                self._channel.tell(frames.CANCEL.pack(self.tag))
+            self._on_empty(self)
+        elif self._channel.epoch and not (self._outstanding or self._awaits_room):
+            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
+            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
+
+    def tick(self) -> None:
+        if self._refusal is not None:
+            self._give_up_on_busy()
+            self.send_next()
+
+    def expire(self, until: float) -> None:
+        """While there is no connection, fail those that have waited for one long enough."""
+        for send in list(self._sends):
+            timeout = self._channel.timeout if send.timeout == math.inf else send.timeout
+            if send.since + timeout <= until:
+                self._end(send, self._channel.not_connected())
+        self.send_next()
+
+    def lost(self) -> None:
+        for send in list(self._sends):
+            self._end(send, self._channel.unknown_outcome())
+
+    def _take(self) -> bytes:
+        """The payloads of the next frame."""
+        first = next(iter(self._sends))
+        if self.destination.layout not in (frames.SEND_BATCH, frames.PUBLISH):
+            self._outstanding = {first: 1}
+            return first.staged[0]
+        batch = first.staged[:MAX_BATCH]
+        if len(batch) > 1:
+            del batch[fitting(list(map(len, batch)), MAX_BATCH_BYTES) :]
+        self._outstanding = {first: len(batch)}
+        return pack_batch(batch)
+
+    def _answered(self, status: int, count: int, detail: bytes) -> None:
+        sent = self._outstanding
+        if status == Status.ACCEPTED and not 0 < count <= sum(sent.values()):
+            raise Malformed(f"an Answer accepts {count} of {sum(sent.values())} messages")
+        self._outstanding = {}
+        if status == Status.ACCEPTED:
+            self._refusal, self._progress_at = None, self._channel.now
+            for send, share in sent.items():
+                send.count_accepted(min(share, count))
+                count -= min(share, count)
+                if send.abandoned or not send.staged:
+                    del self._sends[send]
+                    send.all_accepted()
+        elif status == Status.BUSY:
+            self._refusal, self._awaits_room = detail.decode(errors="replace"), True
+            for send in sent:
+                send.count_refusal()
+            self._give_up_on_busy()
+        else:
+            kind = Unavailable if status == Status.UNAVAILABLE else Refused
+            why = f"is {kind.__name__.lower()}: {detail.decode(errors='replace')}"
+            for send in sent:
+                self._end(send, kind(f"{self.destination.label} {why}"))
+        self.send_next()
+
+    def _give_up_on_busy(self) -> None:
+        now = self._channel.now
+        for send in [send for send in self._sends if send not in self._outstanding]:
+            if send.abandoned or now - max(send.since, self._progress_at) >= send.timeout:
+                self._end(send, Busy(f"{self.destination.label} is busy: {self._refusal}"))
+
+    def _end(self, send: PendingSend, error: RouterError) -> None:
+        del self._sends[send]
+        send.fail(error)

@@ -1,0 +1,1 @@
+"""One client's state: its slot, its buffers, its address and its handshake."""

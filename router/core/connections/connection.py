@@ -1,0 +1,118 @@
+"""One generation of one slot."""
+
+from collections.abc import Callable
+from functools import partial
+
+from router.core.connections.output import Output
+from router.core.counters import Cause
+from router.core.region import RECEIVE_BUFFER_BYTES, Region
+from router.core.wait_queue import Waiter, WaitQueue
+from router.wire import frames
+from router.wire.errors import Refusal
+from router.wire.frames import Status
+from router.wire.ids import RouterId
+from router.wire.limits import MAX_WAITS
+
+
+class Connection:
+    """All that the core knows of a client. Once closed it is inert: nothing can reach it."""
+
+    __slots__ = (
+        "_base",
+        "_region",
+        "at_eof",
+        "authenticated",
+        "bytes_in",
+        "cause",
+        "detail",
+        "end",
+        "extended",
+        "id",
+        "name",
+        "opened_at",
+        "output",
+        "packed_id",
+        "peer",
+        "search_text",
+        "shared",
+        "stamp",
+        "start",
+        "waiters",
+    )
+
+    def __init__(self, id: RouterId, peer: str, region: Region, output: Output, now: float) -> None:
+        self.id, self.peer, self.output, self.opened_at = id, peer, output, now
+        self.packed_id = id.pack()
+        self.stamp = bytes([frames.DELIVER.type]) + self.packed_id  # turns its Sends into Delivers
+        self._region = region
+        # Offsets in the region: the input from `start` to `end` has yet to be handled.
+        self._base = self.start = self.end = region.receive_buffer_start(id.slot)
+        self.at_eof = False
+        self.bytes_in = 0
+
+        self.authenticated = False  # it gave the token, or the server has none
+        self.extended = False  # its Hello was accepted
+        self.name = b""
+        self.shared = False
+        self.search_text = f"{id} {peer}"  # what the status page's filter looks in
+        self.cause: Cause | None = None  # set from the moment that it is closing
+        self.detail = ""
+        self.waiters: dict[int, Waiter] = {}  # for each tag that was answered Busy
+
+    def receive_buffer(self) -> memoryview:
+        """Where to receive. The view is good until `received`."""
+        if self.start > self._base:
+            left = self.end - self.start
+            if left:
+                self._region.memory.move(self._base, self.start, left)
+            self.start, self.end = self._base, self._base + left
+        return self._region.view[self.end : self._base + RECEIVE_BUFFER_BYTES]
+
+    def received(self, count: int) -> None:
+        """Note that `count` bytes were put in `receive_buffer()`. Zero is the end of the stream."""
+        self.end += count
+        self.bytes_in += count
+        self.at_eof = not count
+
+    def consume(self, count: int) -> None:
+        self.start += count
+
+    def authenticate(self) -> None:
+        self.authenticated = True
+
+    def accept_hello(self, name: bytes, shared: bool, credit: int) -> None:
+        self.extended = self.authenticated = True
+        self.output.set_credit(credit)
+        if name:
+            self.name, self.shared = name, shared
+            self.search_text += " " + name.decode().casefold()
+
+    def set_cause(self, cause: Cause, detail: str) -> None:
+        self.cause, self.detail = cause, detail
+
+    def answer(
+        self, tag: int, status: Status = Status.ACCEPTED, count: int = 0, detail: bytes = b""
+    ) -> None:
+        self.output.answer(frames.ANSWER.head(len(detail), tag, status, count) + detail)
+
+    def wait(self, tag: int, queue: WaitQueue, need: int, fits: Callable[[], bool]) -> Waiter:
+        """Have a Room frame sent for `tag` when it is granted room."""
+        if len(self.waiters) >= MAX_WAITS:
+            raise Refusal(f"{MAX_WAITS} batches wait for room, which is the limit")
+        room = partial(self.output.answer, frames.ROOM.pack(tag))
+        waiter = self.waiters[tag] = queue.join(need, fits, room)
+        return waiter
+
+    def is_granted(self, tag: int) -> bool:
+        return tag in self.waiters and self.waiters[tag].granted_at is not None
+
+    def stop_waiting(self, tag: int) -> bool:
+        """Give up the place of `tag` in its wait queue. Return whether it had been granted room."""
+        waiter = self.waiters.pop(tag, None)
+        if waiter is None:
+            return False
+        waiter.leave()
+        return waiter.granted_at is not None
+
+    def __str__(self) -> str:
+        return f"{self.name.decode()} ({self.id})" if self.name else str(self.id)

@@ -1,0 +1,210 @@
+"""What waits to be written to one connection."""
+
+from collections.abc import Sequence
+
+from router.core.counters import Counters, Discard
+from router.core.region import SEND_BUFFER_BYTES, Region
+from router.core.scheduler import Scheduler
+from router.core.wait_queue import WaitQueue
+from router.wire import frames
+
+ANSWER_ROOM = 4_096  # with this much owed, the connection's input is left unread
+UNLIMITED = 2**62
+
+_DIRECT = {frames.DELIVER.type, frames.CALL.type, frames.RETURN.type}
+_NOTHING = memoryview(b"")
+
+
+class Output:
+    """Two kinds of frame: answers, and deliveries in the slot's send buffer.
+
+    They leave in rounds: first the answers that are queued when the round begins, then the
+    deliveries that were. So frames never mix, neither kind starves the other, and no delivery
+    overtakes an earlier answer.
+
+    Room is reserved for the first sender in each wait queue. `granted` says that the one who asks
+    is that sender, and may use it.
+    """
+
+    __slots__ = (
+        "_counters",
+        "_dirty",
+        "_last_frame",
+        "_leaving",
+        "_region",
+        "_round_end",
+        "_scheduler",
+        "_start",
+        "_written",
+        "answers",
+        "buffer_waiters",
+        "bytes_out",
+        "credit",
+        "credit_waiters",
+        "credited_at",
+        "end",
+        "limit",
+        "max_queued",
+        "queued",
+        "spare",
+        "stalled",
+        "starved_at",
+    )
+
+    def __init__(
+        self,
+        region: Region,
+        slot: int,
+        max_queued: int | None,
+        dirty: "dict[Output, None]",
+        scheduler: Scheduler,
+        counters: Counters,
+    ) -> None:
+        """It puts itself in `dirty` whenever it has something new to write."""
+        self._region, self._dirty = region, dirty
+        self._scheduler, self._counters = scheduler, counters
+        self.answers = bytearray()
+        self._leaving = _NOTHING  # this round's answers
+        self._last_frame = b""
+        # Offsets in the region: _start <= _written <= _round_end <= end <= limit.
+        self._start = self._written = self._round_end = self.end = region.send_buffer_start(slot)
+        self.limit = self._start + SEND_BUFFER_BYTES
+        self.queued = 0  # direct messages in the send buffer, a partly written one included
+        self.max_queued = max_queued or UNLIMITED
+        self.credit = UNLIMITED  # bytes of direct messages that the client has room for
+        self.spare = 0  # route_sends keeps `direct_room()` here while it runs
+        self.stalled = False  # the last write was short
+        self.credited_at = 0.0
+        self.starved_at: float | None = None  # of a Busy for lack of credit, until more comes
+        self.buffer_waiters = WaitQueue(scheduler)
+        self.credit_waiters = WaitQueue(scheduler)
+        self.bytes_out = 0
+
+    @property
+    def waiting(self) -> int:
+        """Bytes not yet written."""
+        answers = len(self.answers) + len(self._leaving) + len(self._last_frame)
+        return answers + self.end - self._written
+
+    def answers_full(self) -> bool:
+        return len(self.answers) + len(self._leaving) >= ANSWER_ROOM
+
+    def buffer_room(self, granted: bool) -> int:
+        return self.limit - self.end - (0 if granted else self.buffer_waiters.reserved)
+
+    def credit_room(self, granted: bool) -> int:
+        return self.credit - (0 if granted else self.credit_waiters.reserved)
+
+    def places(self, granted: bool) -> int:
+        """How many more direct messages may wait."""
+        return self.max_queued - self.queued - (not granted and self.buffer_waiters.reserved > 0)
+
+    def has_buffer_for(self, size: int, granted: bool) -> bool:
+        return self.buffer_room(granted) >= size and self.places(granted) > 0
+
+    def direct_room(self, granted: bool) -> int:
+        if self.places(granted) <= 0:
+            return 0
+        return min(self.buffer_room(granted), self.credit_room(granted))
+
+    def can_flush(self) -> bool:
+        """Whether a write that has not been tried yet may make room."""
+        return self.end > self._start and not self.stalled
+
+    def set_credit(self, size: int) -> None:
+        self.credit = size
+
+    def add_credit(self, size: int) -> None:
+        self.credit = min(self.credit + size, UNLIMITED)
+        self.credited_at, self.starved_at = self._scheduler.now, None
+        self.credit_waiters.wake()
+
+    def note_starved(self) -> None:
+        self.starved_at = self._scheduler.now
+
+    def answer(self, frame: bytes) -> None:
+        self.answers += frame
+        self._dirty[self] = None
+
+    def end_with(self, frame: bytes) -> None:
+        """Have `frame` written once all else has been."""
+        self._last_frame = frame
+        self._dirty[self] = None
+
+    # The callers of the next four have checked that there is room.
+
+    def deliver(self, head: bytes, payload: bytes | memoryview) -> None:
+        """Copy one frame into the send buffer."""
+        view, middle = self._region.view, self.end + len(head)
+        view[self.end : middle] = head
+        self.end = middle + len(payload)
+        view[middle : self.end] = payload
+        self._dirty[self] = None
+
+    def deliver_reply(self, head: bytes, payload: memoryview) -> None:
+        """A reply needs no credit: by asking, the caller promised to have room for it."""
+        self.deliver(head, payload)
+        self.queued += 1
+
+    def deliver_request(self, head: bytes, payload: memoryview) -> None:
+        self.deliver(head, payload)
+        self.credit -= len(head) + len(payload)
+        self.queued += 1
+
+    def deliver_batch(self, sender: bytes, lengths: Sequence[int], payloads: memoryview) -> None:
+        began, at = self.end, 0
+        for length in lengths:
+            self.deliver(frames.DELIVER.head(length, sender), payloads[at : at + length])
+            at += length
+        self.credit -= self.end - began
+        self.queued += len(lengths)
+
+    def next_bytes(self) -> memoryview:
+        """The next bytes to write, if any. The view is good until the next call into the core."""
+        if not self._leaving and self._written == self._round_end:
+            self._round_end = self.end
+            if self.answers:
+                self._leaving, self.answers = memoryview(self.answers), bytearray()
+            elif self._last_frame and self._written == self.end:
+                self._leaving, self._last_frame = memoryview(self._last_frame), b""
+        return self._leaving or self._region.view[self._written : self._round_end]
+
+    def sent(self, count: int) -> bool:
+        """Note that `count` bytes of `next_bytes()` were written. Return whether more wait."""
+        self.bytes_out += count
+        if self._leaving:
+            self.stalled = count < len(self._leaving)
+            self._leaving = self._leaving[count:] if self.stalled else _NOTHING
+        else:
+            self._written += count
+            self.stalled = self._written < self._round_end
+            if self._written == self.end:
+                self._counters.written += self.queued
+                self.queued = 0
+                self._written = self._round_end = self.end = self._start
+            else:
+                self._free_written_frames()
+            if self.buffer_waiters.reserved:
+                self.buffer_waiters.wake()
+        return self.stalled or self._written < self.end or bool(self.answers or self._last_frame)
+
+    def close(self) -> None:
+        """Discard what is unwritten. The slot's next holder may have the send buffer at once."""
+        self._counters.discards[Discard.RECEIVER_LEFT] += self.queued
+        self.queued = 0
+        self.answers, self._leaving, self._last_frame = bytearray(), _NOTHING, b""
+        self._written = self._round_end = self.limit = self.end = self._start
+        self._dirty.pop(self, None)
+
+    def _free_written_frames(self) -> None:
+        view, at, direct = self._region.view, self._start, 0
+        while (stop := at + 4 + frames.LENGTH.unpack_from(view, at)[0]) <= self._written:
+            direct += view[at + 4] in _DIRECT
+            at = stop
+        if freed := at - self._start:
+            self._region.memory.move(self._start, at, self.end - at)
+            self._written -= freed
+            self._round_end -= freed
+            self.end -= freed
+            self.queued -= direct
+            self._counters.written += direct

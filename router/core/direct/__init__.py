@@ -1,0 +1,1 @@
+"""Messages from one client to another: sends, requests and replies."""

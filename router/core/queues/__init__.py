@@ -1,0 +1,1 @@
+"""Publishing and subscribing: subscriptions, groups, windows and retries."""

@@ -1,0 +1,57 @@
+"""The core's time, and the work that it has put off."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+Task = Callable[[], None]
+
+LONGEST_TICK = 0.1
+SHORTEST_TICK = 0.01
+
+
+def tick_interval(retry_timeout: float) -> float:
+    """How often to look for overdue messages, so that none is late by more than an eighth."""
+    return max(SHORTEST_TICK, min(LONGEST_TICK, retry_timeout / 8))
+
+
+class Scheduler:
+    """A queue of small tasks. A long job does one part, and then defers itself again.
+
+    The server runs tasks until its time budget is spent, so the core need not guess their cost.
+    """
+
+    def __init__(self) -> None:
+        self.now = 0.0  # seconds for which the server has been running and not paused
+        self.tick_interval = LONGEST_TICK
+        self.tasks: OrderedDict[Task, None] = OrderedDict()
+        self._repeating: dict[Task, None] = {}
+        self._seen: float | None = None
+
+    def set_time(self, now: float) -> None:
+        """Follow the caller's clock, but skip a pause of the whole server.
+
+        No client could be heard during the pause, so it must not count towards their timeouts.
+        """
+        if self._seen is not None:
+            self.now += min(now - self._seen, 2 * self.tick_interval)
+        self._seen = now
+
+    def set_tick_interval(self, seconds: float) -> None:
+        self.tick_interval = seconds
+
+    def defer(self, task: Task) -> None:
+        """Have `task` run soon, and once however often it is asked for."""
+        self.tasks[task] = None
+
+    def repeat(self, task: Task) -> None:
+        """Have `task` run after every tick, until `stop_repeating`."""
+        self._repeating[task] = None
+
+    def stop_repeating(self, task: Task) -> None:
+        self._repeating.pop(task, None)
+
+    def tick(self) -> None:
+        self.tasks.update(self._repeating)
+
+    def run_next(self) -> None:
+        self.tasks.popitem(last=False)[0]()

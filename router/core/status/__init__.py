@@ -1,0 +1,1 @@
+"""Reading the router's state. Nothing here changes it."""

@@ -1,0 +1,20 @@
+"""What the status is read from."""
+
+from typing import Protocol
+
+from router.core.connections.slots import SlotTable
+from router.core.counters import Counters
+from router.core.queues.registry import Queues
+from router.core.region import Region
+from router.core.scheduler import Scheduler
+
+
+class State(Protocol):
+    """The parts of a Broker that the snapshot and the diagnostics look at."""
+
+    region: Region
+    scheduler: Scheduler
+    counters: Counters
+    slots: SlotTable
+    queues: Queues
+    draining: bool

@@ -1,0 +1,64 @@
+"""Driving the core in passes: a bounded amount of work, and then the writes that it caused."""
+
+from collections.abc import Callable
+from time import monotonic
+
+import gevent
+
+from router.core.broker import MORE, Broker, Step
+from router.core.connections.connection import Connection
+from router.core.connections.output import Output
+
+# The core does one small thing a call. This budget alone decides how many go into a pass, and so
+# how long the other connections wait.
+PASS_SECONDS = 0.0015
+
+
+class Flusher:
+    """Nothing here yields, so any greenlet or callback may call it."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self._writers: dict[Output, Callable[[], None]] = {}
+        self._tasks, self._dirty = broker.scheduler.tasks, broker.dirty
+        self._next_turn = gevent.get_hub().loop.timer(0)
+        self._behind = False  # tasks are left over, and get one pass in each turn of the loop
+
+    def add(self, output: Output, write: Callable[[], None]) -> None:
+        self._writers[output] = write
+
+    def remove(self, output: Output) -> None:
+        del self._writers[output]
+
+    def advance(self, connection: Connection) -> Step:
+        """Handle a pass of the connection's input, and flush."""
+        advance, now = self.broker.advance, monotonic()
+        deadline = now + PASS_SECONDS
+        while (step := advance(connection, now)) is MORE and (now := monotonic()) < deadline:
+            pass
+        self.flush()
+        return step
+
+    def flush(self) -> None:
+        """Do a pass of deferred tasks, and write once to each socket that has something new."""
+        tasks, dirty = self._tasks, self._dirty
+        if tasks and not self._behind:
+            deadline = monotonic() + PASS_SECONDS
+            while tasks and (now := monotonic()) < deadline:
+                self.broker.run_task(now)
+            self._behind = bool(tasks)
+        while dirty:
+            # Newest first, so that a message leaves before the Accepted for its sender does.
+            output = dirty.popitem()[0]
+            if not output.stalled:
+                self._writers[output]()
+        if tasks:
+            self._next_turn.start(self._go_on)
+
+    def close(self) -> None:
+        self._next_turn.close()
+
+    def _go_on(self) -> None:
+        self._next_turn.stop()
+        self._behind = False
+        self.flush()
