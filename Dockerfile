@@ -10,6 +10,10 @@ COPY --from=build /opt/slot-router /opt/slot-router
 ENV PATH=/opt/slot-router/bin:$PATH
 ENV ROUTER_LISTEN=0.0.0.0:9003
 ENV ROUTER_ADMIN=0.0.0.0:9004
+ENV ROUTER_STORE=/var/lib/slot-router
+# A new volume takes its owner and mode from this folder.
+RUN install -d -o 10001 -g 10001 -m 700 /var/lib/slot-router
+VOLUME /var/lib/slot-router
 USER 10001:10001
 EXPOSE 9003 9004
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5s \

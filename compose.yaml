@@ -16,7 +16,9 @@ services:
       ROUTER_TOKEN: "${ROUTER_TOKEN:?run `make .env` to make a token}"
       ROUTER_SLOTS: "1024"
       ROUTER_QUEUE_MEMORY: 256MiB
-    mem_limit: 2g # the whole sum in docs/operations.md, socket buffers included
+    volumes:
+      - store:/var/lib/slot-router
+    mem_limit: 2560m # the whole sum in docs/operations.md, socket buffers included
     ulimits:
       nofile: 2048
     stop_grace_period: 10s
@@ -38,3 +40,6 @@ services:
     mem_limit: 1g
     ulimits:
       nofile: 2048
+
+volumes:
+  store:

@@ -21,7 +21,8 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def no_settings_from_outside(monkeypatch):
+def no_settings_from_outside(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for name in [name for name in os.environ if name.startswith("ROUTER_")]:
         monkeypatch.delenv(name)
 
@@ -59,7 +60,12 @@ def embed(cleanup):
     """Start a server in this process, and give it a `port`."""
 
     def start(port=0, **fields):
-        small = {"slots": 32, "queue_memory": 4 * 2**20, "drain_timeout": 0}
+        small = {
+            "slots": 32,
+            "queue_memory": 4 * 2**20,
+            "store_size": 8 * 2**20,
+            "drain_timeout": 0,
+        }
         handle = router.start_server(f"127.0.0.1:{port}", router.ServerConfig(**small | fields))
         handle.port = int(handle.addr.rpartition(":")[2])
         return cleanup.enter_context(handle)

@@ -5,6 +5,8 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.core import InfoMetricFamily as Info
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -21,12 +23,15 @@ _PLAIN = [
     (Gauge, "slots_stalled", "slots", "stalled", "Slots whose client is behind."),
     (Gauge, "region_bytes", "region", "bytes", "The size of the region."),
     (Gauge, "region_used_bytes", "region", "used_bytes", "Slots and pages in use."),
-    (Gauge, "shared_pages", "region", "shared_pages", "Pages that any backlog may take."),
+    (Gauge, "shared_pages", "region", "shared_pages", "Pages that plain backlogs share."),
     (Gauge, "shared_pages_used", "region", "shared_pages_used", "Shared pages in use."),
     (Gauge, "subscriptions", "subscriptions", "total", "Subscriptions, groups included."),
     (Gauge, "subscriptions_full", "subscriptions", "full", "Subscriptions that cause Busy."),
     (Gauge, "backlog_messages", "subscriptions", "backlog", "Unsettled messages in all."),
     (Gauge, "dead_letters", "dead_letters", "count", "Dead letters that are kept."),
+    (Gauge, "store_used_bytes", "store", "used_bytes", "The live data in the store."),
+    (Gauge, "store_limit_bytes", "store", "limit_bytes", "The most that the store may hold."),
+    (Gauge, "store_disk_free_bytes", "store", "disk_free_bytes", "Room left on the store's disk."),
 ]
 _PER_GROUP = [
     (Gauge, "group_backlog_messages", "backlog", "A group's unsettled messages."),
@@ -35,7 +40,7 @@ _PER_GROUP = [
     (Gauge, "group_in_flight_messages", "in_flight", "Messages that a group's members hold."),
     (Gauge, "group_full", "full", "Whether a group causes Busy."),
     (Counter, "group_retries", "retries", "A group's messages sent again."),
-    (Counter, "group_died", "dead", "A group's messages rejected or out of retries."),
+    (Counter, "group_died", "died", "A group's messages rejected or out of retries."),
 ]
 
 
@@ -53,6 +58,11 @@ class SnapshotCollector(Collector):
         yield Counter("router_log_lines_dropped", "Unwritten lines.", status["log_lines_dropped"])
         for kind, name, section, key, text in _PLAIN:
             yield kind(f"router_{name}", text, status[section][key])
+        store = status["store"]
+        yield Info("router_store", "Where the store is.", {"location": store["location"] or ""})
+        buckets = [(le.replace("inf", "+Inf"), n) for le, n in store["commit_buckets"].items()]
+        text = "The time that commits took to reach the disk."
+        yield Histogram("router_store_commit_seconds", text, buckets, store["commit_seconds"])
         groups = [row for row in status["subscriptions"]["rows"] if row["group"]]
         for kind, name, key, text in _PER_GROUP:
             family = kind(f"router_{name}", text, labels=["pattern", "group"])

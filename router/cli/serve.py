@@ -31,7 +31,18 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
 @click.option("--ephemeral", is_flag=True, help="Let the system pick the port.")
 @click.option("--once", is_flag=True, help="As --ephemeral; serve one connection, then exit.")
 @click.option("--slots", type=int, help="Clients at once, at 133,141 bytes each.  [default: 1024]")
-@click.option("--queue-memory", type=SIZE, help="For backlogs; 0 for none.  [default: 256MiB]")
+@click.option(
+    "--queue-memory",
+    type=SIZE,
+    help="For plain and lossy backlogs; 0 turns all queues off.  [default: 256MiB]",
+)
+@click.option(
+    "--store",
+    metavar="FOLDER",
+    help="Where groups are kept, or 'temporary'.  [default: slot-router/PORT in your state "
+    "directory; temporary on a random port]",
+)
+@click.option("--store-size", type=SIZE, help="The most that groups may hold.  [default: 10GiB]")
 @click.option(
     "--max-queued",
     type=int,
@@ -113,6 +124,7 @@ def serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         gevent.signal_handler(number, server.stop)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal that closes must not stop it
     gc.freeze()  # what is loaded stays; collections need not look through it again
     with suppress(OSError):  # nobody has to read it
         os.write(1, b"%d\n" % server.endpoint.port)

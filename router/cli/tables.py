@@ -83,6 +83,7 @@ def print_status(status: dict[str, Any]) -> None:
                     "Region",
                     f"{format_size(region['used_bytes'])} of {format_size(region['bytes'])}",
                 ),
+                ("Store", _store(status["store"])),
             ],
         ),
     )
@@ -91,6 +92,15 @@ def print_status(status: dict[str, Any]) -> None:
         show("", table((*heads, ">DEAD"), map(_subscription, queues["rows"])))
     if rest := queues["total"] - len(queues["rows"]):
         show(f"… and {rest:,} more, on the status page")
+
+
+def _store(store: dict[str, Any]) -> str:
+    if store["location"] is None:
+        return "none"
+    used, limit, free = (format_size(store[f"{n}_bytes"]) for n in ("used", "limit", "disk_free"))
+    seconds = store["recent_commit_seconds"]
+    speed = "" if seconds is None else f"; commits take {seconds * 1000:,.1f} ms"
+    return f"{store['location']}: {used} of {limit}, {free} free on its disk{speed}"
 
 
 def _subscription(row: dict[str, Any]) -> tuple[object, ...]:

@@ -7,9 +7,10 @@ from router.client.errors import Refused, Unreachable
 from router.client.options import Options
 from router.wire import frames
 from router.wire.errors import Malformed
-from router.wire.frames import Status
+from router.wire.frames import Feature, Status
 from router.wire.tcp import Endpoint
 
+FEATURES = Feature.ANY_ORDER
 NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
 _GREETINGS = frames.REGISTER.pack(bytes(12))[:5], frames.PROTOCOL_ERROR.pack(0)[:5]
@@ -50,8 +51,14 @@ class Handshake:
 
     def _hello(self) -> None:
         self._hello_due, options, credit = False, self._options, self._first_credit()
-        frame = frames.HELLO.pack(
-            frames.MAGIC, frames.VERSION, options.shared, credit, options.name, options.token
+        frame = frames.HELLO_WITH.pack(
+            frames.MAGIC,
+            frames.VERSION,
+            FEATURES,
+            options.shared,
+            credit,
+            options.name,
+            options.token,
         )
         self._channel.ask_now(0, frame, Callbacks(self._answered))
 

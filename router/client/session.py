@@ -48,7 +48,7 @@ class Session:
     def __init__(self, options: Options, shell: Shell) -> None:
         self.options, self.shell = options, shell
         self.channel = channel = Channel(options.timeout)
-        self.sends = SendQueues(channel)
+        self.sends = SendQueues(channel, shell.soon)
         self.requests = PendingRequests(channel, self.sends)
         self.inbox: Inbox[Any] = Inbox(channel, shell.driver, shell.message)
         self.consumers = Consumers(channel, shell.driver)

@@ -1,6 +1,7 @@
 """What the state machine needs from the shell around it."""
 
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,3 +23,5 @@ class Shell(NamedTuple):
     job: type[BaseJob] = BaseJob
     dead_letter: type[BaseDeadLetter] = BaseDeadLetter
     log: Callable[[int, str], None] = LOG.log
+    # Runs a step once the callers that are ready to run have done so. Only asyncio can know that.
+    soon: Callable[[Callable[[], None]], object] = operator.call

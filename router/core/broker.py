@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 from router.core.connections.connection import Connection
@@ -14,13 +15,14 @@ from router.core.connections.slots import SlotTable
 from router.core.counters import Cause, Counters, Disconnect, Log
 from router.core.direct.messages import DirectMessages
 from router.core.direct.sends import route_sends
-from router.core.queues.pages import Pool
 from router.core.queues.publishing import Publishing
 from router.core.queues.registry import Queues
+from router.core.queues.subscribing import Subscribing
 from router.core.region import Region
 from router.core.scheduler import Scheduler
 from router.core.settings import Settings
 from router.core.status.queries import AdminQueries
+from router.store.records import Contents
 from router.wire import frames
 from router.wire.errors import Malformed, Refusal
 from router.wire.frames import Layout, Reason, Status
@@ -35,10 +37,11 @@ class Step(Enum):
     FLUSH = auto()  # write what is dirty, and then advance again
     READ = auto()
     WAIT = auto()  # its answers have no room: advance again when the client has read some
+    PAUSE = auto()  # it waits for the store: advance again after `Connection.call_on_answer`
     CLOSE = auto()  # write what it is owed, then close it
 
 
-MORE, FLUSH, READ, WAIT, CLOSE = Step
+MORE, FLUSH, READ, WAIT, PAUSE, CLOSE = Step
 _SEND = frames.SEND.type
 
 
@@ -55,6 +58,8 @@ class Broker:
         self,
         settings: Settings,
         first_generation: int,
+        stored: Contents,
+        random: Random,
         log: Log,
         summary: Callable[[], dict[str, Any]] = dict,
     ) -> None:
@@ -69,12 +74,18 @@ class Broker:
         self._directory = Directory()
         self._handshake = Handshake(settings.token, self._directory)
         self._direct = direct = DirectMessages(self._directory, counters)
-        self.queues = queues = Queues(settings, Pool(self.region, scheduler), scheduler, counters)
-        self._publishing = publishing = Publishing(queues, scheduler, counters)
+        self.queues = queues = Queues(settings, self.region, scheduler, counters, stored, random)
+        self.journal = queues.journal  # the server runs its transactions
+        self.subscribing = subscribing = Subscribing(settings, queues, scheduler, counters)
+        self._publishing = publishing = Publishing(queues, subscribing, scheduler, counters)
+        for pattern, name in settings.declared_groups():
+            if (pattern, name) not in queues.groups:
+                queues.create_group(pattern, name)
         admin = AdminQueries(self.slots, summary)
 
         handlers = [
             Handler(frames.HELLO, self._handshake.hello),
+            Handler(frames.HELLO_WITH, self._handshake.hello_with),
             Handler(frames.PING, admin.ping),
             Handler(frames.PEERS, admin.peers),
             Handler(frames.STATS, admin.stats),
@@ -86,15 +97,15 @@ class Broker:
             Handler(frames.CANCEL, direct.cancel),
             Handler(frames.PUBLISH, publishing.publish),
             Handler(frames.REQUEUE, publishing.requeue),
-            Handler(frames.SUBSCRIBE, queues.subscribe),
-            Handler(frames.UNSUBSCRIBE, queues.unsubscribe),
-            Handler(frames.DELETE_GROUP, queues.delete_group),
-            Handler(frames.LIST_DEAD, queues.list_dead),
-            Handler(frames.ACK, queues.ack),
-            Handler(frames.HOLD, queues.hold),
-            Handler(frames.NACK, queues.nack),
-            Handler(frames.RELEASE, queues.release),
-            Handler(frames.REJECT, queues.reject),
+            Handler(frames.SUBSCRIBE, subscribing.subscribe),
+            Handler(frames.UNSUBSCRIBE, subscribing.unsubscribe),
+            Handler(frames.DELETE_GROUP, subscribing.delete_group),
+            Handler(frames.LIST_DEAD, subscribing.list_dead),
+            Handler(frames.ACK, subscribing.ack),
+            Handler(frames.HOLD, subscribing.hold),
+            Handler(frames.NACK, subscribing.nack),
+            Handler(frames.RELEASE, subscribing.release),
+            Handler(frames.REJECT, subscribing.reject),
         ]
         self._handlers = {handler.layout.type: handler for handler in handlers}
 
@@ -110,6 +121,8 @@ class Broker:
 
     def advance(self, connection: Connection, now: float) -> Step:
         """Handle the next frame that `connection` has buffered, or the next run of Sends."""
+        if connection.answers_owed and (connection.cause or connection.must_await_answer()):
+            return PAUSE
         if connection.cause:
             return CLOSE
         view, output, at = self.region.view, connection.output, connection.start
@@ -146,11 +159,12 @@ class Broker:
         self.scheduler.set_time(now)
         self.scheduler.run_next()
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, wall: float) -> None:
         """Let time pass. To be called every `scheduler.tick_interval`; it may add tasks."""
-        self.scheduler.set_time(now)
+        self.scheduler.set_clocks(now, wall)
         self.scheduler.tick()
         self.queues.tick()
+        self.subscribing.tick()
         self._publishing.tick()
 
     def auth_timeout(self, connection: Connection) -> None:
@@ -172,10 +186,11 @@ class Broker:
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
     def drain(self) -> None:
-        """Answer every new message Unavailable, and go on delivering."""
+        """Answer every new message Unavailable, and go on delivering what is not stored."""
         self.draining = True
         self._directory.close()
         self._publishing.close()
+        self.queues.stop_groups()
         for connection in self.slots:
             for waiter in connection.waiters.values():
                 waiter.grant(self.scheduler.now)
@@ -183,8 +198,10 @@ class Broker:
     def drained(self) -> bool:
         """Whether nothing is left that anyone is there to receive or to answer."""
         return not (
-            any(s.members and len(s) for s in self.queues.subscriptions.values())
-            or any(connection.output.waiting for connection in self.slots)
+            any(len(s) for s in self.queues.subscriptions.values() if not s.group)
+            or any(
+                connection.output.waiting or connection.answers_owed for connection in self.slots
+            )
             or self._direct.requests
         )
 
@@ -196,7 +213,7 @@ class Broker:
     def _handle(self, connection: Connection, body: memoryview) -> bool:
         """Return False, having changed nothing, if the frame must wait for a flush."""
         handler = self._handlers.get(body[0] if body else 0)
-        is_hello = handler is not None and handler.layout is frames.HELLO
+        is_hello = handler is not None and handler.layout in (frames.HELLO, frames.HELLO_WITH)
         if not (connection.authenticated or is_hello):
             self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
             return True
@@ -226,12 +243,12 @@ class Broker:
     def _fail(self, connection: Connection, reason: Reason, detail: str) -> None:
         cause = Cause.NO_TOKEN if reason is Reason.NO_TOKEN else Cause.PROTOCOL_ERROR
         self._begin_close(connection, cause, detail)
-        connection.output.end_with(frames.PROTOCOL_ERROR.pack(reason))
+        connection.end_with(frames.PROTOCOL_ERROR.pack(reason))
 
     def _begin_close(self, connection: Connection, cause: Cause, detail: str = "") -> None:
         """From here on, nothing new can reach `connection`."""
         connection.set_cause(cause, detail)
-        self.queues.disconnect(connection, broken=cause is not Cause.SHUTDOWN)
+        self.subscribing.disconnect(connection, broken=cause is not Cause.SHUTDOWN)
         self._direct.disconnect(connection)
 
     def _record(self, peer: str, connection: Connection | None, cause: Cause, detail: str) -> None:

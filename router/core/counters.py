@@ -1,5 +1,7 @@
 """What has happened so far, in plain integers."""
 
+import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from enum import StrEnum
@@ -16,6 +18,7 @@ class Discard(StrEnum):
     GROUP_DELETED = "group_deleted"
     LOSSY_OVERFLOW = "lossy_overflow"
     DEAD_LETTERS_FULL = "dead_letters_full"
+    STORE_DAMAGED = "store_damaged"
 
 
 class Cause(StrEnum):
@@ -39,6 +42,22 @@ class Disconnect(NamedTuple):
     detail: str
 
 
+class Durations:
+    """A histogram of times in seconds, and the last few of them."""
+
+    BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, math.inf)
+
+    def __init__(self) -> None:
+        self.counts = [0] * len(self.BOUNDS)
+        self.total = 0.0
+        self.recent: deque[float] = deque(maxlen=100)
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(self.BOUNDS, seconds)] += 1
+        self.total += seconds
+        self.recent.append(seconds)
+
+
 class Counters:
     """Whoever sees an event adds to its count directly, since a call would slow every message."""
 
@@ -54,7 +73,8 @@ class Counters:
         self.acked = 0  # copies settled by an Ack, or sent to a lossy subscriber
         self.retries = 0
         self.dead = 0  # copies that were rejected or used up their retries
-        self.in_flight = 0  # copies out of their backlog and not yet settled
+        self.in_flight = 0  # towards the limit on copies that are handed out and not yet settled
+        self.commits = Durations()
         self.discards = dict.fromkeys(Discard, 0)
         self.disconnects = dict.fromkeys(Cause, 0)
         self.recent_disconnects: deque[Disconnect] = deque(maxlen=20)

@@ -1,4 +1,4 @@
-"""The one mapping that holds every payload, and how it is divided."""
+"""The one mapping that holds the slots and the pages, and how it is divided."""
 
 import mmap
 from contextlib import suppress
@@ -8,7 +8,7 @@ from router.wire.limits import MAX_CLIENT_BODY
 SLOT_BYTES = 133_141
 RECEIVE_BUFFER_BYTES = 4 + MAX_CLIENT_BODY
 SEND_BUFFER_BYTES = SLOT_BYTES - RECEIVE_BUFFER_BYTES
-PAGE_BYTES = 68 * 1024  # holds the largest dead letter, so no message spans two pages
+PAGE_BYTES = 68 * 1024  # holds the largest batch, so no message spans two pages
 
 
 def region_bytes(slots: int, queue_memory: int) -> int:
@@ -33,6 +33,10 @@ class Region:
 
     def send_buffer_start(self, slot: int) -> int:
         return self.receive_buffer_start(slot) + RECEIVE_BUFFER_BYTES
+
+    def release(self) -> None:
+        """Give the memory back now. Closing the mapping would fail while a view of it is left."""
+        self.memory.madvise(mmap.MADV_DONTNEED)
 
     def page(self, index: int) -> memoryview:
         """A page, which is its taker's until the pool has it back."""

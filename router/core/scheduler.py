@@ -22,9 +22,11 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.now = 0.0  # seconds for which the server has been running and not paused
+        self.wall = 0.0  # the time of day, which due times are in
         self.tick_interval = LONGEST_TICK
         self.tasks: OrderedDict[Task, None] = OrderedDict()
         self._repeating: dict[Task, None] = {}
+        self._wall_offset = 0.0
         self._seen: float | None = None
 
     def set_time(self, now: float) -> None:
@@ -34,7 +36,11 @@ class Scheduler:
         """
         if self._seen is not None:
             self.now += min(now - self._seen, 2 * self.tick_interval)
-        self._seen = now
+        self._seen, self.wall = now, now + self._wall_offset
+
+    def set_clocks(self, now: float, wall: float) -> None:
+        self._wall_offset = wall - now
+        self.set_time(now)
 
     def set_tick_interval(self, seconds: float) -> None:
         self.tick_interval = seconds

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from router.core.region import PAGE_BYTES
 from router.wire.errors import OutOfRange
 from router.wire.ids import MAX_GENERATION, MAX_SLOT
-from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
+from router.wire.limits import MAX_WINDOW, check_count, check_range, check_retry_timeout
 from router.wire.names import check_name, check_pattern, check_token
 
-MIN_QUEUE_MEMORY = 2 * PAGE_BYTES  # a page for dead letters and one for a subscription
+MIN_QUEUE_MEMORY = 2 * PAGE_BYTES  # one subscription's own page, and a shared one
+MIN_STORE_SIZE = 2**20
 MAX_RETRIES = 1_000_000
 
 
@@ -17,6 +18,7 @@ MAX_RETRIES = 1_000_000
 class Settings:
     slots: int = 1_024
     queue_memory: int = 256 * 2**20
+    store_size: int = 10 * 2**30
     max_queued: int | None = None
     first_generation: int | None = None
     groups: Sequence[str] = ()
@@ -34,6 +36,7 @@ class Settings:
                 f"is {self.queue_memory:,} bytes; it must be at least "
                 f"{MIN_QUEUE_MEMORY:,}, or 0 for no queues",
             )
+        check_range("store_size", self.store_size, MIN_STORE_SIZE, 2**62, " bytes")
         if self.max_queued is not None:
             check_count("max_queued", self.max_queued, 1, 2**32)
         if self.first_generation is not None:
@@ -46,7 +49,13 @@ class Settings:
         if isinstance(self.groups, str):
             raise TypeError(f"groups must be a list, such as [{self.groups!r}]")
         object.__setattr__(self, "groups", tuple(self.groups))
-        self.declared_groups()
+        if self.declared_groups() and not self.queue_memory:
+            raise ValueError("this server has no queues, and so no groups: its --queue-memory is 0")
+
+    @property
+    def read_ahead_memory(self) -> int:
+        """The bytes that all groups together may have read ahead from the store."""
+        return max(4 * 2**20, self.queue_memory // 8)
 
     def declared_groups(self) -> list[tuple[bytes, bytes]]:
         """The pattern and the name of each group that exists from the start."""

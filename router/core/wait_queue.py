@@ -16,24 +16,16 @@ class Waiter:
     need: int  # bytes
     fits: Callable[[], bool]
     on_grant: Callable[[], None]
+    earlier_grants: "frozenset[WaitQueue]"  # from the queues that it waited in before this one
     granted_at: float | None = None
-    reservation: "Waiter | None" = None  # its place in a second queue, left with the first
 
     def grant(self, now: float) -> None:
         if self.granted_at is None:
             self.granted_at = now
             self.on_grant()
 
-    def reserve(self, queue: "WaitQueue", need: int) -> None:
-        self.reservation = queue.join(need, fits=lambda: False, on_grant=lambda: None)
-
-    def is_first(self) -> bool:
-        return self.queue.first() is self
-
     def leave(self) -> None:
         self.queue.remove(self)
-        if self.reservation:
-            self.reservation.leave()
 
 
 class WaitQueue:
@@ -52,9 +44,15 @@ class WaitQueue:
     def first(self) -> Waiter | None:
         return next(iter(self._waiters), None)
 
-    def join(self, need: int, fits: Callable[[], bool], on_grant: Callable[[], None]) -> Waiter:
+    def join(
+        self,
+        need: int,
+        fits: Callable[[], bool],
+        on_grant: Callable[[], None],
+        earlier_grants: "frozenset[WaitQueue]" = frozenset(),
+    ) -> Waiter:
         """Have `on_grant` run once, when this waiter is first and `fits()`."""
-        waiter = Waiter(self, need, fits, on_grant)
+        waiter = Waiter(self, need, fits, on_grant, earlier_grants)
         self._waiters[waiter] = None
         if len(self._waiters) == 1:
             self._first_changed()
@@ -72,7 +70,7 @@ class WaitQueue:
             self._scheduler.defer(self._grant_first)
 
     def wake_all(self) -> None:
-        """The place is gone. Grant everyone, so that they try again and hear of it."""
+        """Grant everyone, so that they all try again."""
         waiters, self._waiters = self._waiters, OrderedDict()
         self._first_changed()
         for waiter in waiters:

@@ -1,5 +1,6 @@
 """Everything about a server that is fixed at its start."""
 
+import os
 from dataclasses import dataclass
 
 from router.core.settings import Settings
@@ -13,7 +14,10 @@ class ServerConfig(Settings):
 
     Attributes:
         slots: How many clients can be connected at once.
-        queue_memory: The part of the region that holds backlogs; 0 turns queues off.
+        queue_memory: The part of the region for plain and lossy backlogs; 0 turns queues off.
+        store: A folder for the groups, or `"temporary"`. By default it is a folder in the user's
+            state directory that is named after the port, or on a random port a temporary store.
+        store_size: The most that the groups' messages and dead letters may take.
         max_queued: How many direct messages may wait for one client; by default, all that fit.
         first_generation: By default the start time in nanoseconds, so that ids never repeat.
         groups: Groups that exist from the start, each as `"PATTERN=NAME"`.
@@ -27,6 +31,7 @@ class ServerConfig(Settings):
         once: Serve one connection to its end, then stop.
     """
 
+    store: str | os.PathLike[str] | None = None
     allow_anonymous: bool = False
     admin: str | None = None
     drain_timeout: float = 5.0

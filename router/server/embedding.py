@@ -57,7 +57,8 @@ class ServerHandle:
 def start_server(addr: str, config: ServerConfig | None = None) -> ServerHandle:
     """Start a server at `addr`. It is listening when this returns.
 
-    Raises ValueError for bad settings, and OSError for a lack of a port, descriptors or memory.
+    Raises ValueError for bad settings, and OSError for a lack of a port, descriptors, memory
+    or a usable store.
     """
     return ServerHandle(addr, config or ServerConfig())
 
@@ -73,12 +74,12 @@ class _ServerThread:
     def __init__(self, addr: str, config: ServerConfig) -> None:
         self._pid = os.getpid()
         self._requests: deque[Callable[[], None]] = deque()
-        self._ended = False
+        self._ended = new_queue()
         # Keeps `post` from signalling a watcher that is being closed. A finalizer may re-enter it.
         self._watcher_lock = monkey.get_original("_thread", "RLock")()
         self._watcher: Any = None
         started = new_queue()
-        start_thread(partial(self._run, addr, config, started))
+        start_thread(partial(_on_own_hub, [partial(self._run, addr, config, started)], self._ended))
         outcome = started.get()
         if isinstance(outcome, BaseException):
             raise outcome
@@ -114,11 +115,10 @@ class _ServerThread:
             time.sleep(0.002)  # in a patched program, this lets the host's greenlets finish reading
 
     def _alive(self) -> bool:
-        return not self._ended and os.getpid() == self._pid
+        return self._ended.empty() and os.getpid() == self._pid
 
     def _run(self, addr: str, config: ServerConfig, started: "queue.SimpleQueue[Any]") -> None:
-        hub = gevent.get_hub()
-        watcher = self._watcher = hub.loop.async_()
+        watcher = self._watcher = gevent.get_hub().loop.async_()
         watcher.start(self._run_requests)
         try:
             server = Server(addr, config, logging.getLogger("router.server").log)
@@ -131,9 +131,16 @@ class _ServerThread:
             with self._watcher_lock:
                 self._watcher = None
             watcher.close()
-            hub.destroy(destroy_loop=True)  # or each start leaks two descriptors
-            self._ended = True
 
     def _run_requests(self) -> None:
         while self._requests:
             self._requests.popleft()()
+
+
+def _on_own_hub(work: list[Callable[[], None]], ended: "queue.SimpleQueue[Any]") -> None:
+    """A destroyed hub keeps this frame for ever. So `work` is a list, which is left empty."""
+    try:
+        work.pop()()
+    finally:
+        gevent.get_hub().destroy(destroy_loop=True)  # or each start leaks two descriptors
+        ended.put(True)

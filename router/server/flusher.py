@@ -8,6 +8,7 @@ import gevent
 from router.core.broker import MORE, Broker, Step
 from router.core.connections.connection import Connection
 from router.core.connections.output import Output
+from router.store.records import Outcome, Transaction
 
 # The core does one small thing a call. This budget alone decides how many go into a pass, and so
 # how long the other connections wait.
@@ -17,8 +18,9 @@ PASS_SECONDS = 0.0015
 class Flusher:
     """Nothing here yields, so any greenlet or callback may call it."""
 
-    def __init__(self, broker: Broker) -> None:
-        self.broker = broker
+    def __init__(self, broker: Broker, commit: Callable[[Transaction], None]) -> None:
+        """`commit` starts a transaction, whose outcome is to be given to `committed`."""
+        self.broker, self._journal, self._commit = broker, broker.journal, commit
         self._writers: dict[Output, Callable[[], None]] = {}
         self._tasks, self._dirty = broker.scheduler.tasks, broker.dirty
         self._next_turn = gevent.get_hub().loop.timer(0)
@@ -52,8 +54,14 @@ class Flusher:
             output = dirty.popitem()[0]
             if not output.stalled:
                 self._writers[output]()
-        if tasks:
+        if self._journal.ready:
+            self._commit(self._journal.begin())
+        if tasks or dirty:
             self._next_turn.start(self._go_on)
+
+    def committed(self, outcome: Outcome) -> None:
+        self._journal.finish(outcome)
+        self.flush()
 
     def close(self) -> None:
         self._next_turn.close()

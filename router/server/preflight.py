@@ -13,7 +13,7 @@ SHRINK_HINT = "lower --slots or --queue-memory"
 
 
 class StartError(OSError):
-    """The machine lacks something that the server needs: a port, descriptors or memory."""
+    """The machine lacks something that the server needs: a port, descriptors, memory or a store."""
 
 
 def reserve_descriptors(connections: int, option: str) -> None:

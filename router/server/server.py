@@ -5,9 +5,10 @@ import socket
 import time
 import traceback
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from importlib.metadata import version
+from random import Random
 from typing import Any
 
 import gevent
@@ -22,12 +23,17 @@ from router.core.region import region_bytes
 from router.core.status.snapshot import Query, snapshot
 from router.server import preflight
 from router.server.closing import LingeringClose, hang_up, unsent
+from router.server.committer import Committer
 from router.server.config import ServerConfig
 from router.server.flusher import Flusher
 from router.server.listener import Listener
 from router.server.log import BoundedLog
 from router.server.preflight import StartError
 from router.server.transport import Transport
+from router.store.database import StoreError
+from router.store.location import open_store
+from router.store.records import NOTHING_STORED, Contents, Outcome, Transaction
+from router.store.sqlite import TEMPORARY
 from router.wire import frames, tcp
 from router.wire.tcp import Endpoint
 from router.wire.units import format_size, plural
@@ -49,7 +55,7 @@ class Server:
         self._version = version("slot-router")
         self._started = time.monotonic()
         self._stopping, self._skip_drain = Event(), False
-        self._exit_code = 0
+        self._exit_code, self._aborted = 0, False
         self._greenlets = Group()
         self._sockets: set[socket.socket] = set()
         self._evictable: dict[Transport, None] = {}
@@ -61,13 +67,13 @@ class Server:
             resources.callback(self._log.close)
             preflight.check_memory(config)
             preflight.reserve_descriptors(config.slots, "--slots")
-            self._broker = self._allocate()
-            self._flusher = Flusher(self._broker)
-            resources.callback(self._flusher.close)
             self._listener = self._listen(address, "--listen", resources)
             self.endpoint = self._listener.endpoint
-            if config.admin is not None:
-                self._serve_admin(self._listen(config.admin, "--admin", resources), resources)
+            admin = config.admin and self._listen(config.admin, "--admin", resources)
+            self._store_location: str | None = None
+            self._open_core(Endpoint.parse(address).port, resources)
+            if admin:
+                self._serve_admin(admin, resources)
             self._resources = resources.pop_all()
 
     def run(self) -> int:
@@ -75,17 +81,23 @@ class Server:
         # The hub would print what escapes a greenlet or a callback, which can block, and go on.
         gevent.get_hub().print_exception = self._on_fault  # type: ignore[method-assign, assignment]
         with self._resources:
+            # A hub outlives its thread, and would keep the whole server alive.
+            self._resources.callback(delattr, gevent.get_hub(), "print_exception")
             size = format_size(len(self._broker.region.view))
             slots = plural(self._config.slots, "slot")
             self._log(logging.INFO, f"listening on {self.endpoint}: {slots}, a region of {size}")
+            if self._store_location:
+                self._log(logging.INFO, self._describe_store())
             if self.admin_endpoint:
                 self._log(logging.INFO, f"status page at http://{self.admin_endpoint}/")
-            self._listener.start(self._on_accept)
             self._greenlets.spawn(self._keep_time)
+            self._listener.start(self._on_accept)
             self._stopping.wait()
             self._listener.close()
             self._drain()
             self._greenlets.kill()
+            self._finish_commits()
+            self._log(logging.INFO, "stopped")
         return self._exit_code
 
     def stop(self) -> None:
@@ -98,10 +110,13 @@ class Server:
         settings = asdict(self._config) | {"token": self._config.token is not None}
         settings["groups"] = list(self._config.groups)
         settings["first_generation"] = str(self._broker.slots.first_generation)
+        settings["store"] = self._store_location
+        status = snapshot(self._broker, Query(**query))
+        status["store"]["location"] = self._store_location
         return {
             "version": self._version,
             "uptime": round(time.monotonic() - self._started, 3),
-            **snapshot(self._broker, Query(**query)),
+            **status,
             "history": self._rates(),
             "log_lines_dropped": self._log.dropped,
             "settings": {"listen": str(self.endpoint), **settings},
@@ -113,11 +128,49 @@ class Server:
         del summary["history"], summary["slots"]["map"], summary["settings"]["groups"]
         return summary
 
-    def _allocate(self) -> Broker:
+    def _open_core(self, port: int, resources: ExitStack) -> None:
+        """Load the store, and start the core on it. A server without queues has no store."""
+        stored = NOTHING_STORED
+        if self._config.queue_memory:
+            try:
+                store = resources.enter_context(closing(open_store(self._config.store, port)))
+                stored, self._store_location = store.load(), store.location
+            except StoreError as error:
+                raise StartError(str(error)) from None
+            self._committer = Committer(store, self._committed, self._store_failed)
+            resources.callback(self._committer.close)
+        self._broker = self._allocate(stored)
+        resources.callback(self._broker.region.release)
+        self._flusher = Flusher(self._broker, self._commit)
+        resources.callback(self._flusher.close)
+
+    def _commit(self, transaction: Transaction) -> None:
+        if not self._aborted:
+            self._committer.submit(transaction)
+
+    def _committed(self, outcome: Outcome) -> None:
+        self._flusher.committed(outcome)
+
+    def _store_failed(self, error: StoreError) -> None:
+        self._abort(f"{error}; stopping, and answering nothing that was not committed")
+
+    def _describe_store(self) -> str:
+        if self._store_location == TEMPORARY:
+            return "the store is temporary: groups and their jobs end with this process"
+        groups = self._broker.queues.groups.values()
+        held = f"{plural(len(groups), 'group')}, {plural(sum(map(len, groups)), 'message')}"
+        return f"the store is in {self._store_location}: {held}"
+
+    def _allocate(self, stored: Contents) -> Broker:
         config = self._config
         try:
             return Broker(
-                config, config.first_generation or time.time_ns(), self._log, self._summary
+                config,
+                config.first_generation or time.time_ns(),
+                stored,
+                Random(),
+                self._log,
+                self._summary,
             )
         except (OSError, OverflowError, MemoryError):
             size = format_size(region_bytes(config.slots, config.queue_memory))
@@ -181,14 +234,14 @@ class Server:
 
     def _abort(self, why: str) -> None:
         self._log(logging.ERROR, why)
-        self._exit_code, self._skip_drain = EXIT_FAILURE, True
+        self._exit_code, self._skip_drain, self._aborted = EXIT_FAILURE, True, True
         self._stopping.set()
 
     def _keep_time(self) -> None:
         counters = self._broker.counters
         while True:
             now = time.monotonic()
-            self._broker.tick(now)
+            self._broker.tick(now, time.time())
             self._flusher.flush()
             if not self._history or int(now) != int(self._history[-1][0]):
                 self._history.append((now, [getattr(counters, name) for name in CHARTED]))
@@ -212,14 +265,18 @@ class Server:
             if self._broker.drained() and not any(map(unsent, self._sockets)):
                 break
             gevent.sleep(0.02)
-        queues = self._broker.queues
-        for subscription in queues.subscriptions.values():
-            if left := len(subscription):
+        for subscription in self._broker.queues.subscriptions.values():
+            if not subscription.group and (left := len(subscription)):
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
-        if left := len(queues.dead_letters):
-            self._log(logging.WARNING, f"left {plural(left, 'dead letter')}")
         if left := sum(c.output.queued for c in self._broker.slots):
             self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
         if left := sum(map(unsent, self._sockets)):
             self._log(logging.WARNING, f"left {plural(left, 'byte')} that clients had not read")
-        self._log(logging.INFO, "stopped")
+
+    def _finish_commits(self) -> None:
+        """Store the last Acks, unless the core cannot be trusted or the disk has no room."""
+        journal = self._broker.journal
+        while not (journal.is_idle() or journal.is_stuck or self._aborted):
+            journal.sync()
+            self._flusher.flush()
+            gevent.sleep(0.001)

@@ -6,9 +6,10 @@ from contextlib import closing, suppress
 
 import gevent
 from gevent import monkey
+from gevent.event import Event
 from gevent.socket import wait_write
 
-from router.core.broker import CLOSE, READ
+from router.core.broker import CLOSE, PAUSE, READ
 from router.core.connections.connection import Connection
 from router.core.counters import Cause
 from router.server.flusher import Flusher
@@ -79,6 +80,8 @@ class Transport:
                         connection.received(receive(connection.receive_buffer()))
                     except BlockingIOError:
                         continue
+                elif step is PAUSE:
+                    self._wait_for_store()
                 elif self._output.answers_full():
                     self._wait_for_room()
                 else:
@@ -118,6 +121,13 @@ class Transport:
             self._evictable[self] = None
         else:
             self._evictable.pop(self, None)
+
+    def _wait_for_store(self) -> None:
+        """Wait for an answer that is owed, unless the flush after the pass has just given it."""
+        if self._connection.answers_owed:
+            answered = Event()
+            self._connection.call_on_answer(answered.set)
+            answered.wait()
 
     def _half_closed(self) -> bool:
         """Whether the end of the stream has arrived, behind input that we have left unread."""

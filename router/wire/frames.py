@@ -1,7 +1,7 @@
 """Every frame's layout. docs/protocol.md says what each one means."""
 
 import struct
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import Any
 
 from router.wire.errors import Malformed
@@ -28,6 +28,12 @@ class Status(IntEnum):
     BUSY = 4
     UNAVAILABLE = 5
     REFUSED = 6
+
+
+class Feature(IntFlag):
+    """The additions to the protocol that a client says it takes."""
+
+    ANY_ORDER = 1  # an answer may pass earlier ones that wait for the disk
 
 
 class Layout:
@@ -97,6 +103,7 @@ REQUEUE = Layout(25, "QQQ")  # tag, subscriber, number
 LIST_DEAD = Layout(26, "QQ")  # tag, first number
 PEERS = Layout(27, "QI")  # tag, first slot
 STATS = Layout(28, "Q")  # tag
+HELLO_WITH = Layout(29, "8sHIBI", texts=2)  # as Hello, with features after the version
 
 # Statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes

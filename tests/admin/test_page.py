@@ -1,6 +1,7 @@
 """The page, in a real browser."""
 
 import itertools
+import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -67,6 +68,9 @@ def test_trouble_is_named_and_names_stay_text(embed, connect, visit):
     )
     expect(page.get_by_role("status")).to_have_text("Trouble")
     expect(page.locator("#slots").get_by_text(name)).to_be_visible()
+    expect(page.locator("[data-meter=store]")).to_contain_text(
+        re.compile(r"4(\.\d)? MiB of 8 MiB\s*temporary · commits take [\d.]+ ms")
+    )
     expect(page.locator("main img")).to_have_count(0)
 
 

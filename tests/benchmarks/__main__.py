@@ -11,7 +11,7 @@ import click
 from tests.benchmarks import chart, servers
 from tests.benchmarks.rows import US, WORKLOADS
 
-CHARTED = ("pairs", "scatter", "large", "queue", "request")
+CHARTED = ("pairs", "scatter", "large", "bulk-jobs", "request")
 
 
 @click.command()
@@ -20,7 +20,9 @@ CHARTED = ("pairs", "scatter", "large", "queue", "request")
 @click.option("--seconds", type=click.FloatRange(0.1, 30), default=1.5, show_default=True)
 @click.option("--chart", "chart_file", type=Path, help="Write an SVG chart here.")
 def main(names, rounds, seconds, chart_file):
-    versions = servers.peer_versions() | {n: version(n) for n in ("nats-py", "redis", "hiredis")}
+    versions = servers.peer_versions() | {
+        n: version(n) for n in ("nats-py", "redis", "hiredis", "greenstalk")
+    }
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     print(", ".join(f"{name} {number}" for name, number in versions.items()))
     print(f"\n| Workload | {US} | Beside it | Result | Target |\n|---|--:|---|---|---|")
@@ -46,8 +48,10 @@ def line(row, medians):
     for bound, others in row.targets:
         best = (max if is_rate else min)(others, key=medians.get, default=None)
         value = medians[US] / medians[best] if best else medians[US]
-        met = value >= bound if is_rate else value <= bound
         results.append(f"{value:.2f} x {best}" if best else "")
+        if bound is None:
+            continue
+        met = value >= bound if is_rate else value <= bound
         limit = f"{'≥' if is_rate else '≤'} {bound:g}{'' if best else row.unit}"
         targets.append(f"{limit}, {'met' if met else '**missed**'}")
     beside = ", ".join(f"{who} {figure(value)}" for who, value in medians.items() if who != US)

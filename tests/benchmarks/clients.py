@@ -7,16 +7,21 @@ import multiprocessing
 import random
 import time
 
+import greenstalk
 import nats
 import redis
+import redis.asyncio
 from nats.js.api import ConsumerConfig, StorageType
 
 import router
+import router.aio
 
 WINDOW = 128
+TASKS = 64
 
 _rng = random.Random(1)
 PAYLOADS = [_rng.randbytes(_rng.randint(16, 256)) for _ in range(1_021)]
+KNOWN = set(PAYLOADS)
 _processes = multiprocessing.get_context("fork")
 
 
@@ -57,12 +62,12 @@ def router_publisher(port, count, ready):
         client.publish_many("jobs", payloads(count))
 
 
-def router_subscriber(port, count, ready):
+def router_subscriber(port, count, ready, group="workers", window=WINDOW, ordered=True):
     with router.connect(port) as client:
-        jobs = client.subscribe("jobs", group="workers", window=WINDOW)
+        jobs = client.subscribe("jobs", group=group, window=window)
         ready()
         for wanted, job in zip(payloads(count), jobs, strict=False):
-            assert job.payload == wanted
+            assert job.payload == wanted if ordered else job.payload in KNOWN
             job.ack()
 
 
@@ -75,16 +80,68 @@ def redis_publisher(port, count, ready):
         pipeline.execute()
 
 
-def redis_subscriber(port, count, ready):
+def redis_subscriber(port, count, ready, window=WINDOW, ordered=True):
     client, wanted = redis.Redis("127.0.0.1", port, protocol=2), payloads(count)
     client.xgroup_create("jobs", "workers", mkstream=True)
     ready()
     while count:
-        entries = client.xreadgroup("workers", "one", {"jobs": ">"}, WINDOW, block=5_000)[0][1]
+        entries = client.xreadgroup("workers", "one", {"jobs": ">"}, window, block=5_000)[0][1]
         for _, fields in entries:
-            assert fields[b"p"] == next(wanted)
+            assert fields[b"p"] == next(wanted) if ordered else fields[b"p"] in KNOWN
         client.xack("jobs", "workers", *[entry[0] for entry in entries])
         count -= len(entries)
+
+
+def router_single_publisher(port, count, ready):
+    with router.connect(port) as client:
+        ready()
+        for payload in payloads(count):
+            client.publish("jobs", payload)
+
+
+def redis_single_publisher(port, count, ready):
+    client = redis.Redis("127.0.0.1", port)
+    ready()
+    for payload in payloads(count):
+        client.xadd("jobs", {b"p": payload})
+
+
+def beanstalkd_publisher(port, count, ready):
+    with greenstalk.Client(("127.0.0.1", port), encoding=None) as client:
+        ready()
+        for payload in payloads(count):
+            client.put(payload)
+
+
+def beanstalkd_subscriber(port, count, ready):
+    with greenstalk.Client(("127.0.0.1", port), encoding=None) as client:
+        ready()
+        for wanted in payloads(count):
+            job = client.reserve()
+            assert job.body == wanted
+            client.delete(job)
+
+
+async def _in_tasks(publish, count):
+    async def task():
+        for payload in source:
+            await publish(payload)
+
+    source = payloads(count)
+    await asyncio.gather(*(task() for _ in range(TASKS)))
+
+
+async def router_tasks(port, count, ready):
+    async with router.aio.connect(port) as client:
+        ready()
+        await _in_tasks(lambda payload: client.publish("jobs", payload), count)
+
+
+async def redis_tasks(port, count, ready):
+    async with redis.asyncio.Redis(host="127.0.0.1", port=port) as client:
+        await asyncio.gather(*(client.ping() for _ in range(TASKS)))  # a connection for each
+        ready()
+        await _in_tasks(lambda payload: client.xadd("jobs", {b"p": payload}), count)
 
 
 async def jetstream_publisher(port, count, ready):

@@ -9,6 +9,7 @@ from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
 from tests.support.processes import free_port
 
 US = "Slot Router"
+SLOW_SYNC = 0.002  # seconds added to every fsync
 RAW = {
     US: (servers.slot_router, SlotRouter()),
     "NATS": (servers.nats, Nats(verbose=True)),
@@ -21,7 +22,7 @@ RAW = {
 class Target(NamedTuple):
     """A bound on our figure divided by the best of `others`, or with none on our figure."""
 
-    bound: float
+    bound: float | None  # with None, the ratio is only shown
     others: tuple[str, ...] = ()
 
 
@@ -67,7 +68,12 @@ def _through_clients(seconds, contenders):
 queue = partial(
     _through_clients,
     contenders={
-        US: (servers.slot_router, clients.router_publisher, clients.router_subscriber, 400_000),
+        US: (
+            servers.slot_router,
+            clients.router_publisher,
+            partial(clients.router_subscriber, group=None),
+            400_000,
+        ),
         "Redis Streams": (servers.redis, clients.redis_publisher, clients.redis_subscriber, 60_000),
         "JetStream": (
             servers.nats,
@@ -83,6 +89,75 @@ request = partial(
         US: (servers.slot_router, clients.router_caller, clients.router_responder, 5_000),
         "nats-py": (servers.nats, clients.nats_caller, clients.nats_responder, 5_000),
     },
+)
+
+
+def _durable(title, contenders, bounds):
+    """A row for each disk. A contender is its two ends, and its rough rate on each disk."""
+    starts = {
+        US: servers.slot_router,
+        "Redis Streams": servers.durable_redis,
+        "beanstalkd": servers.beanstalkd,
+    }
+
+    def on_disk(seconds, disk):
+        delay = (0, SLOW_SYNC)[disk]
+        runs = {
+            name: (partial(starts[name], sync_delay=delay), *ends, rates[disk])
+            for name, (*ends, rates) in contenders.items()
+        }
+        return _through_clients(seconds, runs)[0]
+
+    peers = tuple(name for name in contenders if name != US)
+    return Workload(
+        lambda seconds: [on_disk(seconds, 0), on_disk(seconds, 1)],
+        [
+            Row(f"{title}{disk}", "/s", [Target(bound, peers)])
+            for disk, bound in zip(("", ", slow disk"), bounds, strict=True)
+        ],
+    )
+
+
+bulk_jobs = _durable(
+    "Jobs, `publish_many` and a window of 128",
+    {
+        US: (clients.router_publisher, clients.router_subscriber, (300_000, 150_000)),
+        "Redis Streams": (clients.redis_publisher, clients.redis_subscriber, (60_000, 15_000)),
+    },
+    bounds=(3, 3),
+)
+task_jobs = _durable(
+    "Jobs from 64 asyncio tasks",
+    {
+        US: (
+            clients.router_tasks,
+            partial(clients.router_subscriber, ordered=False),
+            (20_000, 12_000),
+        ),
+        "Redis Streams": (
+            clients.redis_tasks,
+            partial(clients.redis_subscriber, ordered=False),
+            (12_000, 9_000),
+        ),
+    },
+    bounds=(1.5, 1.2),
+)
+single_jobs = _durable(
+    "Jobs, one call each and a window of 1",
+    {
+        US: (
+            clients.router_single_publisher,
+            partial(clients.router_subscriber, window=1),
+            (3_000, 300),
+        ),
+        "Redis Streams": (
+            clients.redis_single_publisher,
+            partial(clients.redis_subscriber, window=1),
+            (3_000, 150),
+        ),
+        "beanstalkd": (clients.beanstalkd_publisher, clients.beanstalkd_subscriber, (6_000, 200)),
+    },
+    bounds=(None, 1),
 )
 
 
@@ -150,12 +225,15 @@ WORKLOADS = {
         queue,
         [
             Row(
-                "Confirmed publish and acked delivery",
+                "Plain subscription, confirmed and acked, in memory",
                 "/s",
                 [Target(3, ("Redis Streams",)), Target(15, ("JetStream",))],
             )
         ],
     ),
+    "bulk-jobs": bulk_jobs,
+    "task-jobs": task_jobs,
+    "single-jobs": single_jobs,
     "request": Workload(request, [Row("Request and reply", "/s", [Target(1, ("nats-py",))])]),
     "crowd": Workload(
         crowd,

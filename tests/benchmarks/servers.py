@@ -1,4 +1,4 @@
-"""Starting each server, set up for speed: nothing on disk, no logs, no limit in the way."""
+"""Starting each server, set up for speed in a folder of its own: no logs, no limit in the way."""
 
 import os
 import re
@@ -15,8 +15,14 @@ from typing import NamedTuple
 import psutil
 
 from tests.support.processes import free_port
+from tests.support.slow_disk import SlowDisk
 
-PEERS = {"nats-server": "--version", "redis-server": "--version", "mosquitto": "-h"}
+PEERS = {
+    "nats-server": "--version",
+    "redis-server": "--version",
+    "mosquitto": "-h",
+    "beanstalkd": "-v",
+}
 _PATH = os.environ["PATH"] + ":/usr/sbin"
 
 
@@ -37,15 +43,16 @@ def peer_versions():
     versions = {}
     for name, flag in PEERS.items():
         said = subprocess.run([shutil.which(name, path=_PATH), flag], capture_output=True).stdout
-        versions[name] = re.search(rb"\d+\.\d+\.\d+", said)[0].decode()
+        versions[name] = re.search(rb"\d+\.\d+(\.\d+)?", said)[0].decode()
     return versions
 
 
-def slot_router(*options):
+def slot_router(*options, sync_delay=0):
     port = free_port()
     admin = () if "--admin" in options else ("--no-admin",)
     command = [sys.executable, "-m", "router", "--listen", port, "--drain-timeout", 0]
-    return _serving(port, [*command, *admin, *options])
+    command += ["--store", "store"]
+    return _serving(port, [*command, *admin, *options], sync_delay=sync_delay)
 
 
 def nats():
@@ -56,6 +63,19 @@ def nats():
 def redis():
     port = free_port()
     return _serving(port, ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""])
+
+
+def durable_redis(sync_delay=0):
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    command += ["--appendonly", "yes", "--appendfsync", "always"]
+    return _serving(port, command, sync_delay=sync_delay)
+
+
+def beanstalkd(sync_delay=0):
+    port = free_port()
+    command = ["beanstalkd", "-l", "127.0.0.1", "-p", port, "-b", ".", "-f0"]
+    return _serving(port, command, sync_delay=sync_delay)
 
 
 def mosquitto(no_delay=False):
@@ -69,13 +89,14 @@ def mosquitto(no_delay=False):
 
 
 @contextmanager
-def _serving(port, command, config=""):
+def _serving(port, command, config="", sync_delay=0):
     program, *arguments = map(str, command)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config").write_text(config)
         process = subprocess.Popen(
             [shutil.which(program, path=_PATH), *arguments],
             cwd=folder,
+            env=os.environ | (SlowDisk(folder, sync_delay).env if sync_delay else {}),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
@@ -83,6 +104,7 @@ def _serving(port, command, config=""):
             while not _listens(port):
                 assert process.poll() is None, f"{program} exited with {process.returncode}"
                 time.sleep(0.02)
+            time.sleep(0.3)  # it may listen before it has loaded
             yield Running(port, process.pid)
         finally:
             process.kill()

@@ -119,3 +119,15 @@ def test_every_public_name_has_a_docstring(module):
     members = [getattr(thing, name) for thing in things for name in public_names(thing)]
     things += [m for m in members if inspect.isfunction(m) or isinstance(m, property)]
     assert [thing for thing in things if not thing.__doc__] == []
+
+
+def test_200_concurrent_publishes_go_in_one_batch_and_in_order(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            jobs = await client.subscribe("q", group="g", window=200)
+            before = server.snapshot()["store"]["commits"]
+            await asyncio.gather(*(client.publish("q", str(n)) for n in range(200)))
+            assert server.snapshot()["store"]["commits"] == before + 1
+            return [int((await jobs.receive(30)).payload) for _ in range(200)]
+
+    assert asyncio.run(main()) == list(range(200))

@@ -190,13 +190,12 @@ def test_a_lossy_subscription_counts_what_it_missed(server, connect):
     assert feed.missed == 2_000 - len(got) > 1_500
 
 
-def test_a_conflict_with_the_group_is_refused_and_the_client_lives_on(server, connect):
+def test_concurrent_publishes_share_frames_and_keep_their_own_outcomes(server, connect, background):
     client = connect(server)
-    jobs = client.subscribe("q", group="g", retry_timeout=5)
-    with pytest.raises(router.Refused, match="retry timeout of 5 s; this one asks for 6 s"):
-        client.subscribe("q", group="g", retry_timeout=6)
-    client.publish("q", "x")
-    assert jobs.receive(30).payload == b"x"
+    jobs = client.subscribe("q", group="g", window=500)
+    calls = [background(client.publish, "q", str(n)) for n in range(200)]
+    assert all(call.result() for call in calls)
+    assert sorted(int(jobs.receive(30).payload) for _ in calls) == list(range(200))
 
 
 def test_the_snapshot_counts_what_the_clients_counted(server, connect):

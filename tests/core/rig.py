@@ -1,9 +1,12 @@
 """The core with no socket and a clock that the test moves."""
 
 import json
+import random
+import weakref
 from itertools import count
 from typing import NamedTuple
 
+from router.client.queries import read_dead_letters
 from router.core.broker import CLOSE, FLUSH, MORE, READ, Broker
 from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
@@ -13,8 +16,10 @@ from router.wire import frames
 from router.wire.batches import Batch, pack_batch
 from router.wire.frames import Status
 from tests.support import raw
+from tests.support.stores import QuickStore
 
 EVERYTHING = 2**40
+EPOCH = 1_800_000_000
 
 
 class Answer(NamedTuple):
@@ -32,9 +37,18 @@ class Job(NamedTuple):
 
 class Rig:
     def __init__(self, pages=64, **settings):
-        self.log, self.now, self.peers = [], 0.0, []
-        settings = Settings(**{"slots": 16, "queue_memory": pages * PAGE_BYTES} | settings)
-        self.broker = Broker(settings, 1, lambda _, line: self.log.append(line))
+        self.log, self.now = [], 0.0
+        small = {"slots": 16, "queue_memory": pages * PAGE_BYTES, "store_size": 8 * 2**20}
+        self.settings = Settings(**small | settings)
+        self.store, self.commits = QuickStore(), True
+        weakref.finalize(self, self.store.close)
+        self.restart()
+
+    def restart(self):
+        """As after a crash: only what was committed is left."""
+        self.peers, log = [], lambda _, line, lines=self.log: lines.append(line)
+        self.broker = Broker(self.settings, 1, self.store.load(), random.Random(self.now), log)
+        self.broker.tick(self.now, EPOCH + self.now)
 
     def base(self, step=EVERYTHING, appetite=EVERYTHING):
         peer = Peer(self, self.broker.open("peer", self.now), step, appetite)
@@ -43,9 +57,9 @@ class Rig:
         del peer.got[:17]
         return peer
 
-    def client(self, name=b"", shared=False, credit=2**30):
+    def client(self, name=b"", shared=False, credit=2**30, features=0):
         peer = self.base()
-        peer.write(frames.HELLO.pack(frames.MAGIC, 1, shared, credit, name, b""))
+        peer.write(frames.HELLO_WITH.pack(frames.MAGIC, 1, features, shared, credit, name, b""))
         assert peer.answer().status == Status.ACCEPTED
         return peer
 
@@ -59,14 +73,37 @@ class Rig:
             for peer in list(self.peers):
                 moved |= peer.turn()
             moved |= any(output.waiting and not output.stalled for output in self.broker.dirty)
+            if self.commits and (journal := self.broker.journal).ready:
+                journal.finish(self.store.run(journal.begin()))
             moved |= bool(self.broker.scheduler.tasks)
 
     def sleep(self, seconds):
         ends = self.now + seconds
         while self.now < ends:
             self.now = min(ends, self.now + self.broker.scheduler.tick_interval)
-            self.broker.tick(self.now)
+            self.broker.tick(self.now, EPOCH + self.now)
             self.run()
+
+    def member(self, window=0, timeout=0, **options):
+        """A client in the group g on q."""
+        peer = self.client(**options)
+        peer.subscriber = peer.subscribe(b"q", b"g", window, timeout)
+        return peer
+
+    def dead_letters(self):
+        peer, found = self.client(), []
+        while True:
+            peer.write(frames.LIST_DEAD.pack(1, found[-1].number + 1 if found else 0))
+            ((*_, detail),) = peer.take(frames.ANSWER)
+            if not detail:
+                peer.crash()
+                return found
+            found += read_dead_letters(0, bytes(detail))
+
+    def row(self):
+        """The status of the only subscription."""
+        (row,) = self.status()["subscriptions"]["rows"]
+        return row
 
     def status(self, **query):
         return snapshot(self.broker, Query(**query))

@@ -5,7 +5,7 @@ import pytest
 from router.core.region import PAGE_BYTES
 from router.wire import frames
 from router.wire.batches import pack_batch
-from router.wire.frames import Status
+from router.wire.frames import Feature, Status
 from tests.core.rig import Rig
 from tests.support import raw
 from tests.support.raw import LARGEST
@@ -94,7 +94,7 @@ def test_subscriptions_by_default():
     peer = Rig(queue_memory=256 * 2**20).client()
     for _ in range(1_280):
         peer.subscribe(b"q")
-    assert "the limit of 1,280 subscriptions" in peer.try_subscribe(b"q").detail
+    assert "the limit of 1,280 subscriptions outside groups" in peer.try_subscribe(b"q").detail
 
 
 def test_subscribers(rig):
@@ -107,8 +107,41 @@ def test_subscribers(rig):
     assert "16,384 subscribers" in peer.try_subscribe(b">", b"all").detail
 
 
-def test_a_backlog_has_its_own_page_and_the_shared_ones(rig):
-    assert rig.client().fill(b"q") == 1 + 30  # of 64 pages, 4 are for the dead and 30 are kept
+def test_groups():
+    peer = Rig(groups=[f"q=g{n}" for n in range(9_999)]).client()
+    peer.subscribe(b"q", b"the-last")
+    assert "10,000 groups, which is the limit" in peer.try_subscribe(b"q", b"too-many").detail
+
+
+def test_a_plain_backlog_takes_pages_while_it_holds_fewer_than_are_free():
+    peer = Rig().client()
+    peer.subscribe(b"q", window=1)
+    assert peer.fill(b"q") == 1 + 16  # of 64 pages, 32 are shared
+
+
+def test_a_group_takes_room_while_it_holds_less_than_is_free(rig):
+    assert rig.client().fill(b"q") == 64  # of 8 MiB
+
+
+def test_answers_that_wait_for_the_disk(rig):
+    peer, rig.commits = rig.client(features=Feature.ANY_ORDER), False
+    publishes = (frames.PUBLISH.pack(tag, b"q", pack_batch([b""])) for tag in range(255))
+    peer.write(b"".join(publishes))
+    assert peer.ask(frames.PING).status == Status.ACCEPTED
+    peer.write(frames.PUBLISH.pack(255, b"q", pack_batch([b""])) + frames.PING.pack(256))
+    assert peer.read() == b""
+
+
+def test_bytes_that_await_a_commit():
+    rig = Rig(groups=["q=g"], store_size=2**30)
+    peer, rig.commits = rig.client(features=Feature.ANY_ORDER), False
+    peer.write(
+        b"".join(frames.PUBLISH.pack(tag, b"q", pack_batch([LARGEST])) for tag in range(127))
+    )
+    assert peer.publish(b"q", b"", tag=200).detail.startswith("the store is writing as fast")
+    rig.commits = True
+    rig.run()
+    assert (len(peer.take(frames.ANSWER)), peer.take(frames.ROOM)) == (127, [[200]])
 
 
 def test_a_lossy_backlog():
@@ -130,10 +163,14 @@ def test_messages_in_flight_in_the_server():
     for _ in range(4):
         assert peer.publish(b"q", *[b""] * 1_024).count == 1_024
     assert rig.broker.counters.in_flight == 262_144
-    peer.read()
-    peer.subscribe(b"late")
-    peer.publish(b"late", b"one", b"two")
-    assert [job.payload for job in peer.jobs()] == [b"one"]
+    worker = rig.client()
+    worker.subscribe(b"late", b"g", window=4)
+    worker.publish(b"late", b"later", b"one", b"two")
+    worker.nack(*worker.jobs(), delay=3_600)
+    assert [job.payload for job in worker.jobs()] == [b"one"]
+    peer.crash()
+    rig.sleep(0.1)
+    assert [job.payload for job in worker.jobs()] == [b"two"]
 
 
 def test_bytes_that_one_publish_copies():

@@ -1,10 +1,9 @@
-"""Windows, retries, groups and pages, on a clock that the test moves."""
+"""Windows, retries and groups, on a clock that the test moves."""
 
 import tracemalloc
 
 import pytest
 
-from router.client.queries import read_dead_letters
 from router.wire import frames
 from router.wire.frames import Status
 from tests.core.rig import Rig, numbered, payloads
@@ -22,17 +21,6 @@ def publisher(rig):
     return rig.client()
 
 
-def dead_letters(rig):
-    listing = rig.broker.queues.dead_letters.listing(0, 2**30)
-    return read_dead_letters(0, listing)
-
-
-def member(rig, window=0, timeout=0):
-    peer = rig.client()
-    peer.subscriber = peer.subscribe(b"q", b"g", window, timeout)
-    return peer
-
-
 def test_a_plain_window_slides_only_past_its_oldest_message(rig, publisher):
     reader = rig.client()
     reader.subscribe(b"q", window=4)
@@ -46,7 +34,7 @@ def test_a_plain_window_slides_only_past_its_oldest_message(rig, publisher):
 
 
 def test_a_members_window_counts_and_is_one_by_default(rig, publisher):
-    narrow, wide = member(rig), member(rig, window=3)
+    narrow, wide = rig.member(), rig.member(window=3)
     publisher.publish(b"q", *numbered(10))
     assert len(narrow.jobs()) == 1
     _, second, _ = wide.jobs()
@@ -70,11 +58,11 @@ def test_an_unsettled_message_comes_four_times_and_then_dies(rig, publisher, gro
             assert reader.jobs() == []
             rig.sleep(0.5)
     assert [(job.payload, job.attempt) for job in reader.jobs()] == [(b"good", 1)]
-    assert dead_letters(rig) == [(0, "q.a", "q.*", group.decode() or None, 4, reason, b"bad")]
+    assert rig.dead_letters() == [(0, "q.a", "q.*", group.decode() or None, 4, reason, b"bad")]
 
 
 def test_a_hold_puts_off_the_timeout(rig, publisher):
-    worker = member(rig, timeout=1)
+    worker = rig.member(timeout=1)
     publisher.publish(b"q", b"x")
     (job,) = worker.jobs()
     for _ in range(5):
@@ -84,7 +72,7 @@ def test_a_hold_puts_off_the_timeout(rig, publisher):
 
 
 def test_a_pause_of_the_server_times_nothing_out(rig, publisher):
-    worker = member(rig, timeout=1)
+    worker = rig.member(timeout=1)
     publisher.publish(b"q", b"x")
     worker.jobs()
     rig.now += 3_600
@@ -93,7 +81,7 @@ def test_a_pause_of_the_server_times_nothing_out(rig, publisher):
 
 
 def test_a_late_nack_or_ack_leaves_the_retry_alone(rig, publisher):
-    a, b = member(rig), member(rig)
+    a, b = rig.member(), rig.member()
     publisher.publish(b"q", b"x")
     (stale,) = a.jobs()
     rig.sleep(10.2)
@@ -107,7 +95,7 @@ def test_a_late_nack_or_ack_leaves_the_retry_alone(rig, publisher):
 
 
 def test_a_member_that_nacks_everything_kills_no_job(rig, publisher):
-    bad, *healthy = (member(rig) for _ in range(4))
+    bad, *healthy = (rig.member() for _ in range(4))
     publisher.publish(b"q", *numbered(300))
     done = []
     while len(done) < 300:
@@ -116,12 +104,12 @@ def test_a_member_that_nacks_everything_kills_no_job(rig, publisher):
         for worker in healthy:
             done += payloads(jobs := worker.jobs())
             worker.ack(*jobs)
-        assert dead_letters(rig) == []
+        assert rig.dead_letters() == []
     assert sorted(done) == sorted(numbered(300))
 
 
 def test_a_slow_member_holds_up_only_its_own_job(rig, publisher):
-    slow, *fast = (member(rig) for _ in range(8))
+    slow, *fast = (rig.member() for _ in range(8))
     publisher.publish(b"q", *numbered(500))
     assert sum(len(worker.work_off()) for worker in fast) == 499
     assert len(slow.jobs()) == 1
@@ -129,7 +117,7 @@ def test_a_slow_member_holds_up_only_its_own_job(rig, publisher):
 
 def test_a_clean_restart_spends_no_attempt_and_keeps_the_order(rig, publisher):
     for restart in range(6):
-        worker = member(rig, window=4)
+        worker = rig.member(window=4)
         if not restart:
             publisher.publish(b"q", *numbered(10))
         assert [(job.payload, job.attempt) for job in worker.jobs()] == [
@@ -143,29 +131,48 @@ def test_a_job_that_kills_every_worker_dies_alone(window):
     rig, done = Rig(groups=["q=g"]), []
     rig.client().publish(b"q", *numbered(20), b"poison", *numbered(40)[20:])
     while rig.status()["subscriptions"]["backlog"]:
-        worker = member(rig, window)
+        worker = rig.member(window)
         while (jobs := worker.jobs()) and b"poison" not in payloads(jobs):
             done += payloads(jobs)
             worker.ack(*jobs)
         worker.crash()
     assert sorted(done) == sorted(numbered(40))
-    assert [(d.payload, d.attempt, d.reason) for d in dead_letters(rig)] == [
+    assert [(d.payload, d.attempt, d.reason) for d in rig.dead_letters()] == [
         (b"poison", 4, "connection lost")
     ]
 
 
-def test_delayed_retries_come_later_and_128_of_them_pause_the_group(rig, publisher):
-    worker = member(rig)
+def test_after_128_failures_in_a_row_a_group_hands_out_one_job_a_second(rig, publisher):
+    worker = rig.member()
     publisher.publish(b"q", *numbered(200))
     failed = 0
     while jobs := worker.jobs():
         worker.nack(*jobs, delay=5)
         failed += 1
-    assert failed == 128
+    assert (failed, rig.row()["delayed"]) == (128, 128)
+    for number in (128, 129):
+        rig.sleep(0.8)
+        assert worker.jobs() == []
+        rig.sleep(0.3)
+        (job,) = worker.jobs()
+        assert job.number == number
+        worker.nack(job, delay=5) if number == 128 else worker.ack(job)
+    assert worker.work_off() == numbered(200)[130:]
+    rig.sleep(5)
+    assert (worker.work_off(), rig.row()["delayed"]) == (numbered(129), 0)
+
+
+def test_128_pending_retries_pause_a_plain_subscription(rig, publisher):
+    reader = rig.client()
+    reader.subscribe(b"q", window=200)
+    publisher.publish(b"q", *numbered(128))
+    for job in reader.jobs():
+        reader.nack(job, delay=5)
+    publisher.publish(b"q", b"new")
     rig.sleep(4.8)
-    assert worker.jobs() == []
+    assert reader.jobs() == []
     rig.sleep(0.4)
-    assert worker.work_off() == numbered(200)
+    assert reader.work_off() == [*numbered(128), b"new"]
 
 
 def test_a_publish_reaches_every_subscription_or_none(rig, publisher):
@@ -186,17 +193,19 @@ def test_a_publish_reaches_every_subscription_or_none(rig, publisher):
     assert healthy.work_off() == stuck.work_off() == [b"x"]
 
 
-def test_fifty_stuck_groups_do_not_stop_a_healthy_queue():
-    rig = Rig(pages=128, groups=[f"stuck.{n}=g" for n in range(50)])
-    publisher = rig.client()
+@pytest.mark.parametrize("group", [b"", b"g"])
+def test_fifty_stuck_subscriptions_do_not_stop_a_healthy_queue(group):
+    rig = Rig(pages=128, store_size=2**27)
+    publisher, stuck = rig.client(), rig.client()
     for n in range(50):
+        stuck.subscribe(b"stuck.%d" % n, group, window=1)
         assert publisher.fill(b"stuck.%d" % n)
-    worker = member(rig)
+    worker = rig.member()
     for _ in range(20):
         assert publisher.publish(b"q", LARGEST).count == 1
         assert worker.work_off() == [LARGEST]
     trouble = rig.status()["trouble"]
-    assert trouble[0].startswith("Busy on stuck.0: group g is full, has no members, and its oldest")
+    assert trouble[0].startswith("Busy on stuck.0: ")
     assert trouble[-1] == "… and 47 more full subscriptions"
 
 
@@ -220,22 +229,20 @@ def test_the_answer_to_unsubscribe_survives_a_full_range(rig, publisher):
 
 
 def test_a_malformed_frame_returns_what_its_connection_held(rig, publisher):
-    clumsy = member(rig, window=3)
+    clumsy = rig.member(window=3)
     publisher.publish(b"q", *numbered(3))
     clumsy.write(raw.frame(bytes([frames.ACK.type, 0])))
     assert clumsy.read().endswith(raw.error(1))
-    assert member(rig).work_off() == numbered(3)
+    assert rig.member().work_off() == numbered(3)
 
 
 def test_bad_terms_are_refused_and_the_connection_lives_on(rig):
-    member(rig, timeout=2)
     peer = rig.client()
     refusals = [
         (peer.try_subscribe(b"jobs*"), "misplaces a wildcard"),
         (peer.try_subscribe(b"a.>.b"), "misplaces a wildcard"),
         (peer.try_subscribe(b"q", b"1:2"), "looks like an id"),
         (peer.try_subscribe(b"q", b"g", lossy=True), "either lossy or a group"),
-        (peer.try_subscribe(b"q", b"g", timeout=3), "of 2 s; this one asks for 3 s"),
         (peer.publish(b"a b", b""), "has a space"),
         (peer.publish(b"\xff", b""), "not valid UTF-8"),
         (peer.publish(b"a.*", b""), "has a wildcard"),
@@ -248,16 +255,18 @@ def test_bad_terms_are_refused_and_the_connection_lives_on(rig):
     assert peer.ask(frames.PING).status == Status.ACCEPTED
 
 
-def test_dead_letters_that_overflow_are_counted_and_logged():
-    rig = Rig(pages=16, max_subscriber_retries=0)
-    publisher, worker = rig.client(), member(rig)
+def test_only_the_dead_letters_of_plain_subscriptions_can_overflow():
+    rig = Rig(max_subscriber_retries=0)
+    publisher, worker, reader = rig.client(), rig.member(), rig.client()
+    reader.subscribe(b"q")
     for _ in range(3):
         publisher.publish(b"q", LARGEST)
-        worker.nack(*worker.jobs())
+        for peer in (worker, reader):
+            peer.nack(*peer.jobs())
     rig.sleep(0.1)
-    assert len(dead_letters(rig)) == 1
+    assert [letter.group for letter in rig.dead_letters()] == ["g", None, "g", "g"]
     assert rig.status()["discards"]["dead_letters_full"] == 2
-    assert rig.log == ["the dead letters are full; discarded 2"]
+    assert rig.log == ["the dead letters of plain subscriptions are full; discarded 2"]
 
 
 def test_progress_is_logged_every_100000_messages_but_once_a_second_at_most():
@@ -281,61 +290,58 @@ def growth(action):
         tracemalloc.stop()
 
 
-def test_two_million_waiting_messages_are_no_objects_and_every_page_comes_back():
-    rig, batch = Rig(pages=400, groups=["q=g"]), [b"", b"x"] * 500
-    publisher = rig.client()
-    assert (
-        growth(lambda: all(publisher.publish(b"q", *batch).count for _ in range(2_000))) < 100_000
-    )
+@pytest.mark.parametrize("group", [b"", b"g"])
+def test_two_million_waiting_messages_are_no_objects_and_all_room_comes_back(group):
+    rig, batch = Rig(pages=400, store_size=2**30), [b"", b"x"] * 500
+    publisher, worker = rig.client(), rig.client()
+    subscriber = worker.subscribe(b"q", group, window=4_000)
+
+    def publish(times):
+        assert all(publisher.publish(b"q", *batch).count == 1_000 for _ in range(times))
+
+    publish(200)
+    assert growth(lambda: publish(1_800)) < 100_000
     assert rig.status()["subscriptions"]["backlog"] == 2_000_000
-    worker = member(rig, window=4_000)
     for first in range(0, 2_000_000, 4_000):
-        worker.write(frames.ACK.pack(worker.subscriber, first, 4_000))
+        worker.write(frames.ACK.pack(subscriber, first, 4_000))
         worker.read()
     status = rig.status()
     assert (status["messages"]["acked"], status["region"]["pages_used"]) == (2_000_000, 0)
-    assert status["region"]["shared_pages_used"] == 0
+    assert (status["region"]["shared_pages_used"], status["store"]["used_bytes"]) == (0, 0)
 
 
-def test_retries_do_not_wait_for_a_slow_member_while_a_good_one_is_idle(rig, publisher):
-    slow, flaky = member(rig), member(rig)
-    for _ in range(3):
-        publisher.publish(b"q", *numbered(1_000))
-    done = 0
-    while jobs := flaky.jobs():
-        fails = jobs[0].attempt == 1 and jobs[0].number % 10 == 5
-        flaky.nack(*jobs) if fails else flaky.ack(*jobs)
-        done += not fails
-    assert (done, len(slow.jobs())) == (2_999, 1)
+def test_a_retry_is_kept_for_the_other_members_for_a_second(rig, publisher):
+    busy, flaky = rig.member(), rig.member()
+    publisher.publish(b"q", b"long", b"fails", b"next")
+    flaky.nack(*flaky.jobs())
+    assert flaky.work_off() == [b"next"]
+    rig.sleep(0.8)
+    assert flaky.jobs() == []
+    rig.sleep(0.3)
+    assert (flaky.work_off(), payloads(busy.jobs())) == ([b"fails"], [b"long"])
 
 
-def test_a_slow_job_does_not_use_up_a_groups_only_page():
+def test_an_abandoned_group_leaves_the_others_room_for_a_burst():
     rig = Rig(groups=["old=abandoned"])
-    publisher, slow, fast = rig.client(), member(rig), member(rig)
-    publisher.fill(b"old")
-    for payload in numbered(500):
-        assert publisher.publish(b"q", payload.ljust(1_000)).count == 1
-        fast.work_off()
-    slow.nack(*slow.jobs())
-    assert fast.work_off() == [b"0".ljust(1_000)]
+    publisher, worker = rig.client(), rig.member()
+    publisher.publish(b"q", b"much later")
+    worker.nack(*worker.jobs(), delay=3_600)
+    assert publisher.fill(b"old") == 64  # half of the store
+    assert publisher.fill(b"q") == 32  # half of the rest
+    assert worker.work_off() == [LARGEST] * 32
 
 
-def test_trouble_names_who_has_the_shared_room():
-    rig = Rig(groups=["old=abandoned", "q=g"])
-    publisher = rig.client()
-    for _ in range(31):
-        publisher.publish(b"old", LARGEST)
-    publisher.fill(b"q")
-    assert "most of all by group abandoned on old, with 2.1 MiB" in rig.status()["trouble"][1]
-
-
-def test_a_publisher_to_two_full_groups_gets_its_turn(rig):
+@pytest.mark.parametrize("group", [b"", b"g"])
+def test_a_publisher_to_two_full_subscriptions_gets_its_turn(rig, group):
     workers, publishers = (
         [rig.client(), rig.client()],
         {q: rig.client() for q in (b"a.x", b"y.b", b"a.b")},
     )
-    workers[0].subscribe(b"a.*", b"g")
-    workers[1].subscribe(b"*.b", b"g")
+    workers[0].subscribe(b"a.*", group, window=1)
+    workers[1].subscribe(b"*.b", group, window=1)
+    workers[0].subscribe(b"old", group, window=1)
+    workers[0].fill(b"old")
+    workers[0].jobs()
     accepted = dict.fromkeys(publishers, 0)
     for turn in range(300):
         for queue, publisher in publishers.items():
@@ -347,9 +353,12 @@ def test_a_publisher_to_two_full_groups_gets_its_turn(rig):
     assert min(accepted.values()) > 50, accepted
 
 
-def test_a_new_first_member_gets_the_default_timeout_again(rig):
-    member(rig, timeout=0.05).crash()
-    assert '"retry_timeout": 10.0' in rig.client().try_subscribe(b"q", b"g").detail
+def test_each_member_has_its_own_retry_timeout(rig, publisher):
+    hasty, patient = rig.member(timeout=1), rig.member(window=2, timeout=60)
+    publisher.publish(b"q", b"a", b"b")
+    assert (payloads(hasty.jobs()), payloads(patient.jobs())) == ([b"a"], [b"b"])
+    rig.sleep(5)
+    assert [(job.payload, job.attempt) for job in patient.jobs()] == [(b"a", 2)]
 
 
 def test_windows_that_were_once_full_leave_nothing_behind(rig):

@@ -1,5 +1,6 @@
 """The docs' examples, run as they are written."""
 
+import itertools
 import re
 import sys
 
@@ -25,14 +26,15 @@ def recipe(spawn, tmp_path):
         ("client.md", "python"),
         ("commands.md", "sh"),
         ("operations.md", "yaml"),
+        ("store.md", "sh"),
     ):
         for block in blocks(page, language):
             if block.startswith("# "):
                 (tmp_path / block.split()[1]).write_text(block)
 
-    def run(server, *command):
+    def run(server, *command, **env):
         command = [sys.executable, *command] if len(command) == 1 else command
-        return spawn(command, env={"ROUTER_SERVER": server.addr}, cwd=tmp_path)
+        return spawn(command, env={"ROUTER_SERVER": server.addr} | env, cwd=tmp_path)
 
     return run
 
@@ -84,6 +86,27 @@ def test_the_fixture(server, recipe):
 def test_the_shell_pipeline(embed, recipe):
     server = embed(groups=["words=shouters", "loud=printers"])
     assert recipe(server, "sh", "-e", "pipeline.sh").finish()[:2] == (0, b"ONE\nTWO\nTHREE\n")
+
+
+def test_a_backup_of_a_busy_server_has_all_that_was_accepted_before(
+    embed, recipe, connect, tmp_path
+):
+    server = embed(store=tmp_path / "live", store_size=2**30, groups=["q=g"])
+    client, numbers = connect(server), itertools.count()
+    accepted = client.publish_many("q", map(str, itertools.islice(numbers, 50_000)))
+    tool("sqlite3")
+    backup = recipe(server, "sh", "-e", "backup.sh", ROUTER_STORE=str(tmp_path / "live"))
+    while backup.poll() is None:
+        client.publish("q", str(next(numbers)))
+    assert backup.finish() == (0, b"", "")
+
+    client = connect(embed(store=tmp_path / "backup"))
+    count = client.stats()["subscriptions"]["backlog"]
+    jobs = client.subscribe("q", group="g", window=1_024)
+    assert count >= accepted
+    for n, job in zip(range(count), jobs, strict=False):
+        assert int(job.payload) == n
+        job.ack()
 
 
 def test_the_alert_rules_are_valid_and_name_real_metrics(server, recipe):

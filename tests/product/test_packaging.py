@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -61,6 +62,10 @@ def test_the_containers_limits_fit_its_settings():
     process = documented_sum(slots, parse_size(service["environment"]["ROUTER_QUEUE_MEMORY"]))
     assert parse_size(service["mem_limit"]) > process + slots * 768 * 1024
     assert service["ulimits"]["nofile"] >= slots + 160
+    (volume,) = (volume.partition(":")[2] for volume in service["volumes"])
+    owner, group = instructions("USER")[0].split(":")
+    assert f"ROUTER_STORE={volume}" in instructions("ENV")
+    assert f"install -d -o {owner} -g {group} -m 700 {volume}" in instructions("RUN")
     assert all(port.startswith("127.0.0.1:") for port in service["ports"])
 
 
@@ -71,6 +76,8 @@ def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
     def here(text):
         moves = {
             "/opt/slot-router": tmp_path / "opt",
+            "/var/lib/slot-router": tmp_path / "volume",
+            "-o 10001 -g 10001": f"-o {os.getuid()} -g {os.getgid()}",
             "$PATH": environment()["PATH"],
             SERVICES["router"]["environment"]["ROUTER_TOKEN"]: "t",
             "0.0.0.0": "127.0.0.1",

@@ -28,6 +28,8 @@ from tests.support.raw import ACCEPTED, UNAVAILABLE
         (["--group", "jobs*=g"], "misplaces a wildcard"),
         (["--group", "jobs"], "is not PATTERN=NAME"),
         (["--group", "a=b", "--queue-memory", "0"], "this server has no queues"),
+        (["--store-size", "1k"], "--store-size is 1,024 bytes; it must be 1,048,576 to"),
+        (["--store", "mysql://me:hunter2@db"], "a folder or 'temporary', not a URL"),
         (["--token-file", "/no/such/file"], "cannot read /no/such/file"),
         (["--token-file", os.devnull], "the token is empty"),
         (["--listen", "0.0.0.0:0"], "set a token (ROUTER_TOKEN or --token-file)"),
@@ -139,10 +141,10 @@ def test_sigterm_ends_it_as_process_1(spawn):
     assert outer.finish()[0] == 0
 
 
-def test_a_shutdown_delivers_what_it_can_and_logs_the_rest(serve, connect):
+def test_a_shutdown_delivers_what_is_not_stored(serve, connect):
     server = serve("--group", "idle=nobody", "--drain-timeout", 60)
     worker, publisher = connect(server), connect(server)
-    jobs = worker.subscribe("jobs", group="workers")
+    jobs = worker.subscribe("jobs", window=1)
     publisher.publish_many("jobs", ["a", "b", "c"])
     publisher.publish_many("idle", ["d", "e"])
     server.terminate()
@@ -158,20 +160,19 @@ def test_a_shutdown_delivers_what_it_can_and_logs_the_rest(serve, connect):
             assert job.payload == payload
     code, _, errors = server.finish()
     assert code == 0
-    assert "left 2 messages in group nobody on idle" in errors
-    assert "workers" not in errors
+    assert "left" not in errors
 
 
 def test_the_drain_timeout_bounds_a_shutdown(serve, connect):
     server = serve("--drain-timeout", "100ms")
     client = connect(server)
-    jobs = client.subscribe("jobs", group="stuck")
+    jobs = client.subscribe("jobs")
     client.publish("jobs", "never acked")
     jobs.receive(30)
     server.terminate()
     code, _, errors = server.finish()
     assert code == 0
-    assert "left 1 message in group stuck on jobs" in errors
+    assert "left 1 message in subscription jobs of client" in errors
 
 
 def test_a_log_that_nobody_reads_does_not_stop_routing(serve, connect):
@@ -265,3 +266,29 @@ def test_a_forked_child_keeps_neither_the_port_nor_a_connection_open(spawn, dial
     assert (host.line(), client.rest()) == ("down", b"")
     client = dial(embed(port))
     assert client.ask(client.id) == ACCEPTED
+
+
+def test_sighup_does_not_stop_it(serve, connect):
+    server = serve()
+    client = connect(server)
+    id = client.id
+    server.send_signal(signal.SIGHUP)
+    assert (client.stats()["health"], client.id, server.poll()) == ("ok", id, None)
+
+
+def test_an_embedded_server_gives_its_memory_back(spawn):
+    program = """
+        import gc, psutil, router
+        gc.disable()
+        def cycle():
+            with router.start_server_random_port() as server, router.connect(server.addr) as client:
+                jobs = client.subscribe("q"), client.subscribe("q", group="g")
+                client.publish_many("q", [bytes(60_000)] * 200)
+            return psutil.Process().memory_info().rss
+        print(*[cycle() for _ in range(30)][4::25])
+        gc.collect()
+        print(sum(type(thing).__name__ == "Broker" for thing in gc.get_objects()))
+    """
+    before, after, alive = map(int, spawn(python(program)).finish()[1].split())
+    assert alive == 0
+    assert after - before < 100 * 2**20  # each filled 12 MB of its region

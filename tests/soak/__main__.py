@@ -11,7 +11,7 @@ import hypothesis
 
 from tests.soak import chaos, memory, simulation
 
-TRIALS = ("simulation", "fuzz", "chaos", "reconnections", "memory")
+TRIALS = ("simulation", "fuzz", "chaos", "reconnections", "memory", "backlog")
 
 
 @click.command()
@@ -28,6 +28,7 @@ def main(names, seed, steps, examples, minutes):
         "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
         "reconnections": [partial(chaos.reconnections, 100_000)],
         "memory": [memory.everything_full, partial(memory.many_names, 1_000_000)],
+        "backlog": [memory.large_backlog, memory.long_backlog],
     }
     print(f"seed {seed}")
     for name in names or TRIALS:

@@ -110,9 +110,7 @@ class BaseClient(Actor):
 class Message(BaseMessage):
     def __init__(self, actor, *rest):
         super().__init__(actor, *rest)
-        actor.world.model.delivered(
-            self.payload, actor.wire, actor.name, self.sender, self.is_request
-        )
+        actor.world.model.delivered(self.payload, actor.wire, actor.name, self.sender)
 
 
 class Job(BaseJob):
@@ -179,7 +177,7 @@ class Client(Actor):
 
     def request(self, to, timeout):
         if len(self.sends) < 6:
-            payloads = self.world.model.make(1, to, self.wire)
+            payloads = self.world.model.make(1, to, self.wire, is_request=True)
             self.sends.append((calls.request(self.session, to, payloads[0], timeout), payloads))
 
     def take_message(self):

@@ -15,7 +15,7 @@ import psutil
 
 import router
 from router.wire import frames
-from tests.support.processes import Process, python, started_server, until
+from tests.support.processes import Process, Restartable, free_port, python, started_server, until
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
 
@@ -33,10 +33,10 @@ def chaos(seconds, seed=1):
     """Return the figures, having checked that every Accepted job was done or is a dead letter."""
     rng, faults, accepted, stop = random.Random(seed), Counter(), [], threading.Event()
     with ExitStack() as stack:
-        journal = Path(stack.enter_context(tempfile.TemporaryDirectory()), "done")
-        server = stack.enter_context(
-            started_server("--group", "jobs=g", "--subscriber-retry-timeout", "500ms")
-        )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        journal, port = folder / "done", free_port()
+        options = "--store", folder / "store", "--subscriber-retry-timeout", "500ms"
+        server = stack.enter_context(Restartable(port, "--group", "jobs=g", *options))
         proxy = stack.enter_context(Proxy(server.port))
 
         def hire():
@@ -63,7 +63,8 @@ def chaos(seconds, seed=1):
             "workers killed": kill_a_worker,
             "workers stopped": lambda: freeze(rng.choice(workers)),
             "cuts in mid-frame": proxy.cut_mid_frame,
-            "server pauses": lambda: freeze(server),
+            "server pauses": lambda: freeze(server.process),
+            "servers killed": server.restart,
         }
         ends = time.monotonic() + seconds
         while time.monotonic() < ends or len(faults) < len(moves):

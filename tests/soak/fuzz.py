@@ -17,7 +17,7 @@ from router.wire.batches import pack_batch
 from router.wire.frames import Status
 from router.wire.tcp import Endpoint
 from tests.core.rig import Rig
-from tests.soak.model import check_broker
+from tests.soak.invariants import check_broker
 from tests.support import raw
 
 LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]

@@ -1,9 +1,17 @@
-"""The server's resident memory with everything full, and after many queue names."""
+"""The server's resident memory with everything full, with large backlogs, and after many names."""
 
-from contextlib import ExitStack
+import itertools
+import re
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
 
+import router
 from router.core.region import region_bytes
 from router.server.preflight import reserve_descriptors
+from router.store.location import open_store
+from router.store.records import BatchRow, GroupRow, Transaction
 from router.wire import frames
 from router.wire.batches import pack_batch
 from router.wire.frames import Status
@@ -16,6 +24,7 @@ MIB = 2**20
 def documented_sum(slots, queue_memory):
     """The row "The process" in docs/operations.md."""
     outside = 64 * MIB + slots * 400 * 1024 + 256 * MIB + 0.03 * queue_memory
+    outside += max(4 * MIB, queue_memory / 8) + 96 * MIB
     return region_bytes(slots, queue_memory) + outside
 
 
@@ -51,6 +60,8 @@ def everything_full(slots=1_024, queue_memory=256 * MIB):
             slots,
             "--queue-memory",
             queue_memory,
+            "--store-size",
+            2 * queue_memory,
             "--subscriber-retry-timeout",
             "1h",
         )
@@ -59,10 +70,12 @@ def everything_full(slots=1_024, queue_memory=256 * MIB):
         feeder = _hello(stack, server)
         names = [b"%d" % n + b"x" * 200 for n in range(len(clients))]
         for client, name in zip(clients, names, strict=True):
-            _ask(client, [frames.SUBSCRIBE.pack(t, 0, 4_096, 0, name, b"g") for t in range(1, 17)])
+            _ask(client, [frames.SUBSCRIBE.pack(t, 0, 4_096, 0, name, b"g") for t in range(1, 16)])
+            _ask(client, [frames.SUBSCRIBE.pack(16, 0, 1, 0, name + b".p", b"")])
             # Messages that are published alone make the most records in flight.
             _ask(feeder, [frames.PUBLISH.pack(1, name, pack_batch([b""]))] * 260)
             _ask(client, [frames.REQUEST.pack(t, client.address, b"") for t in range(100, 356)])
+            _until_busy(feeder, frames.PUBLISH.pack(1, name + b".p", pack_batch([raw.LARGEST])))
         for name in names:
             _until_busy(feeder, frames.PUBLISH.pack(1, name, pack_batch([bytes(16_000)])))
         for client, name in zip(clients, names, strict=True):
@@ -96,3 +109,46 @@ def many_names(count):
         grown = publish(range(count)) - before
         assert grown < MIB, f"the server grew by {grown:,} bytes"
         return {"queue names": count, "bytes grown": grown}
+
+
+def large_backlog(size=2 * 10**9):
+    """A backlog far larger than memory is taken in, and then worked off."""
+    payload = bytes(range(250)) * 4
+    count = size // len(payload)
+    with started_server("--queue-memory", "16m", "--group", "q=g") as server:
+        with router.connect(server.port, timeout=60) as client:
+            client.publish_many("q", itertools.repeat(payload, count))
+            stored = client.stats()["store"]["used_bytes"]
+            with client.subscribe("q", group="g", window=1_024) as jobs:
+                for job in itertools.islice(jobs, count):
+                    assert job.payload == payload
+                    job.ack()
+            assert client.stats()["store"]["used_bytes"] == 0
+        status = Path(f"/proc/{server.pid}/status").read_text()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
+    assert peak < 150e6, f"{peak:,} bytes were resident"
+    return {"MB stored": round(stored / 1e6), "MB resident at most": round(peak / 1e6)}
+
+
+def long_backlog(count=10_000_000):
+    """A start with a backlog in which every job has a row of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(open_store(folder, 0)) as store:
+            size = 0
+            for first in range(0, count, 50_000):
+                numbers = range(first, min(first + 50_000, count))
+                rows = [BatchRow(n + 1, 1, 0, 0.0, n, 1.0, 1, 0, b"q", (1,)) for n in numbers]
+                size += len(rows) * rows[0].size
+                group = GroupRow(1, b"q", b"g", numbers.stop, numbers.stop, size)
+                store.run(Transaction([group], [(row, b"x") for row in rows]))
+        began = time.monotonic()
+        with started_server("--store", folder) as server, router.connect(server.port) as client:
+            client.publish("q", "new")
+            seconds = time.monotonic() - began
+            assert client.stats()["subscriptions"]["backlog"] == count + 1
+            resident = server.resident()
+    return {
+        "jobs": count,
+        "ms to the first Accepted": round(seconds * 1e3),
+        "MB resident": resident // 10**6,
+    }

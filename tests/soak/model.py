@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from router.client.errors import ConnectionLost, NoReply, Unreachable
 from router.client.sending.requests import Request
-from router.core.counters import Discard
-from router.core.queues.kinds import Lossy, Plain
 from router.wire.limits import MAX_PAYLOAD
 
 SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD)
@@ -19,6 +17,7 @@ class Sent:
     to: str
     wire: object  # the sender's at the time, if it had one
     published: bool
+    is_request: bool
     accepted: bool | None = None  # None is unknown
     arrived: bool = False
 
@@ -32,10 +31,11 @@ class Model:
         self._latest = {}
         self._numbered = defaultdict(dict)  # for each membership, the serial of each number
 
-    def make(self, count, to, wire, published=False):
+    def make(self, count, to, wire, published=False, is_request=False):
         first, largest = len(self.sent), self._rng.randrange(len(SIZES)) + 1
         self.sent += [
-            Sent(self._rng.choice(SIZES[:largest]), to, wire, published) for _ in range(count)
+            Sent(self._rng.choice(SIZES[:largest]), to, wire, published, is_request)
+            for _ in range(count)
         ]
         return [self._payload(serial) for serial in range(first, first + count)]
 
@@ -54,10 +54,10 @@ class Model:
             assert error or send.value == payloads[0][::-1], "a reply went to the wrong call"
             assert send.accepted or not isinstance(error, NoReply)
 
-    def delivered(self, payload, wire, name, sender, is_request=False):
+    def delivered(self, payload, wire, name, sender):
         serial, sent = self._arrived(payload, twice=False)
         assert sent.to in (name, str(wire.connection.id)), "a message reached the wrong holder"
-        if is_request:  # concurrent requests are pipelined, and have no order
+        if sent.is_request:  # concurrent requests are pipelined, and have no order
             return
         stream = sender, sent.to, wire
         assert serial > self._latest.get(stream, -1), "direct messages are out of order"
@@ -72,7 +72,7 @@ class Model:
         assert numbers.setdefault(number, serial) == serial, "a number changed its message"
         assert delivery.attempt <= 4, "a message came too often"
 
-    def check_at_end(self, wires, dead_letters_lost):
+    def check_at_end(self, wires):
         """`wires` are all that there have been, by id."""
         for numbers in self._numbered.values():
             latest = {}
@@ -88,7 +88,7 @@ class Model:
                 missing += sum((group, serial.to_bytes(4)) not in self.done for group in groups)
             elif sent.accepted and sent.to in wires:
                 assert sent.arrived or wires[sent.to].broken, "an Accepted message never arrived"
-        assert missing <= dead_letters_lost, "an Accepted group message is neither done nor counted"
+        assert not missing, "an Accepted group message was never done"
 
     def _payload(self, serial):
         return serial.to_bytes(4) + self._noise[serial % 256 :][: self.sent[serial].size - 4]
@@ -101,46 +101,3 @@ class Model:
         assert twice or not sent.arrived, "a direct message came twice"
         sent.arrived = True
         return serial, sent
-
-
-def check_broker(broker):
-    """What must hold between any two calls into the core."""
-    counters, queues, pool = broker.counters, broker.queues, broker.queues.pool
-    discards, letters = counters.discards, queues.dead_letters
-    subscriptions = queues.subscriptions.values()
-
-    unwritten = sum(c.output.queued for c in broker.slots.holders if c)
-    direct = unwritten + counters.written + discards[Discard.RECEIVER_LEFT]
-    assert counters.accepted == counters.published + direct, "the direct messages do not add up"
-    dropped = (
-        sum(discards.values())
-        - discards[Discard.RECEIVER_LEFT]
-        - discards[Discard.DEAD_LETTERS_FULL]
-    )
-    held = sum(map(len, subscriptions))
-    assert counters.copies == held + counters.acked + counters.dead + dropped, (
-        "the copies do not add up"
-    )
-    buried = len(letters) + letters.acked + discards[Discard.DEAD_LETTERS_FULL]
-    assert counters.dead == buried, "the dead do not add up"
-    assert counters.in_flight == sum(len(s.unacked) for s in subscriptions)
-
-    pages = [page.index for s in (*subscriptions, letters) for page in s.backlog.pages]
-    assert sorted(pages + pool._returned) == list(range(pool._touched)), (
-        "a page is lost or owned twice"
-    )
-    assert pool._touched <= pool.total
-    shared = sum(len(s.backlog.pages) - 1 for s in subscriptions if s.backlog.pages)
-    assert 0 <= pool.shared_free == pool.shared - shared, "the shared pages do not add up"
-
-    for s in (*subscriptions, letters):
-        assert sum(page.live for page in s.backlog.pages) == len(s), "a page miscounts"
-        places = [*s.redeliveries, *(number for _, number in s.delayed)]
-        for member in s.members:
-            places += member.in_flight
-            sliding = isinstance(s, Plain) and s.unacked
-            used = s.backlog.next_number - min(s.unacked) if sliding else len(member.in_flight)
-            assert (s.in_flight() if isinstance(s, Lossy) else used) <= member.window, (
-                "a window is exceeded"
-            )
-        assert sorted(places) == list(s.unacked), "a message is in two places, or in none"

@@ -1,20 +1,24 @@
-"""The core and the client's state machine, under seeded faults, with no socket and no clock."""
+"""The core and the client's state machine, under seeded faults, over the real store."""
 
 import random
+from contextlib import closing
 
 from router.client import calls
 from router.client.consuming.jobs import BaseDeadLetter
 from router.client.errors import Refused
 from router.client.inbox import INBOX_BYTES
 from router.core.broker import Broker
-from router.core.counters import Cause, Discard
+from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
 from router.wire import frames
 from tests.soak.actors import BaseClient, Client
-from tests.soak.model import LASTING_GROUPS, Model, check_broker
+from tests.soak.invariants import Loaded, check_broker, check_store
+from tests.soak.model import LASTING_GROUPS, Model
+from tests.support.stores import QuickStore
 
 STEPS = 5_000  # of faults in one run; the draining comes after
+EPOCH = 1_800_000_000
 DRAINING_WINDOW = 64
 AMOUNTS = (1, 2, 7, 100, 5_000, 70_000, 70_000, 70_000)
 NAMES = (("ann", False), ("bob", False), ("pool", True), ("pool", True))
@@ -26,45 +30,57 @@ TERMS = ((">", "all"), ("*.x", "ax"), ("a.*", "brief"), ("a.>", None), ("b", Non
 def simulate(seed):
     """Run one seed, and return the number of steps."""
     try:
-        return World(seed).run()
+        with closing(QuickStore()) as store:
+            return World(seed, store).run()
     except Exception as error:
         error.add_note(f"replay it with: make soak ARGS='simulation --seed {seed} --steps 1'")
         raise
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, store):
         self.rng = rng = random.Random(seed)
-        settings = Settings(
+        self.settings = Settings(
             slots=7,
             queue_memory=rng.choice((9, 12, 20)) * PAGE_BYTES,
+            store_size=rng.choice((1, 1, 64)) * 2**20,
             max_queued=rng.choice((None, None, 1, 3)),
             groups=[f"{PATTERNS[group]}={group.decode()}" for group in LASTING_GROUPS],
             subscriber_retry_timeout=1,
         )
-        self.broker, self.model = Broker(settings, 1, lambda *_: None), Model(rng)
+        self.store, self.model = store, Model(rng)
         self.now, self.steps, self.wires, self.every_wire = 1.0, 0, [], {}
+        self.start_server()
         self.clients = [Client(self, name, shared) for name, shared in NAMES]
         self.base = BaseClient(self)
         self.actors = [*self.clients, self.base]
 
+    def start_server(self):
+        stored, first_generation = self.store.load(), 1 + 10**6 * self.steps
+        self.broker = Broker(self.settings, first_generation, stored, self.rng, lambda *_: None)
+        self.broker.tick(self.now, EPOCH + self.now)
+        self.transaction = self.outcome = None
+        self.loaded = Loaded.at_start_of(self.broker)
+        # So small that what groups have read ahead is often dropped.
+        self.broker.queues.cache.limit = self.rng.choice((2_000, 100_000, 2**22))
+
     def run(self):
         # Each seed leans on other moves, so that some runs are calm and others are all crashes.
         moves = {
-            **dict.fromkeys((self.serve, self.write, self.read), 120),
+            **dict.fromkeys((self.serve, self.write, self.read, self.commit), 120),
             **dict.fromkeys((self.dispatch, self.take_job, self.settle), 40),
             **dict.fromkeys((self.publish, self.take_message, self.tick, self.dial), 15),
             **dict.fromkeys((self.send, self.send_raw, self.request, self.subscribe), 6),
-            **dict.fromkeys((self.stall, self.unsubscribe, self.abandon), 1),
+            **dict.fromkeys((self.stall, self.unsubscribe, self.abandon, self.fill_disk), 1),
             **dict.fromkeys((self.cut, self.crash, self.half_close), 0.4),
-            **dict.fromkeys((self.pause, self.delete_group), 0.2),
+            **dict.fromkeys((self.pause, self.delete_group, self.crash_server), 0.2),
         }
         weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
         for move in self.rng.choices(list(moves), weights, k=STEPS):
             self.step(move, self.rng.choice(self.clients))
         self.drain()
-        lost = self.broker.counters.discards[Discard.DEAD_LETTERS_FULL]
-        self.model.check_at_end(self.every_wire, lost)
+        self.model.check_at_end(self.every_wire)
+        assert check_store(self.store) == 0, "the store has rows left"
         return self.steps
 
     def step(self, move, *arguments):
@@ -74,16 +90,19 @@ class World:
             client.flush()
             inbox = client.session.inbox
             assert inbox._arrived - inbox._taken <= INBOX_BYTES, "a client was sent too much"
-        check_broker(self.broker)
+        check_broker(self.broker, self.loaded)
 
     def drain(self):
-        """With no more faults, every call must end, and every page come free."""
+        """With no more faults, every call must end, and all room come free."""
         keeper = self.clients[0]
+        self.store.disk.is_full = False
         for _ in range(3_000):
             self.step(self.be_healthy, keeper)
             outputs = [wire.connection.output for wire in self.wires]
             if not (
                 self.broker.queues.pool.used
+                or self.broker.journal.used
+                or not self.broker.journal.is_idle()
                 or any(client.sends or client.holding for client in self.clients)
                 or any(wire.up or wire.down or wire.broken for wire in self.wires)
                 or any(wire.connection.start < wire.connection.end for wire in self.wires)
@@ -120,6 +139,9 @@ class World:
             while client.holding:
                 client.ack(client.holding.pop())
         self.pass_time(0.02)
+        for _ in range(6):
+            self.run_tasks(1_000)
+            self.commit(None)
         self.run_tasks(1_000)
 
     def run_tasks(self, most):
@@ -131,7 +153,7 @@ class World:
 
     def pass_time(self, seconds):
         self.now += seconds
-        self.broker.tick(self.now)
+        self.broker.tick(self.now, EPOCH + self.now)
         for client in self.clients:
             client.session.channel.set_time(self.now)
             client.tick()
@@ -167,6 +189,27 @@ class World:
 
     def dispatch(self, _):
         self.run_tasks(self.rng.choice((1, 3, 100)))
+
+    def commit(self, _):
+        """A transaction takes three steps, and a crash may come between any two."""
+        journal = self.broker.journal
+        if self.outcome:
+            journal.finish(self.outcome)
+            self.outcome = None
+        elif self.transaction:
+            self.transaction, self.outcome = None, self.store.run(self.transaction)
+        elif journal.ready:
+            self.transaction = journal.begin()
+
+    def fill_disk(self, _):
+        self.store.disk.is_full = self.rng.random() < 0.2
+
+    def crash_server(self, _):
+        for wire in self.wires:
+            wire.broken = wire.ended = True
+        self.wires = []
+        check_store(self.store)
+        self.start_server()
 
     def tick(self, _):
         self.pass_time(0.1)

@@ -8,10 +8,12 @@ import pytest
 
 from router.core.connections.slots import SlotTable
 from router.core.direct.messages import DirectMessages
-from router.core.queues.backlog import Backlog
-from router.core.queues.kinds import Plain
+from router.core.queues.memory.backlog import PagedBacklog
+from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
-from router.core.queues.subscription import Subscription
+from router.core.queues.stored.backlog import StoredBacklog
+from router.core.queues.stored.group import Group
+from router.core.queues.stored.journal import Journal
 from tests.soak import chaos, fuzz, memory
 from tests.soak.simulation import STEPS, simulate
 
@@ -28,12 +30,16 @@ def test_the_simulation_finds_no_fault(first):
     ("method", "right", "wrong", "caught_as"),
     [
         (SlotTable.take, "self.generations[slot] += 1", "pass", "wrong holder|never arrived"),
-        (Backlog._free, "self._pool.give_back(page, shared)", "pass", "a page is lost"),
-        (Plain._window_room, "base + member.window", "base + 1 + member.window", "window is exc"),
-        (Subscription.leave, "self.redeliveries += sorted(held)", "pass", "or in none"),
-        (Publishing._store, "for target in targets:", "for target in targets[1:]:", "neither done"),
+        (PagedBacklog._free, "self._pool.give_back(page)", "pass", "a page is lost"),
+        (Plain._peek, "oldest + member.window", "oldest + 1 + member.window", "window is exc"),
+        (Group._move, "wall + delay", "wall + 1e9", "did not drain"),
+        (Group._return_jobs, "ranges(some)", "()", "or in none"),
+        (Publishing.publish, "for target in targets]", "for target in targets[1:]]", "never done"),
         (DirectMessages._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
-        (Subscription._put_back, "now + delay", "now + 1e9", "did not drain"),
+        # Accepted before its commit; Acks that a full disk loses; a retry that a read has passed.
+        (Publishing._committed, "if committed:", "if True:", "never done"),
+        (Journal._try_again, "old.unsettled | new", "new", "totals are wrong|do not add up"),
+        (StoredBacklog.copy, "self._journal.after_commit(", "(", "did not drain"),
     ],
     ids=lambda value: getattr(value, "__qualname__", ""),
 )
@@ -64,3 +70,11 @@ def test_queue_names_cost_no_memory():
 def test_with_everything_full_memory_is_within_the_documented_sum():
     figures = memory.everything_full(slots=24, queue_memory=8 * 2**20)
     assert figures["MiB resident"] < figures["MiB documented"] - 256  # it has few in flight
+
+
+def test_a_backlog_may_be_larger_than_the_memory_allowed():
+    assert memory.large_backlog(200 * 10**6)["MB stored"] >= 200
+
+
+def test_a_start_does_not_read_the_backlog():
+    assert memory.long_backlog(100_000)["MB resident"] < 50

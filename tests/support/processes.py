@@ -1,14 +1,17 @@
 """Real processes, and waiting for them."""
 
+import itertools
 import os
+import random
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +20,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PATIENCE = 30
+
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10
+_ports = itertools.cycle(
+    random.sample(range(12_000 + 2_000 * _worker, 14_000 + 2_000 * _worker), 2_000)
+)
 
 
 def until(condition, patience=PATIENCE):
@@ -41,8 +49,10 @@ def tool(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """From below the system's own range, so that no other socket is given it during a restart."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as sock:
+            return sock.getsockname()[1]
 
 
 def environment(**extra):
@@ -92,6 +102,34 @@ def started_server(*options):
         yield process
     finally:
         process.end()
+
+
+class Restartable:
+    """`slot-router` on a fixed port."""
+
+    def __init__(self, port, *options, env=None):
+        self.port, self._env = port, env
+        self._command = ["slot-router", "--no-admin", "--listen", port, *options]
+        self.start()
+
+    def start(self):
+        self.process = Process(self._command, env=self._env, stderr=subprocess.DEVNULL)
+        assert self.process.line() == str(self.port)
+
+    def stop(self, number=signal.SIGKILL):
+        with self.process:
+            self.process.send_signal(number)
+        assert self.process.returncode == (-number if number == signal.SIGKILL else 0)
+
+    def restart(self, number=signal.SIGKILL):
+        self.stop(number)
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.end()
 
 
 def one_line(outcome, code):

@@ -82,12 +82,20 @@ function drawChart(figure, rates, total) {
   setText($(".total", figure), `${count(total)} in all`);
 }
 
-function drawMeter(name, used, limit, prefix = "") {
+function drawMeter(name, used, limit) {
   const meter = $(`[data-meter="${name}"]`);
   const share = limit ? used / limit : 0;
   meter.className = share > 0.95 && name !== "region" ? "full" : "";
   $("i", meter).style.width = used ? `max(3px, ${100 * share}%)` : 0;
-  setText($("span", meter), `${prefix}${size(used)} of ${size(limit)}`);
+  setText($("span", meter), `${size(used)} of ${size(limit)}`);
+}
+
+function drawStore(store) {
+  // On a small disk, the disk is the limit.
+  drawMeter("store", store.used_bytes, Math.min(store.limit_bytes, store.used_bytes + store.disk_free_bytes));
+  const seconds = store.recent_commit_seconds;
+  const speed = seconds === null ? "" : ` · commits take ${+(seconds * 1000).toPrecision(2)} ms`;
+  setText($("#store"), `${store.location ?? "none"}${speed}`);
 }
 
 function drawSlots(slots) {
@@ -127,7 +135,7 @@ function drawQueues(queues) {
 }
 
 function setting(key, value) {
-  if (key === "queue_memory") return size(value);
+  if (key === "queue_memory" || key === "store_size") return size(value);
   if (key.endsWith("_timeout")) return `${value} s`;
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (Array.isArray(value)) return value.join(", ") || "none";
@@ -135,7 +143,7 @@ function setting(key, value) {
 }
 
 function draw(status) {
-  const { region, settings, dead_letters: dead } = status;
+  const { region, settings } = status;
   drawHealth(status.health);
   setText($("#about"), `v${status.version} · up ${duration(status.uptime)} · ${settings.listen}`);
   sync($("#trouble"), status.trouble, () => "li", setText);
@@ -150,7 +158,7 @@ function draw(status) {
   }
   drawMeter("region", region.used_bytes, region.bytes);
   drawMeter("shared", region.shared_pages_used * region.page_bytes, region.shared_pages * region.page_bytes);
-  drawMeter("dead", dead.bytes, dead.limit_bytes, `${count(dead.count)} kept · `);
+  drawStore(status.store);
   drawSlots(status.slots);
   drawQueues(status.subscriptions);
   drawTable("disconnects", status.recent_disconnects.slice(0, 10).map((end) => [

@@ -167,7 +167,9 @@ class Client:
 
 
 async def _open_client(options: Options) -> Client:
-    driver = AsyncDriver(options, lambda driver: Shell(driver, Message, Job, DeadLetter))
+    driver = AsyncDriver(
+        options, lambda driver: Shell(driver, Message, Job, DeadLetter, soon=driver.soon)
+    )
     await driver.open()
     return Client(driver)
 

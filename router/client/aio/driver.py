@@ -47,6 +47,9 @@ class AsyncDriver:
                     transport.write_eof()
         return result
 
+    def soon(self, action: Callable[[], None]) -> None:
+        self._loop.call_soon(self.step, action)
+
     def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
         """Start one of `calls`, unless the client is closed."""
         self.session.check_open()

@@ -13,14 +13,24 @@ from router.wire.errors import Malformed
 from router.wire.frames import Status
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
 
+Soon = Callable[[Callable[[], None]], object]
+
 
 class SendQueue:
-    """It has one frame outstanding at a time, so that no message overtakes one that got Busy."""
+    """It has one frame outstanding at a time, so that no message overtakes one that got Busy.
+
+    The publishes that wait meanwhile are merged into the next frame, and so share one commit.
+    """
 
     def __init__(
-        self, channel: Channel, destination: Destination, on_empty: Callable[["SendQueue"], None]
+        self,
+        channel: Channel,
+        soon: Soon,
+        destination: Destination,
+        on_empty: Callable[["SendQueue"], None],
     ) -> None:
         self._channel, self.destination, self._on_empty = channel, destination, on_empty
+        self._soon, self._is_scheduled = soon, False
         self.tag = destination.tag or next(channel.tags)
         self._sends: OrderedDict[PendingSend, None] = OrderedDict()
         self._outstanding: dict[PendingSend, int] = {}  # the messages that each has in the frame
@@ -47,9 +57,11 @@ class SendQueue:
             if self._awaits_room:
                 self._channel.tell(frames.CANCEL.pack(self.tag))
             self._on_empty(self)
-        elif self._channel.epoch and not (self._outstanding or self._awaits_room):
-            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
-            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
+        elif self.destination.layout is not frames.PUBLISH:
+            self._send()
+        elif not (self._outstanding or self._is_scheduled):
+            self._is_scheduled = True
+            self._soon(self._send)
 
     def tick(self) -> None:
         if self._refusal is not None:
@@ -68,17 +80,26 @@ class SendQueue:
         for send in list(self._sends):
             self._end(send, self._channel.unknown_outcome())
 
+    def _send(self) -> None:
+        self._is_scheduled = False
+        if self._sends and self._channel.epoch and not (self._outstanding or self._awaits_room):
+            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
+            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
+
     def _take(self) -> bytes:
         """The payloads of the next frame."""
-        first = next(iter(self._sends))
-        if self.destination.layout not in (frames.SEND_BATCH, frames.PUBLISH):
-            self._outstanding = {first: 1}
-            return first.staged[0]
-        batch = first.staged[:MAX_BATCH]
-        if len(batch) > 1:
-            del batch[fitting(list(map(len, batch)), MAX_BATCH_BYTES) :]
-        self._outstanding = {first: len(batch)}
-        return pack_batch(batch)
+        layout, batch, room = self.destination.layout, list[bytes](), MAX_BATCH_BYTES
+        for send in self._sends:
+            staged = send.staged[: MAX_BATCH - len(batch)]
+            lengths = list(map(len, staged))
+            if count := fitting(lengths, room):
+                self._outstanding[send] = count
+                batch += staged[:count]
+                room -= sum(lengths[:count]) + 2 * count
+            # Sends are not merged, because a batch to a shared name goes to just one holder.
+            if count < len(send.staged) or layout is not frames.PUBLISH:
+                break
+        return pack_batch(batch) if layout in (frames.SEND_BATCH, frames.PUBLISH) else batch[0]
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         sent = self._outstanding

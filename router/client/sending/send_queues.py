@@ -3,12 +3,12 @@
 from router.client.channel import Channel
 from router.client.options import Payload
 from router.client.sending.pending_send import Destination, PendingSend
-from router.client.sending.send_queue import SendQueue
+from router.client.sending.send_queue import SendQueue, Soon
 
 
 class SendQueues:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, soon: Soon) -> None:
+        self._channel, self._soon = channel, soon
         self._queues: dict[Destination, SendQueue] = {}
         self._by_tag: dict[int, SendQueue] = {}
         self._bulk: set[PendingSend] = set()  # those that a caller is still filling
@@ -35,7 +35,7 @@ class SendQueues:
     def add(self, send: PendingSend) -> None:
         queue = self._queues.get(send.destination)
         if queue is None:
-            queue = SendQueue(self._channel, send.destination, self._remove)
+            queue = SendQueue(self._channel, self._soon, send.destination, self._remove)
             self._queues[send.destination] = self._by_tag[queue.tag] = queue
         queue.add(send)
 

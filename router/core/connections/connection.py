@@ -9,9 +9,11 @@ from router.core.region import RECEIVE_BUFFER_BYTES, Region
 from router.core.wait_queue import Waiter, WaitQueue
 from router.wire import frames
 from router.wire.errors import Refusal
-from router.wire.frames import Status
+from router.wire.frames import Feature, Status
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_WAITS
+
+MAX_ANSWERS_OWED = 256
 
 
 class Connection:
@@ -19,7 +21,11 @@ class Connection:
 
     __slots__ = (
         "_base",
+        "_last_frame",
+        "_max_owed",
+        "_on_answer",
         "_region",
+        "answers_owed",
         "at_eof",
         "authenticated",
         "bytes_in",
@@ -58,6 +64,10 @@ class Connection:
         self.cause: Cause | None = None  # set from the moment that it is closing
         self.detail = ""
         self.waiters: dict[int, Waiter] = {}  # for each tag that was answered Busy
+        self.answers_owed = 0
+        self._last_frame = b""
+        self._max_owed = 1  # so that its answers keep their order
+        self._on_answer: Callable[[], None] | None = None
 
     def receive_buffer(self) -> memoryview:
         """Where to receive. The view is good until `received`."""
@@ -80,9 +90,11 @@ class Connection:
     def authenticate(self) -> None:
         self.authenticated = True
 
-    def accept_hello(self, name: bytes, shared: bool, credit: int) -> None:
+    def accept_hello(self, name: bytes, shared: bool, credit: int, features: Feature) -> None:
         self.extended = self.authenticated = True
         self.output.set_credit(credit)
+        if Feature.ANY_ORDER in features:
+            self._max_owed = MAX_ANSWERS_OWED
         if name:
             self.name, self.shared = name, shared
             self.search_text += " " + name.decode().casefold()
@@ -95,16 +107,54 @@ class Connection:
     ) -> None:
         self.output.answer(frames.ANSWER.head(len(detail), tag, status, count) + detail)
 
-    def wait(self, tag: int, queue: WaitQueue, need: int, fits: Callable[[], bool]) -> Waiter:
+    def owe_answer(self) -> None:
+        """Note a question that will be answered by `answer_owed`, once the store has done."""
+        self.answers_owed += 1
+
+    def answer_owed(
+        self, tag: int, status: Status = Status.ACCEPTED, count: int = 0, detail: bytes = b""
+    ) -> None:
+        self.answer(tag, status, count, detail)
+        self.answers_owed -= 1
+        if self._last_frame:
+            self.end_with(self._last_frame)
+        if self._on_answer:
+            on_answer, self._on_answer = self._on_answer, None
+            on_answer()
+
+    def end_with(self, frame: bytes) -> None:
+        """Have `frame` written last, after the answers that are owed."""
+        self._last_frame = frame
+        if not self.answers_owed:
+            self.output.end_with(frame)
+
+    def must_await_answer(self) -> bool:
+        """Whether its next frame has to wait until an answer that is owed has been given."""
+        return self.answers_owed >= self._max_owed
+
+    def call_on_answer(self, callback: Callable[[], None]) -> None:
+        self._on_answer = callback
+
+    def wait(
+        self,
+        tag: int,
+        queue: WaitQueue,
+        need: int,
+        fits: Callable[[], bool],
+        grants: frozenset[WaitQueue] = frozenset(),
+    ) -> None:
         """Have a Room frame sent for `tag` when it is granted room."""
         if len(self.waiters) >= MAX_WAITS:
             raise Refusal(f"{MAX_WAITS} batches wait for room, which is the limit")
         room = partial(self.output.answer, frames.ROOM.pack(tag))
-        waiter = self.waiters[tag] = queue.join(need, fits, room)
-        return waiter
+        self.waiters[tag] = queue.join(need, fits, room, grants)
 
-    def is_granted(self, tag: int) -> bool:
-        return tag in self.waiters and self.waiters[tag].granted_at is not None
+    def grants(self, tag: int) -> frozenset[WaitQueue]:
+        """The wait queues that have granted `tag` room since it was last accepted."""
+        waiter = self.waiters.get(tag)
+        if waiter is None or waiter.granted_at is None:
+            return frozenset()
+        return waiter.earlier_grants | {waiter.queue}
 
     def stop_waiting(self, tag: int) -> bool:
         """Give up the place of `tag` in its wait queue. Return whether it had been granted room."""

@@ -8,7 +8,7 @@ from router.core.connections.directory import Directory
 from router.core.counters import Cause
 from router.wire import frames, limits
 from router.wire.errors import BadValue, Malformed
-from router.wire.frames import Status
+from router.wire.frames import Feature, Status
 from router.wire.names import check_name, check_token
 
 _LIMITS = {
@@ -48,6 +48,18 @@ class Handshake:
         version: int,
         shared: int,
         credit: int,
+        *texts: bytes,
+    ) -> None:
+        self.hello_with(source, magic, version, 0, shared, credit, *texts)
+
+    def hello_with(
+        self,
+        source: Connection,
+        magic: bytes,
+        version: int,
+        features: int,
+        shared: int,
+        credit: int,
         name: bytes,
         token: bytes,
     ) -> None:
@@ -69,6 +81,6 @@ class Handshake:
             source.answer(0, Status.BUSY, 0, b"the name %s is taken" % name)
             return
 
-        source.accept_hello(name, bool(shared), credit)
+        source.accept_hello(name, bool(shared), credit, Feature(features))
         self._directory.add(source)
         source.answer(0, detail=json.dumps(_LIMITS).encode())

@@ -39,6 +39,7 @@ class Output:
         "answers",
         "buffer_waiters",
         "bytes_out",
+        "closed",
         "credit",
         "credit_waiters",
         "credited_at",
@@ -79,6 +80,7 @@ class Output:
         self.buffer_waiters = WaitQueue(scheduler)
         self.credit_waiters = WaitQueue(scheduler)
         self.bytes_out = 0
+        self.closed = False
 
     @property
     def waiting(self) -> int:
@@ -123,13 +125,15 @@ class Output:
         self.starved_at = self._scheduler.now
 
     def answer(self, frame: bytes) -> None:
-        self.answers += frame
-        self._dirty[self] = None
+        if not self.closed:  # an answer that waited for a commit may find the connection closed
+            self.answers += frame
+            self._dirty[self] = None
 
     def end_with(self, frame: bytes) -> None:
         """Have `frame` written once all else has been."""
-        self._last_frame = frame
-        self._dirty[self] = None
+        if not self.closed:
+            self._last_frame = frame
+            self._dirty[self] = None
 
     # The callers of the next four have checked that there is room.
 
@@ -191,7 +195,7 @@ class Output:
     def close(self) -> None:
         """Discard what is unwritten. The slot's next holder may have the send buffer at once."""
         self._counters.discards[Discard.RECEIVER_LEFT] += self.queued
-        self.queued = 0
+        self.queued, self.closed = 0, True
         self.answers, self._leaving, self._last_frame = bytearray(), _NOTHING, b""
         self._written = self._round_end = self.limit = self.end = self._start
         self._dirty.pop(self, None)

@@ -1,38 +1,40 @@
-"""Putting messages in backlogs: in every one that matches, or in none."""
+"""Publish and Requeue: putting messages into subscriptions."""
 
 import logging
-from bisect import bisect_left
-from itertools import accumulate
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 from router.core.connections.connection import Connection
 from router.core.counters import Counters
-from router.core.queues.backlog import record_size
-from router.core.queues.kinds import DeadLetterMetadata, Lossy
+from router.core.queues.admission import Admission
+from router.core.queues.memory.paged import PagedSubscription
+from router.core.queues.memory.plain import Plain
+from router.core.queues.messages import Messages
 from router.core.queues.registry import Queues
+from router.core.queues.stored.group import Group
+from router.core.queues.stored.leases import Lease
+from router.core.queues.subscribing import Subscribing
 from router.core.queues.subscription import Subscription
 from router.core.scheduler import Scheduler
-from router.core.wait_queue import Waiter
-from router.wire import frames
-from router.wire.batches import Batch, fitting
+from router.store.records import Found, Query
+from router.wire.batches import Batch
 from router.wire.errors import Refusal
 from router.wire.frames import Status
 from router.wire.names import check_queue
 
-FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just one message
 LOG_EVERY = 100_000
 
 
 class Publishing:
     """A handler for each frame, named after it."""
 
-    def __init__(self, queues: Queues, scheduler: Scheduler, counters: Counters) -> None:
-        self._queues, self._pool, self._scheduler, self._counters = (
-            queues,
-            queues.pool,
-            scheduler,
-            counters,
-        )
-        self.open = True
+    def __init__(
+        self, queues: Queues, subscribing: Subscribing, scheduler: Scheduler, counters: Counters
+    ) -> None:
+        self._queues, self._subscribing, self._journal = queues, subscribing, queues.journal
+        self._scheduler, self._counters = scheduler, counters
+        self._admission = Admission(queues.journal, counters)
         self._logged = 0
         self._logged_at = -1.0
 
@@ -40,22 +42,43 @@ class Publishing:
         batch = Batch(data)
         batch.check()
         targets = self._queues.index.match(check_queue(queue))
-        self._store(source, tag, queue, targets, batch.lengths, batch.payloads)
+        is_stored = any(target.group for target in targets)
+        count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored)
+        if not count:
+            return
+        lengths = batch.lengths[:count]
+        payloads = batch.payloads[: sum(lengths)]
+        if is_stored:
+            # The other subscriptions wait for the commit too, since it may yet be answered Busy.
+            messages = Messages(queue, lengths, bytes(payloads))
+            prepared = [target.prepare(messages) for target in targets]
+            source.owe_answer()
+            self._journal.after_publish(partial(self._committed, source, tag, count, prepared))
+        else:
+            for target in cast(list[PagedSubscription], targets):
+                target.append(Messages(queue, lengths, payloads))
+            self._count(count)
+            source.answer(tag, Status.ACCEPTED, count)
 
     def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
-        letters, member = self._queues.dead_letters, self._queues.member(source, subscriber)
-        if member is None or member.subscription is not letters or number not in member.in_flight:
+        letters, found = self._queues.dead_letters, self._subscribing.find(source, subscriber)
+        lease = letters.leases.by_number.get(number)
+        if found is None or lease is None or lease.member is not found.member:
             raise Refusal(f"this connection does not hold dead letter {number}")
-        run = letters.unacked[number]
-        metadata = DeadLetterMetadata.of(run)
-        home = self._queues.groups.get((metadata.pattern, metadata.group))
-        home = home or self._queues.subscriptions.get(metadata.origin)
-        targets = [home] if home else []
-        if self._store(source, tag, metadata.queue, targets, run.lengths, run.payloads):
-            letters.ack(member, range(number, number + 1))
+        row = lease.batch.row
+        assert row.death is not None
+        home: Subscription[Any] | None = self._queues.groups.get(row.death[3:5])
+        home = home or self._queues.subscriptions.get(row.death.origin)
+        if self._admission.admit(source, tag, row.queue, row.lengths, [home] if home else [], True):
+            source.owe_answer()
+            answer = partial(source.answer_owed, tag)
+            if isinstance(home, Group):
+                self._requeue_to_group(home, lease, answer)
+            else:
+                self._requeue_to_plain(cast(Plain, home), lease, answer)
 
     def close(self) -> None:
-        self.open = False
+        self._admission.close()
 
     def tick(self) -> None:
         published = self._counters.published
@@ -64,90 +87,51 @@ class Publishing:
             self._logged, self._logged_at = published, self._scheduler.now
             self._counters.log(logging.INFO, f"published {published:,} messages so far")
 
-    def _store(
+    def _committed(
         self,
         source: Connection,
         tag: int,
-        queue: bytes,
-        targets: list[Subscription],
-        lengths: tuple[int, ...],
-        payloads: memoryview,
-    ) -> int:
-        """Store the longest prefix that all `targets` have room for, answer, and give its count."""
-        for target in targets:
-            target.repack_for(record_size(frames.pack_texts(queue), 1, lengths[0]))
-        free = self._free_for(source.waiters.get(tag))
-        granted = source.stop_waiting(tag)
-        if not (targets and self.open):
-            self._counters.unavailable += 1
-            why = b"no subscription takes it" if self.open else b"the server is shutting down"
-            source.answer(tag, Status.UNAVAILABLE, 0, why)
-            return 0
+        count: int,
+        prepared: list[Callable[[bool], None]],
+        committed: bool,
+    ) -> None:
+        for finish in prepared:
+            finish(committed)
+        if committed:
+            self._count(count)
+            source.answer_owed(tag, Status.ACCEPTED, count)
+        else:
+            self._admission.disk_was_full(source, tag)
 
-        envelope = frames.pack_texts(queue)
-        count = len(lengths)
-        if len(targets) * (len(payloads) + 2 * count) > FAN_OUT_BYTES:
-            count = fitting(lengths, FAN_OUT_BYTES // len(targets)) or 1
-        if free <= len(targets):  # room is scarce
-            need = record_size(envelope, 1, lengths[0])
-            full = self._full(targets, need, free)
-            ahead = None if granted else next((s for s in targets if s.publishers), None)
-            if blocker := full or ahead:
-                self._refuse(source, tag, queue, targets, blocker, need)
-                return 0
-            count = self._longest_prefix(targets, envelope, lengths[:count], free)
-            # A lossy subscription may use only the pages that the others leave.
-            targets.sort(key=lambda target: isinstance(target, Lossy))
-        if count < len(lengths):
-            lengths = lengths[:count]
-            payloads = payloads[: sum(lengths)]
+    def _requeue_to_group(self, home: Group, letter: Lease, answer: Callable[..., None]) -> None:
+        row = letter.batch.row
+        job = home.backlog.new_row(Messages(row.queue, row.lengths, b""))
+        home.backlog.copy(job, letter.batch, row.first)
+        self._queues.dead_letters.ack(letter.member, range(row.first, row.first + 1))
+        self._counters.copies += 1
+        self._count(1)
+        self._journal.after_sync(partial(answer, Status.ACCEPTED, 1))
 
-        for target in targets:
-            target.store(envelope, lengths, payloads)
+    def _requeue_to_plain(self, home: Plain, letter: Lease, answer: Callable[..., None]) -> None:
+        """Its payload has to be read first."""
+        row, letters = letter.batch.row, self._queues.dead_letters
+
+        def read() -> tuple[Query, Callable[[list[Found]], None]]:
+            return lambda store: store.read_from(letters.id, row.first, 0), deliver
+
+        def deliver(found: list[Found]) -> None:
+            home.backlog.release_page()
+            if letters.leases.by_number.get(row.first) is letter and found[0].payloads is not None:
+                home.append(Messages(row.queue, row.lengths, found[0].payloads))
+                letters.ack(letter.member, range(row.first, row.first + 1))
+                self._count(1)
+                answer(Status.ACCEPTED, 1)
+            else:
+                answer(Status.REFUSED, 0, b"the dead letter is no longer held, or is damaged")
+
+        home.backlog.reserve_page()
+        self._journal.read(read)
+
+    def _count(self, count: int) -> None:
         self._counters.accepted += count
         self._counters.published += count
-        source.answer(tag, Status.ACCEPTED, count)
-        return count
-
-    def _free_for(self, waiter: Waiter | None) -> int:
-        """The shared pages that a publisher may take."""
-        has_reservation = waiter and waiter.reservation and waiter.reservation.is_first()
-        return self._pool.shared_free if has_reservation else self._pool.unreserved
-
-    def _full(self, targets: list[Subscription], size: int, free: int) -> Subscription | None:
-        """The one to blame if not all of `targets` can store a record of `size` bytes."""
-        needy = [target for target in targets if not target.has_room(size)]
-        if len(needy) <= free:
-            return None
-        return max(needy, key=lambda target: len(target.backlog.pages))
-
-    def _longest_prefix(
-        self, targets: list[Subscription], envelope: bytes, lengths: tuple[int, ...], free: int
-    ) -> int:
-        if not self._full(targets, record_size(envelope, len(lengths), sum(lengths)), free):
-            return len(lengths)
-        sizes = [record_size(envelope, n, size) for n, size in enumerate(accumulate(lengths), 1)]
-        return bisect_left(sizes, True, key=lambda size: bool(self._full(targets, size, free)))
-
-    def _refuse(
-        self,
-        source: Connection,
-        tag: int,
-        queue: bytes,
-        targets: list[Subscription],
-        blocker: Subscription,
-        need: int,
-    ) -> None:
-        def fits() -> bool:
-            blocker.repack_for(need)
-            matching = [blocker] if alone else self._queues.index.match(queue)
-            # If this one has room and another has none, the publisher must move to that one's line.
-            return blocker.has_room(need) or not self._full(matching, need, self._free_for(waiter))
-
-        alone = len(targets) == 1
-        waiter = source.wait(tag, blocker.publishers, need, fits)
-        if (pages := sum(not target.has_room(need) for target in targets)) > 1:
-            waiter.reserve(self._pool.reservations, pages)
-        blocker.last_refusal = (self._scheduler.now, queue, need)
-        self._counters.busy += 1
-        source.answer(tag, Status.BUSY, 0, f"{blocker} is full".encode())

@@ -2,24 +2,26 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from router.core.connections.output import Output
-from router.core.queues.subscription import Subscription
-from router.core.region import PAGE_BYTES
+from router.core.counters import Discard
+from router.core.queues.subscription import Claim, Subscription
 from router.core.status.state import State
 from router.wire.units import format_duration, format_size, plural
 
 MOST_OF_A_KIND = 3
 RECENT_SECONDS = 5  # what caused Busy this lately is still named
+LOW_DISK = 2**20
 NEGLECT_SECONDS = 60  # a group may be without members for this long before it is named
 
 
-def is_full(state: State, subscription: Subscription) -> bool:
-    if not subscription.last_refusal or not len(subscription):
+def is_full(state: State, subscription: Subscription[Any]) -> bool:
+    if not subscription.last_busy or not subscription.size():
         return False
-    at, _, need = subscription.last_refusal
-    no_room = not (subscription.has_room(need) or state.queues.pool.unreserved)
-    return no_room or state.scheduler.now - at < RECENT_SECONDS
+    at, _, need = subscription.last_busy
+    has_room = subscription.room(Claim(sharers=1, waits_for_commit=False)) >= need
+    return not has_room or (len(subscription) > 0 and state.scheduler.now - at < RECENT_SECONDS)
 
 
 def is_starved(state: State, output: Output) -> bool:
@@ -31,23 +33,20 @@ def is_starved(state: State, output: Output) -> bool:
 
 def describe_trouble(state: State, stalled: Iterator[int]) -> list[str]:
     subscriptions = state.queues.subscriptions.values()
-    full, paused, neglected = [], [], []
+    full, failing, neglected = [], [], []
     for subscription in subscriptions:
         if is_full(state, subscription):
             full.append(subscription)
-        elif subscription.members and subscription.is_paused():
-            paused.append(subscription)
+        elif subscription.members and subscription.is_failing():
+            failing.append(subscription)
         elif not subscription.members and (subscription.oldest_age() or 0) > NEGLECT_SECONDS:
             neglected.append(subscription)
     clients = [connection for slot in stalled if (connection := state.slots.holders[slot])]
 
-    lines = [_busy(subscription) for subscription in _largest(full)]
+    lines = _store(state) + [_busy(subscription) for subscription in _largest(full)]
     lines += _more(len(full), "full subscription")
-    if full and (hog := _largest(subscriptions)[0]) not in full:
-        size = format_size(len(hog.backlog.pages) * PAGE_BYTES)
-        lines.append(f"The shared room is used up, most of all by {hog}, with {size}")
-    lines += [f"The {subscription} {_paused(subscription)}" for subscription in _largest(paused)]
-    lines += _more(len(paused), "paused subscription")
+    lines += [f"The {subscription} {_failing(subscription)}" for subscription in _largest(failing)]
+    lines += _more(len(failing), "failing subscription")
     for client in clients[:MOST_OF_A_KIND]:
         if is_starved(state, client.output):
             lines.append(f"Busy on client {client}: it is not taking its messages fast enough")
@@ -67,8 +66,20 @@ def describe_trouble(state: State, stalled: Iterator[int]) -> list[str]:
     return lines
 
 
-def _largest(subscriptions: Iterable[Subscription]) -> list[Subscription]:
-    return heapq.nlargest(MOST_OF_A_KIND, subscriptions, key=lambda s: len(s.backlog.pages))
+def _store(state: State) -> list[str]:
+    journal, lines = state.queues.journal, []
+    if journal.is_stuck or (state.queues.groups and journal.disk_free < LOW_DISK):
+        lines.append("The store's disk is full: groups get Busy until it has room again")
+    if lost := state.counters.discards[Discard.STORE_DAMAGED]:
+        lines.append(
+            f"The store is damaged: {plural(lost, 'message')} failed a checksum and cannot be "
+            "delivered. The log says which"
+        )
+    return lines
+
+
+def _largest(subscriptions: Iterable[Subscription[Any]]) -> list[Subscription[Any]]:
+    return heapq.nlargest(MOST_OF_A_KIND, subscriptions, key=lambda s: s.size())
 
 
 def _more(count: int, noun: str) -> list[str]:
@@ -76,13 +87,13 @@ def _more(count: int, noun: str) -> list[str]:
     return [f"… and {plural(rest, 'more ' + noun)}"] if rest > 0 else []
 
 
-def _busy(subscription: Subscription) -> str:
-    assert subscription.last_refusal is not None
-    queue = subscription.last_refusal[1].decode()
+def _busy(subscription: Subscription[Any]) -> str:
+    assert subscription.last_busy is not None
+    queue = subscription.last_busy.queue.decode()
     if not subscription.members:
         why = "has no members"
-    elif subscription.is_paused():
-        why = _paused(subscription)
+    elif subscription.is_failing():
+        why = _failing(subscription)
     else:
         members = plural(len(subscription.members), "member")
         why = f"has {members} holding {subscription.in_flight():,} unsettled"
@@ -90,10 +101,9 @@ def _busy(subscription: Subscription) -> str:
     return f"Busy on {queue}: {who} is full, {why}, {_oldest(subscription)}"
 
 
-def _paused(subscription: Subscription) -> str:
-    waiting = len(subscription.redeliveries) + len(subscription.delayed)
-    return f"has paused with {waiting:,} messages awaiting a retry"
+def _failing(subscription: Subscription[Any]) -> str:
+    return "is holding jobs back, because so many have failed"
 
 
-def _oldest(subscription: Subscription) -> str:
+def _oldest(subscription: Subscription[Any]) -> str:
     return f"and its oldest message is {format_duration(subscription.oldest_age() or 0)} old"

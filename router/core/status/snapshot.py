@@ -3,10 +3,13 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
+from statistics import median
 from typing import Any
 
 from router.core.connections.connection import Connection
+from router.core.queues.registry import MAX_GROUPS
+from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
 from router.core.region import PAGE_BYTES, SLOT_BYTES
 from router.core.status.diagnostics import describe_trouble, is_full, is_starved
@@ -73,9 +76,26 @@ def snapshot(state: State, query: Query) -> dict[str, Any]:
         "subscriptions": _subscriptions(state, query),
         "dead_letters": {
             "count": len(queues.dead_letters),
-            "bytes": len(queues.dead_letters.backlog.pages) * PAGE_BYTES,
-            "limit_bytes": pool.for_dead_letters * PAGE_BYTES,
+            "bytes": queues.dead_letters.backlog.size,
+            "limit_bytes": queues.dead_letters.plain_limit,
         },
+        "store": _store(state),
+    }
+
+
+def _store(state: State) -> dict[str, Any]:
+    journal, commits = state.queues.journal, state.counters.commits
+    return {
+        "used_bytes": journal.used,
+        "limit_bytes": journal.limit,
+        "disk_free_bytes": journal.disk_free,
+        "read_ahead_bytes": state.queues.cache.used,
+        "commits": sum(commits.counts),
+        "commit_seconds": commits.total,
+        "commit_buckets": dict(
+            zip(map(str, commits.BOUNDS), accumulate(commits.counts), strict=True)
+        ),
+        "recent_commit_seconds": median(commits.recent) if commits.recent else None,
     }
 
 
@@ -160,8 +180,8 @@ def _subscriptions(state: State, query: Query) -> dict[str, Any]:
     worst = heapq.nlargest(stop, everything, key=lambda s: (is_full(state, s), len(s)))
     return {
         "total": len(everything),
-        "limit": state.queues.pool.guaranteed,
-        "subscribers": state.queues.subscribers,
+        "limit": state.queues.pool.owned + MAX_GROUPS,
+        "subscribers": state.subscribing.count,
         "full": sum(is_full(state, s) for s in everything),
         "backlog": sum(len(s) for s in everything),
         **paging,
@@ -169,7 +189,7 @@ def _subscriptions(state: State, query: Query) -> dict[str, Any]:
     }
 
 
-def _subscription(state: State, subscription: Subscription) -> dict[str, Any]:
+def _subscription(state: State, subscription: Subscription[Any]) -> dict[str, Any]:
     age = subscription.oldest_age()
     alone = None if subscription.group else next(iter(subscription.members))
     return {
@@ -179,13 +199,14 @@ def _subscription(state: State, subscription: Subscription) -> dict[str, Any]:
         "client": str(alone.connection) if alone else None,
         "full": is_full(state, subscription),
         "backlog": len(subscription),
-        "bytes": len(subscription.backlog.pages) * PAGE_BYTES,
+        "bytes": subscription.size(),
         "oldest": None if age is None else round(age, 3),
         "members": len(subscription.members),
         "window": sum(member.window for member in subscription.members),
         "in_flight": subscription.in_flight(),
-        "delayed": len(subscription.delayed),
+        "delayed": subscription.delayed(),
         "acked": subscription.acked,
         "retries": subscription.retries,
-        "dead": subscription.dead,
+        "died": subscription.died,
+        "dead": subscription.backlog.dead if isinstance(subscription, Group) else subscription.died,
     }

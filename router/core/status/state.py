@@ -5,6 +5,7 @@ from typing import Protocol
 from router.core.connections.slots import SlotTable
 from router.core.counters import Counters
 from router.core.queues.registry import Queues
+from router.core.queues.subscribing import Subscribing
 from router.core.region import Region
 from router.core.scheduler import Scheduler
 
@@ -17,4 +18,5 @@ class State(Protocol):
     counters: Counters
     slots: SlotTable
     queues: Queues
+    subscribing: Subscribing
     draining: bool

@@ -1,0 +1,86 @@
+"""Whether there is room for a publish: in every subscription that it goes to, or in none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from router.core.connections.connection import Connection
+from router.core.counters import Counters
+from router.core.queues.stored.journal import Journal
+from router.core.queues.subscription import Claim, Subscription
+from router.core.wait_queue import WaitQueue
+from router.wire import frames
+from router.wire.batches import fitting
+from router.wire.frames import Status
+
+FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just one message
+
+
+class Admission:
+    def __init__(self, journal: Journal, counters: Counters) -> None:
+        self._journal, self._counters = journal, counters
+        self._open = True
+
+    def close(self) -> None:
+        self._open = False
+
+    def admit(
+        self,
+        source: Connection,
+        tag: int,
+        queue: bytes,
+        lengths: Sequence[int],
+        targets: list[Subscription[Any]],
+        waits_for_commit: bool,
+    ) -> int:
+        """How many of the first messages all `targets` have room for. With none, answer `source`.
+
+        A publisher that got Busy waits at one subscription at a time. It keeps each grant until it
+        has them all, or it would lose the first while it waited for the second.
+        """
+        grants = source.grants(tag)
+        source.stop_waiting(tag)
+        if not (targets and self._open):
+            self._counters.unavailable += 1
+            why = b"no subscription takes it" if self._open else b"the server is shutting down"
+            source.answer(tag, Status.UNAVAILABLE, 0, why)
+            return 0
+        if waits_for_commit and self._journal.is_behind():
+            source.wait(tag, self._journal.publishers, 0, lambda: False, grants)
+            return self._busy(source, tag, "the store is writing as fast as its disk allows")
+
+        claim = Claim(len(targets), waits_for_commit)
+        need, least = lengths[0] + 2, FAN_OUT_BYTES // len(targets)
+        for target in targets:
+            if target.publishers in grants:
+                room = target.room(claim._replace(granted=True))
+            else:
+                room = 0 if target.publishers else target.room(claim)
+            if room < need:
+                return self._wait_at(target, source, tag, queue, need, claim, grants)
+            least = min(least, room)
+        return fitting(lengths, least) or 1
+
+    def disk_was_full(self, source: Connection, tag: int) -> None:
+        """Answer a publish whose commit was rolled back."""
+        self._counters.busy += 1
+        source.answer_owed(tag, Status.BUSY, 0, b"the store's disk is full")
+        # Room promises nothing. Sent again, it waits in the usual way for the disk to have room.
+        source.output.answer(frames.ROOM.pack(tag))
+
+    def _wait_at(
+        self,
+        target: Subscription[Any],
+        source: Connection,
+        tag: int,
+        queue: bytes,
+        need: int,
+        claim: Claim,
+        grants: frozenset[WaitQueue],
+    ) -> int:
+        source.wait(tag, target.publishers, need, lambda: target.room(claim) >= need, grants)
+        return self._busy(source, tag, target.note_busy(queue, need))
+
+    def _busy(self, source: Connection, tag: int, why: str) -> int:
+        self._counters.busy += 1
+        source.answer(tag, Status.BUSY, 0, why.encode())
+        return 0

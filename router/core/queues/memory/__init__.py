@@ -1,0 +1,1 @@
+"""Plain and lossy subscriptions. They end with their connection, so they live in pages."""

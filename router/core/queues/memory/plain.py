@@ -1,0 +1,149 @@
+"""The subscription of one client, which ends with its connection."""
+
+import heapq
+from bisect import insort
+from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
+
+from router.core.counters import Discard
+from router.core.queues.member import Member
+from router.core.queues.memory.backlog import PageRun
+from router.core.queues.memory.paged import PagedSubscription
+from router.core.queues.memory.pages import Pool
+from router.core.queues.messages import Messages
+from router.core.queues.stored.dead_letters import DeadLetters
+from router.core.queues.subscription import Claim, Context
+from router.core.region import PAGE_BYTES
+from router.core.trim import trim
+
+MAX_PENDING_RETRIES = 128  # with this many waiting to go out again, nothing new is handed out
+
+
+class Plain(PagedSubscription):
+    """Its window slides: it starts at the oldest unsettled message.
+
+    A message that has left the backlog is `unacked` until it is settled. Meanwhile it is in one of
+    three places: with the member, among the `redeliveries`, or among the `delays`.
+    """
+
+    kind = "plain"
+
+    def __init__(
+        self, context: Context, pool: Pool, id: int, pattern: bytes, dead_letters: DeadLetters
+    ) -> None:
+        super().__init__(context, pool, id, pattern)
+        self._dead_letters = dead_letters
+        self.unacked: dict[int, PageRun] = {}  # by number, oldest first
+        self.redeliveries: list[int] = []  # sorted
+        self.delays: list[tuple[float, int]] = []  # a heap of (due, number)
+
+    def __len__(self) -> int:
+        return self.backlog.waiting + len(self.unacked)
+
+    def room(self, claim: Claim) -> int:
+        held, free = self.backlog.held, self._pool.shared_free
+        if not held or (free >= claim.sharers and (held < free or claim.granted)):
+            return PAGE_BYTES
+        return 0 if claim.waits_for_commit else self.backlog.tail_room()
+
+    def prepare(self, messages: Messages) -> Callable[[bool], None]:
+        """Other publishes may fill its last page before the commit is made, so it reserves one."""
+
+        def finish(committed: bool) -> None:
+            self.backlog.release_page()
+            if committed:
+                self.append(messages)
+
+        self.backlog.reserve_page()
+        return finish
+
+    def close(self, reason: Discard) -> None:
+        super().close(reason)
+        self._counters.in_flight -= len(self.unacked)
+        self.unacked, self.redeliveries, self.delays = {}, [], []
+
+    def ack(self, member: Member, numbers: range) -> None:
+        if acked := member.remove(numbers):
+            self._count_acks(len(acked))
+            self._settle(acked)
+            self._offer(member)
+
+    def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
+        if number not in member.unacked:
+            return
+        run = self.unacked[number].only(number)
+        if run.attempt > self._max_retries:
+            self.reject(member, number, reason)
+        else:
+            self._count_retry()
+            self._put_back(member, run._replace(attempt=run.attempt + 1), delay)
+
+    def release(self, member: Member, number: int) -> None:
+        if number in member.unacked:
+            self._put_back(member, self.unacked[number].only(number), 0)
+
+    def reject(self, member: Member, number: int, reason: bytes) -> None:
+        if member.remove([number]):
+            run = self.unacked[number].only(number)
+            message = Messages(run.queue, run.lengths, bytes(run.payloads))
+            self._count_death()
+            self._dead_letters.add_from_plain(self, number, run.attempt, message, reason)
+            self._settle([number])
+            self._offer(member)
+
+    def in_flight(self) -> int:
+        return len(self.unacked) - len(self.redeliveries) - len(self.delays)
+
+    def delayed(self) -> int:
+        return len(self.delays)
+
+    def is_failing(self) -> bool:
+        return len(self.redeliveries) + len(self.delays) >= MAX_PENDING_RETRIES
+
+    def oldest_age(self) -> float | None:
+        if oldest := next(iter(self.unacked.values()), None):
+            return self._scheduler.now - oldest.published_at
+        return super().oldest_age()
+
+    def _tick(self) -> None:
+        while self.delays and self.delays[0][0] <= self._scheduler.now:
+            insort(self.redeliveries, heapq.heappop(self.delays)[1])
+        super()._tick()
+
+    def _may_have_more(self) -> bool:
+        return bool(self.backlog.waiting or self.redeliveries)
+
+    def _peek(self, member: Member, most: int, room: int) -> PageRun | None:
+        if self.redeliveries:
+            return self.unacked[self.redeliveries[0]]
+        oldest = next(iter(self.unacked), self.backlog.next_number)
+        most = min(most, oldest + member.window - self.backlog.next_number)
+        if most > 0 and self.backlog.waiting and not self.is_failing():
+            return self.backlog.peek(most, room)
+        return None
+
+    def _hand_out(self, member: Member, run: PageRun) -> None:
+        numbers = list(range(run.first, run.first + len(run.lengths)))
+        member.add(numbers, self._scheduler.now)
+        if run.first in self.unacked:
+            del self.redeliveries[0]
+        else:
+            self.backlog.take(run)
+            self.unacked.update(dict.fromkeys(numbers, run))
+            self._counters.in_flight += len(numbers)
+
+    def _put_back(self, member: Member, run: PageRun, delay: float) -> None:
+        member.remove([run.first])
+        self.unacked[run.first] = run
+        if delay:
+            heapq.heappush(self.delays, (self._scheduler.now + delay, run.first))
+        else:
+            insort(self.redeliveries, run.first)
+        self._offer(member)
+
+    def _settle(self, numbers: list[int]) -> None:
+        for page, runs in groupby(map(self.unacked.pop, numbers), attrgetter("page")):
+            self.backlog.settle(page, len(list(runs)))
+        trim(self.unacked)
+        self._counters.in_flight -= len(numbers)

@@ -1,0 +1,239 @@
+"""A group's messages in the store: writing their changes, and reading ahead.
+
+Memory knows a batch while it is in the head of a lane, has messages in flight, or has changes that
+are not committed. For a known batch memory is the truth, and for any other the store is.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from router.core.counters import Counters, Discard
+from router.core.queues.messages import Messages
+from router.core.queues.stored.batch import StoredBatch
+from router.core.queues.stored.cache import Cache
+from router.core.queues.stored.delayed import DelayedCount
+from router.core.queues.stored.journal import Journal, Read
+from router.core.queues.stored.lane import READ_AHEAD, Lane, LaneKind
+from router.core.scheduler import Scheduler
+from router.core.trim import trim
+from router.store.records import (
+    BatchRow,
+    Copy,
+    DeadLetterMetadata,
+    Found,
+    GroupRow,
+    Position,
+    Query,
+    Unread,
+)
+from router.wire.units import plural
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """What all stored backlogs share."""
+
+    scheduler: Scheduler
+    counters: Counters
+    journal: Journal
+    cache: Cache
+
+
+class StoredBacklog:
+    def __init__(
+        self,
+        storage: Storage,
+        row: GroupRow,
+        lanes: dict[int, Unread],
+        on_change: Callable[[], None],
+        on_row_gone: Callable[[BatchRow], None],
+    ) -> None:
+        """`on_change` is called when there may be more to hand out."""
+        self._storage, self._journal = storage, storage.journal
+        self._on_change, self._on_row_gone = on_change, on_row_gone
+        self.id, self._names = row.id, (row.pattern, row.name)
+        self.next_number, self.size = row.next_number, row.size
+        self.messages = row.messages  # unsettled, the `incoming` ones included
+        self.incoming = 0  # published and not yet committed
+        self.dead, self.dead_size = row.dead, row.dead_size
+        self.delayed = DelayedCount(row, storage.journal, storage.scheduler)
+        self.lanes: list[Lane] = []  # highest first
+        self.known: dict[int, StoredBatch] = {}  # by id
+        self.deleted = False
+        self._reads: dict[int, Read] = {}  # one for each lane, so that it is asked for once
+        self._changed: set[StoredBatch] = set()
+        for id, unread in lanes.items():
+            self._lane(id).note_unread(unread)
+
+    def save(self, grown_by: int = 0) -> None:
+        if not self.deleted:
+            self.size += grown_by
+            self._journal.change_group(self.id, self._row, grown_by)
+
+    def delete(self) -> None:
+        self.deleted = True
+        self._journal.delete_group(self.id, self.size)
+        self.messages = self.incoming
+        self.delayed.clear()
+        self.drop_heads()
+        self.lanes, self.known = [], {}
+
+    def count_dead(self, count: int, size: int) -> None:
+        self.dead += count
+        self.dead_size += size
+        self.save()
+
+    # Writing.
+
+    def new_row(
+        self, messages: Messages, attempt: int = 1, death: DeadLetterMetadata | None = None
+    ) -> BatchRow:
+        """A row at the end of the line, with new numbers. It has yet to be inserted or copied."""
+        first, self.next_number = self.next_number, self.next_number + len(messages.lengths)
+        now, queue, lengths = self._storage.scheduler.wall, messages.queue, messages.lengths
+        return BatchRow(
+            0, self.id, LaneKind.NEW, 0.0, first, now, attempt, 0, queue, lengths, death
+        )
+
+    def insert(self, row: BatchRow, payloads: bytes, cache: bool) -> Callable[[bool], None]:
+        """Return what to call with whether it was committed. `cache` keeps it for handing out."""
+
+        def finish(committed: bool) -> None:
+            self.incoming -= len(row.lengths)
+            if self.deleted or not committed:
+                self._count(row, -len(row.lengths), -row.size)
+                return
+            lane = self._lane(row.lane)
+            if cache and lane.can_skip_read(row):
+                self._load(lane, Found(row, payloads, (1 << len(row.lengths)) - 1))
+            else:
+                lane.announce(row)
+            self._on_change()
+
+        row = row._replace(id=next(self._journal.batch_ids))
+        self._journal.insert(row, payloads)
+        self.incoming += len(row.lengths)
+        self._count(row, len(row.lengths), row.size)
+        return finish
+
+    def copy(self, row: BatchRow, source: StoredBatch, number: int) -> None:
+        """Add `row`, with the payloads that `source` has from message `number` on."""
+        row = row._replace(id=next(self._journal.batch_ids))
+        self._journal.copy(Copy(row, source.row.id, source.offset(number)))
+        self._count(row, len(row.lengths), row.size)
+        # Announced now, newer messages wait for it. But if the disk is full, a read can pass its
+        # place before it is written, so it is announced again after the commit.
+        self._announce(row)
+        self._journal.after_commit(partial(self._announce, row))
+
+    def take(self, batch: StoredBatch, bits: int) -> None:
+        """Note that messages are in flight."""
+        batch.take(bits)
+        self._leave_head_if_done(batch)
+
+    def settle(self, batch: StoredBatch, bits: int) -> None:
+        """Remove unsettled messages from their batch."""
+        batch.settle(bits)
+        self._changed.add(batch)
+        self._journal.settle(batch.row.id, batch.unsettled)
+        self._journal.after_commit(self._forget_committed)
+        self._count(batch.row, -bits.bit_count(), 0 if batch.unsettled else -batch.row.size)
+        self._leave_head_if_done(batch)
+        if not batch.unsettled:
+            self._on_row_gone(batch.row)
+
+    # Reading.
+
+    def read_ahead(self) -> None:
+        now = self._storage.scheduler.wall
+        for lane in self.lanes:
+            if lane.wants_read(now):
+                self._journal.read(self._reads[lane.id])
+
+    def drop_heads(self) -> None:
+        for lane in self.lanes:
+            lane.evict()
+
+    def _begin_read(
+        self, lane: Lane
+    ) -> tuple[Query, Callable[[tuple[list[Found], Unread | None]], None]]:
+        after, now = lane.begin_read(), self._storage.scheduler.wall
+        size = READ_AHEAD if lane.size < READ_AHEAD else 0
+        return (
+            lambda store: store.read_lane(self.id, lane.id, after, now, size),
+            partial(self._end_read, lane, after),
+        )
+
+    def _end_read(
+        self, lane: Lane, after: Position, result: tuple[list[Found], Unread | None]
+    ) -> None:
+        if lane.cursor == after and not self.deleted:  # or else it is out of date
+            for found in result[0]:
+                self._load(lane, found)
+            lane.end_read(result[1])
+        self._on_change()
+
+    def _load(self, lane: Lane, found: Found) -> None:
+        row, payloads, unsettled = found
+        batch = self.known.setdefault(row.id, StoredBatch(row, unsettled))
+        lane.advance(row)
+        if not batch.unsent:
+            self._forget_if_idle(batch)
+        elif payloads is None:
+            self._discard_damaged(batch)
+        else:
+            batch.load(payloads, self._storage.scheduler.now)
+            lane.append(batch)
+
+    def _discard_damaged(self, batch: StoredBatch) -> None:
+        counters, count = self._storage.counters, batch.unsent.bit_count()
+        counters.discards[Discard.STORE_DAMAGED] += count
+        pattern, name = (text.decode() for text in self._names)
+        counters.log(
+            logging.ERROR,
+            f"batch {batch.row.id} of group {name} on {pattern} fails its checksum; "
+            f"discarded {plural(count, 'message')}, and kept the bytes in the table `damaged`",
+        )
+        self._journal.keep_aside(batch.row.id)
+        self.settle(batch, batch.unsent)
+
+    def _announce(self, row: BatchRow) -> None:
+        if not self.deleted:
+            self._lane(row.lane).announce(row)
+            self._on_change()
+
+    def _lane(self, id: int) -> Lane:
+        for lane in self.lanes:
+            if lane.id == id:
+                return lane
+        self.lanes.append(lane := Lane(id, self._storage.cache, self._forget_if_idle))
+        self._reads[id] = partial(self._begin_read, lane)
+        self.lanes.sort(key=lambda lane: -lane.id)
+        return lane
+
+    def _leave_head_if_done(self, batch: StoredBatch) -> None:
+        if batch.payloads is not None and not batch.unsent:
+            self._lane(batch.row.lane).remove(batch)
+
+    def _forget_committed(self) -> None:
+        changed, has_uncommitted = self._changed, self._journal.has_uncommitted
+        self._changed = {batch for batch in changed if has_uncommitted(batch.row.id)}
+        for batch in changed:
+            self._forget_if_idle(batch)
+        trim(self.known)
+
+    def _forget_if_idle(self, batch: StoredBatch) -> None:
+        if batch.payloads is None and not batch.has_in_flight() and batch not in self._changed:
+            self.known.pop(batch.row.id, None)
+
+    def _count(self, row: BatchRow, messages: int, size: int) -> None:
+        self.messages += messages
+        if row.due:
+            self.delayed.add(row.due, messages)
+        self.save(size)
+
+    def _row(self) -> GroupRow:
+        totals = self.next_number, self.messages, self.size, self.dead, self.dead_size
+        return GroupRow(self.id, *self._names, *totals, self.delayed.count, self.delayed.after)

@@ -1,0 +1,23 @@
+"""The bound on what all groups together have read ahead."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+Evict = Callable[[], None]  # drops what its owner holds, which can always be read again
+
+
+class Cache:
+    """When it is over its limit, whoever has gone longest without a change loses all it holds."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self._held: OrderedDict[Evict, int] = OrderedDict()
+
+    def update(self, evict: Evict, size: int) -> None:
+        """Note how many bytes an owner now holds."""
+        growth = size - self._held.pop(evict, 0)
+        self.used += growth
+        if size:
+            self._held[evict] = size
+        while growth > 0 and self.used > self.limit and len(self._held) > 1:
+            next(iter(self._held))()

@@ -1,0 +1,95 @@
+"""One ordered part of a group's messages, and how far it has been read."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from router.core.queues.stored.batch import StoredBatch
+from router.core.queues.stored.cache import Cache
+from router.store.records import BatchRow, Position, Unread
+
+READ_AHEAD = 512 * 1024  # bytes in one read, and in the head below which the next is made
+
+_START: Position = (0.0, 0)
+
+
+class LaneKind(IntEnum):
+    """A group hands out the highest of its lanes that has something due."""
+
+    NEW = 0
+    DELAYED = 1
+    RETURNED = 2  # retries, and what members have given back
+    SUSPECT = 3  # were held by a connection that broke
+
+
+class Lane:
+    """Its batches are in the store. The first few that have something to send are in `head` too."""
+
+    __slots__ = ("_announced", "_cache", "_on_drop", "cursor", "head", "id", "size", "unread")
+
+    def __init__(self, id: int, cache: Cache, on_drop: Callable[[StoredBatch], None]) -> None:
+        """`on_drop` is called with each batch that leaves the head."""
+        self.id, self._cache, self._on_drop = id, cache, on_drop
+        self.head: list[StoredBatch] = []
+        self.size = 0  # of the head in memory
+        self.cursor = _START  # of the last batch that has been read
+        self.unread: Unread | None = None  # what comes next after the cursor
+        self._announced: Unread | None = None  # since the last read began, which will not see it
+
+    def has_unread(self, now: float) -> bool:
+        return self.unread is not None and self.unread.due <= now
+
+    def wants_read(self, now: float) -> bool:
+        return self.size < READ_AHEAD and self.has_unread(now)
+
+    def can_skip_read(self, row: BatchRow) -> bool:
+        """Whether a batch that has just been committed can go straight into the head."""
+        is_next = not (self.unread or row.due) and row.position > self.cursor
+        return is_next and self.size < 2 * READ_AHEAD
+
+    def note_unread(self, unread: Unread) -> None:
+        self.unread = min(unread, self.unread or unread)
+        self._announced = min(unread, self._announced or unread)
+
+    def announce(self, row: BatchRow) -> None:
+        """Note a new row. If it belongs before the cursor, go back for it."""
+        if row.position <= self.cursor:
+            self._rewind(row)
+        self.note_unread(Unread(row.due, row.published_at))
+
+    def begin_read(self) -> Position:
+        self._announced = None
+        return self.cursor
+
+    def end_read(self, unread: Unread | None) -> None:
+        self.unread = min(filter(None, (unread, self._announced)), default=None)
+
+    def advance(self, row: BatchRow) -> None:
+        self.cursor = row.position
+
+    def append(self, batch: StoredBatch) -> None:
+        self.head.append(batch)
+        self._resize(_memory(batch))
+
+    def remove(self, batch: StoredBatch) -> None:
+        self.head.remove(batch)
+        self._resize(-_memory(batch))
+        batch.unload()
+        self._on_drop(batch)
+
+    def evict(self) -> None:
+        if self.head:
+            self.announce(self.head[0].row)
+
+    def _rewind(self, row: BatchRow) -> None:
+        self.cursor = (row.due, row.id - 1)
+        for batch in [batch for batch in self.head if batch.row.position > self.cursor]:
+            self.remove(batch)
+
+    def _resize(self, change: int) -> None:
+        self.size += change
+        self._cache.update(self.evict, self.size)
+
+
+def _memory(batch: StoredBatch) -> int:
+    """About what a batch takes while it is in a head."""
+    return 1_024 + 12 * len(batch.row.lengths) + len(batch.payloads or b"")

@@ -1,0 +1,186 @@
+"""The frames that join a subscription, settle its messages, and leave it."""
+
+import json
+import logging
+from functools import partial
+from typing import Any, NamedTuple
+
+from router.core.connections.connection import Connection
+from router.core.counters import Counters, Discard
+from router.core.queues.member import Member
+from router.core.queues.registry import Queues
+from router.core.queues.subscription import Subscription
+from router.core.scheduler import LONGEST_TICK, Scheduler, tick_interval
+from router.core.settings import Settings
+from router.core.trim import trim
+from router.wire import frames
+from router.wire.errors import Malformed, Refusal
+from router.wire.limits import MAX_SECONDS, MAX_WINDOW, check_count, check_retry_timeout
+from router.wire.names import DEAD_LETTERS, check_name, check_pattern
+from router.wire.units import plural
+
+MAX_SUBSCRIBERS = 16_384
+
+
+class Subscriber(NamedTuple):
+    subscription: Subscription[Any]
+    member: Member
+
+
+class Subscribing:
+    """A handler for each frame, named after it."""
+
+    def __init__(
+        self, settings: Settings, queues: Queues, scheduler: Scheduler, counters: Counters
+    ) -> None:
+        self._settings, self._queues, self._journal = settings, queues, queues.journal
+        self._scheduler, self._counters = scheduler, counters
+        self.count = 0
+        self._subscribers: dict[Connection, dict[int, Subscriber]] = {}  # by their tags
+        self._hurried: dict[Member, float] = {}  # the timeouts that need a shorter tick
+
+    def find(self, connection: Connection, tag: int) -> Subscriber | None:
+        subscribers = self._subscribers.get(connection)
+        return subscribers.get(tag) if subscribers else None
+
+    def subscribe(
+        self,
+        source: Connection,
+        tag: int,
+        lossy: int,
+        window: int,
+        retry_ms: int,
+        pattern: bytes,
+        group: bytes,
+    ) -> None:
+        if self.find(source, tag):
+            raise Refusal(f"the tag {tag} already belongs to a subscriber")
+        if self.count >= MAX_SUBSCRIBERS:
+            raise Refusal(f"the server has {MAX_SUBSCRIBERS:,} subscribers, which is the limit")
+        if window:
+            check_count("the window", window, 1, MAX_WINDOW)
+        if retry_ms:
+            check_retry_timeout("the retry timeout", retry_ms / 1000)
+        if lossy and group:
+            raise Refusal("a subscription is either lossy or a group, not both")
+
+        subscription = self._find_or_create(pattern, group, bool(lossy))
+        if subscription is self._queues.dead_letters:
+            shares_work, timeout = False, float(MAX_SECONDS)
+        else:
+            shares_work = bool(group)
+            timeout = retry_ms / 1000 or self._settings.subscriber_retry_timeout
+        window = window or (1 if shares_work else self._settings.subscriber_window_size)
+        member = Member(self._queues.new_id(), source, tag, timeout)
+        self._add(Subscriber(subscription, member))
+
+        def accept() -> None:
+            detail = json.dumps({"window": window, "retry_timeout": timeout}).encode()
+            source.answer_owed(tag, detail=detail)
+            if subscription.closed and group:
+                source.output.answer(frames.ENDED.pack(tag))
+            subscription.resize(member, window)
+
+        source.owe_answer()
+        if subscription in self._queues.uncommitted:  # once Accepted, it must outlast a crash
+            self._journal.after_sync(accept)
+        else:
+            accept()
+
+    def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> None:
+        found = self.find(source, subscriber)
+        if found:
+            self._remove(found, broken=False)
+        if found and found.subscription.group:  # the answer says that its Acks are stored
+            self._answer_after_sync(source, tag)
+        else:
+            source.answer(tag)
+
+    def delete_group(
+        self, source: Connection, tag: int, if_empty: int, pattern: bytes, name: bytes
+    ) -> None:
+        group = self._queues.groups.get((check_pattern(pattern), check_name(name, "group name")))
+        if group is None:
+            raise Refusal(f"there is no group {name.decode()} on {pattern.decode()}")
+        held = group.backlog.messages
+        if held and if_empty:
+            raise Refusal(f"{group} holds {plural(held, 'message')}")
+        group.stop()
+        for member in list(group.members):
+            self._remove(Subscriber(group, member), broken=False)
+            member.connection.output.answer(frames.ENDED.pack(member.tag))
+        self._queues.remove(group, Discard.GROUP_DELETED)
+        self._counters.log(logging.INFO, f"client {source} deleted {group}; discarded {held:,}")
+        self._answer_after_sync(source, tag, min(held, 2**32 - 1))
+
+    def list_dead(self, source: Connection, tag: int, first: int) -> None:
+        if self._queues.dead_letters.backlog.messages:
+            self._queues.dead_letters.list_from(source, tag, first)
+        else:
+            source.answer(tag)
+
+    # What follows may name a subscriber that has just ended; then it does nothing.
+
+    def ack(self, source: Connection, subscriber: int, first: int, count: int) -> None:
+        if found := self.find(source, subscriber):
+            found.subscription.ack(found.member, range(first, first + count))
+
+    def hold(self, source: Connection, subscriber: int, first: int, count: int) -> None:
+        if found := self.find(source, subscriber):
+            found.member.hold(range(first, first + count), self._scheduler.now)
+
+    def nack(self, source: Connection, subscriber: int, number: int, delay_ms: int) -> None:
+        if delay_ms > MAX_SECONDS * 1000:
+            raise Malformed(f"a Nack asks for a delay of over {MAX_SECONDS:,} s")
+        if found := self.find(source, subscriber):
+            found.subscription.nack(found.member, number, delay_ms / 1000, b"nacked")
+
+    def release(self, source: Connection, subscriber: int, number: int) -> None:
+        if found := self.find(source, subscriber):
+            found.subscription.release(found.member, number)
+
+    def reject(self, source: Connection, subscriber: int, number: int, reason: bytes) -> None:
+        if found := self.find(source, subscriber):
+            found.subscription.reject(found.member, number, reason)
+
+    def disconnect(self, connection: Connection, broken: bool) -> None:
+        for subscriber in list(self._subscribers.get(connection, {}).values()):
+            self._remove(subscriber, broken)
+        self._subscribers.pop(connection, None)
+
+    def tick(self) -> None:
+        self._scheduler.set_tick_interval(min(self._hurried.values(), default=LONGEST_TICK))
+
+    def _find_or_create(self, pattern: bytes, group: bytes, lossy: bool) -> Subscription[Any]:
+        queues = self._queues
+        queues.check_enabled()
+        if pattern == group == DEAD_LETTERS:
+            return queues.dead_letters
+        check_pattern(pattern)
+        if not group:
+            return queues.create_paged(pattern, lossy)
+        existing = queues.groups.get((pattern, check_name(group, "group name")))
+        return existing or queues.create_group(pattern, group)
+
+    def _add(self, subscriber: Subscriber) -> None:
+        subscription, member = subscriber
+        self._subscribers.setdefault(member.connection, {})[member.tag] = subscriber
+        self.count += 1
+        subscription.join(member)
+        if (interval := tick_interval(member.retry_timeout)) < LONGEST_TICK:
+            self._hurried[member] = interval
+            self._scheduler.set_tick_interval(min(self._scheduler.tick_interval, interval))
+
+    def _remove(self, subscriber: Subscriber, broken: bool) -> None:
+        subscription, member = subscriber
+        del self._subscribers[member.connection][member.tag]
+        trim(self._subscribers[member.connection])
+        self._hurried.pop(member, None)
+        self.count -= 1
+        subscription.leave(member, broken)
+        if not subscription.group:
+            self._queues.remove(subscription, Discard.SUBSCRIPTION_ENDED)
+
+    def _answer_after_sync(self, source: Connection, tag: int, count: int = 0) -> None:
+        source.owe_answer()
+        self._journal.after_sync(partial(source.answer_owed, tag, count=count))

@@ -1,0 +1,1 @@
+"""Where groups and their messages live: the schema, its statements, and the database under them."""

@@ -1,0 +1,90 @@
+"""The store's queries. Each reads a bounded amount, through an index."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from router.store.database import Database
+from router.store.records import Found, GroupRow, Position, Unread
+from router.store.schema import BATCH_COLUMNS, decode_batch
+
+MAX_ROWS = 256  # in one read
+MAX_COUNTED = 5_000  # rows in one count
+
+_BATCHES = (
+    f"SELECT batches.{', '.join(BATCH_COLUMNS)}, unsettled "
+    "FROM batches LEFT JOIN progress ON progress.id = batches.id"
+)
+_LANE = "group_id = ? AND lane = ? AND (due, batches.id) > (?, ?) ORDER BY due, batches.id LIMIT ?"
+_NUMBERED = "group_id = ? AND first >= ? ORDER BY first LIMIT ?"
+_DELAYED = "group_id = ? AND due > 0 AND due > ?"
+
+
+class Reads:
+    """`records.Reader` says what the public methods mean."""
+
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+        self.bytes_read = 0
+
+    def groups(self) -> list[tuple[GroupRow, dict[int, Unread]]]:
+        rows = list(self._execute(f"SELECT {', '.join(GroupRow._fields)} FROM groups"))
+        return [(GroupRow(*values), self._lanes(values[0])) for values in rows]
+
+    def last_batch_id(self) -> int:
+        tables = "batches", "damaged"
+        return max(int(self.value(f"SELECT max(id) FROM {table}") or 0) for table in tables)
+
+    def read_lane(
+        self, group_id: int, lane: int, after: Position, now: float, size: int
+    ) -> tuple[list[Found], Unread | None]:
+        where, count, unread = (group_id, lane, *after), 0, None
+        outline = f"SELECT due, published_at, size FROM batches WHERE {_LANE}"
+        for due, published_at, its_size in self._execute(outline, (*where, MAX_ROWS + 1)):
+            if due > now or size <= 0 or count == MAX_ROWS:
+                unread = Unread(due, published_at)
+                break
+            count, size = count + 1, size - its_size
+        return self._batches(_LANE, (*where, count)) if count else [], unread
+
+    def read_from(self, group_id: int, first: int, size: int) -> list[Found]:
+        count, outline = 0, f"SELECT size FROM batches WHERE {_NUMBERED}"
+        for (its_size,) in self._execute(outline, (group_id, first, MAX_ROWS)):
+            if count and its_size > size:
+                break
+            count, size = count + 1, size - its_size
+        return self._batches(_NUMBERED, (group_id, first, count))
+
+    def read_batch(self, id: int) -> Found | None:
+        return next(iter(self._batches("batches.id = ?", (id,))), None)
+
+    def count_due(self, group_id: int, after: float, now: float) -> tuple[int, float, float]:
+        nth = f"SELECT due FROM batches WHERE {_DELAYED} ORDER BY due LIMIT 1 OFFSET ?"
+        until = min(now, self.value(nth, group_id, after, MAX_COUNTED) or math.inf)
+        count = self.value(
+            "SELECT sum(coalesce(remaining, count)) "
+            "FROM batches LEFT JOIN progress ON progress.id = batches.id "
+            f"WHERE {_DELAYED} AND due <= ?",
+            *(group_id, after, until),
+        )
+        return int(count or 0), until, self.value(nth, group_id, until, 0) or math.inf
+
+    def value(self, statement: str, *values: Any) -> Any:
+        """The one value that a statement gives, or None if it gives no row."""
+        rows = list(self._execute(statement, values))
+        return rows[0][0] if rows else None
+
+    def _lanes(self, group_id: int) -> dict[int, Unread]:
+        lanes: dict[int, Unread] = {}
+        following = (
+            "SELECT lane, due, published_at FROM batches WHERE group_id = ? AND lane > ? "
+            "ORDER BY lane, due, id LIMIT 1"
+        )
+        while rows := list(self._execute(following, (group_id, max(lanes, default=-1)))):
+            lanes[rows[0][0]] = Unread(*rows[0][1:])
+        return lanes
+
+    def _batches(self, where: str, values: Iterable[Any]) -> list[Found]:
+        found = list(map(decode_batch, self._execute(f"{_BATCHES} WHERE {where}", tuple(values))))
+        self.bytes_read += sum(len(batch.payloads or b"") for batch in found)
+        return found

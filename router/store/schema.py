@@ -1,0 +1,118 @@
+"""Format 1 of the store: its tables, and how a batch becomes a row of them."""
+
+import struct
+from typing import Any
+from zlib import crc32
+
+from router.store.records import BatchRow, DeadLetterMetadata, Found
+from router.wire.frames import Layout
+from router.wire.limits import MAX_BATCH
+
+FORMAT = 1
+
+# `{key}` and `{bytes}` stand for the engine's own types. Payloads come last, so that the other
+# columns can be read without them.
+_BATCH = """
+    id {key},
+    group_id BIGINT NOT NULL,
+    lane INTEGER NOT NULL,
+    due DOUBLE PRECISION NOT NULL,
+    first BIGINT NOT NULL,
+    published_at DOUBLE PRECISION NOT NULL,
+    attempt INTEGER NOT NULL,
+    failed_by BIGINT NOT NULL,
+    count INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    origin BIGINT,
+    origin_number BIGINT,
+    checksum BIGINT NOT NULL,
+    queue {bytes} NOT NULL,
+    death {bytes},
+    lengths {bytes} NOT NULL,
+    payloads {bytes} NOT NULL
+"""
+TABLES = (
+    "CREATE TABLE store (format INTEGER NOT NULL, id BIGINT NOT NULL, beats BIGINT NOT NULL)",
+    """CREATE TABLE groups (
+    id {key},
+    pattern {bytes} NOT NULL,
+    name {bytes} NOT NULL,
+    next_number BIGINT NOT NULL,
+    messages BIGINT NOT NULL,
+    size BIGINT NOT NULL,
+    dead BIGINT NOT NULL,
+    dead_size BIGINT NOT NULL,
+    delayed BIGINT NOT NULL,
+    delayed_after DOUBLE PRECISION NOT NULL
+)""",
+    "CREATE TABLE deleted_groups (id {key})",  # whose batches have yet to be deleted
+    f"CREATE TABLE batches ({_BATCH})",
+    "CREATE INDEX batches_in_order ON batches (group_id, lane, due, id)",
+    "CREATE INDEX batches_by_number ON batches (group_id, first, count)",
+    "CREATE INDEX batches_by_due ON batches (group_id, due) WHERE due > 0",
+    "CREATE INDEX dead_letters ON batches (origin, origin_number) WHERE origin IS NOT NULL",
+    # Only a batch that is partly settled has a row here. Changing its own would rewrite it whole.
+    """CREATE TABLE progress (
+    id {key} REFERENCES batches ON DELETE CASCADE,
+    remaining INTEGER NOT NULL,
+    unsettled {bytes} NOT NULL
+)""",
+    f"CREATE TABLE damaged ({_BATCH})",
+)
+BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())
+
+_NUMBERS = struct.Struct(">qqidqdiq")  # the first eight columns
+_DEATH = Layout(0, "QQd", texts=3)
+
+
+def encode_batch(row: BatchRow, payloads: bytes | None) -> tuple[Any, ...]:
+    """The values of BATCH_COLUMNS. Without payloads, it makes a row that fails its checksum."""
+    numbers, count = row[:8], len(row.lengths)
+    death = _DEATH.pack(*row.death)[4:] if row.death else None
+    lengths = struct.pack(f">{count}I", *row.lengths)
+    if payloads is None:
+        payloads, checksum = bytes(sum(row.lengths)), -1
+    else:
+        checksum = _checksum(numbers, row.queue, death, lengths, payloads)
+    origin = row.death[:2] if row.death else (None, None)
+    return *numbers, count, row.size, *origin, checksum, row.queue, death, lengths, payloads
+
+
+def decode_batch(values: tuple[Any, ...]) -> Found:
+    """Read BATCH_COLUMNS, and then the column `unsettled` of its progress."""
+    numbers, (*_, checksum, queue, death, lengths, payloads, marks) = values[:8], values[8:]
+    try:
+        is_sound = checksum == _checksum(numbers, queue, death, lengths, payloads)
+    except (TypeError, struct.error):  # the damage has changed a column's type
+        is_sound = False
+    if is_sound:
+        sizes = struct.unpack(f">{len(lengths) // 4}I", lengths)
+        row = BatchRow._make((*numbers, queue, sizes, death and _decode_death(death)))
+    else:
+        row, payloads = _salvage(values), None
+    everything = (1 << len(row.lengths)) - 1
+    return Found(row, payloads, everything & int.from_bytes(marks) if marks else everything)
+
+
+def encode_progress(batch_id: int, unsettled: int) -> tuple[int, int, bytes]:
+    return batch_id, unsettled.bit_count(), unsettled.to_bytes((unsettled.bit_length() + 7) // 8)
+
+
+def _checksum(
+    numbers: tuple[Any, ...], queue: bytes, death: bytes | None, lengths: bytes, payloads: bytes
+) -> int:
+    return crc32(payloads, crc32(_NUMBERS.pack(*numbers) + queue + (death or b"") + lengths))
+
+
+def _decode_death(packed: bytes) -> DeadLetterMetadata:
+    return DeadLetterMetadata(*_DEATH.unpack(memoryview(packed)))
+
+
+def _salvage(values: tuple[Any, ...]) -> BatchRow:
+    """Enough of a damaged row to take it off its group's totals."""
+    id, group_id, lane, due, first, _, _, _, count, size, origin, *_ = values
+    count = max(1, min(count, MAX_BATCH)) if isinstance(count, int) else 1
+    death = DeadLetterMetadata(origin, 0, 0, b"", b"", b"") if origin else None
+    row = BatchRow(id, group_id, lane, due, first, 0, 1, 0, b"", (0,) * count, death)
+    rest = size - row.size if isinstance(size, int) else 0
+    return row._replace(lengths=(rest, *row.lengths[1:]))

@@ -1,0 +1,87 @@
+"""The statements of a commit.
+
+Each carries many rows, because the thread has to win the GIL back after every statement.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, groupby
+from typing import Any
+
+from router.store.database import Database
+from router.store.reads import Reads
+from router.store.records import Copy, GroupRow, Transaction
+from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress
+
+ROWS_AT_ONCE = 64
+BYTES_AT_ONCE = 2**20  # of copied payloads
+SWEPT_ROWS, SWEPT_BYTES = 10_000, 16 * 2**20  # of a deleted group, in one go
+
+
+def _insert(table: str, columns: Sequence[str], upsert: bool = False) -> str:
+    statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {{}}"
+    changes = ", ".join(f"{column} = excluded.{column}" for column in columns[1:])
+    return f"{statement} ON CONFLICT (id) DO UPDATE SET {changes}" if upsert else statement
+
+
+_INSERT_BATCHES = _insert("batches", BATCH_COLUMNS)
+_UPSERT_GROUPS = _insert("groups", GroupRow._fields, upsert=True)
+_UPSERT_PROGRESS = _insert("progress", ("id", "remaining", "unsettled"), upsert=True)
+_DELETE_BATCHES = "DELETE FROM batches WHERE id IN ({})"
+_KEEP_ASIDE = "INSERT INTO damaged SELECT * FROM batches WHERE id IN ({}) ON CONFLICT DO NOTHING"
+
+
+class Writes:
+    def __init__(self, database: Database, reads: Reads) -> None:
+        self._execute, self._reads = database.execute, reads
+
+    def apply(self, changes: Transaction) -> None:
+        """Copies come before deletions, which may remove what they copy from."""
+        self._each(_INSERT_BATCHES, [encode_batch(*batch) for batch in changes.published])
+        for rows in self._copy(changes.copies):
+            self._each(_INSERT_BATCHES, rows)
+        self._each(_KEEP_ASIDE, [(id,) for id in changes.damaged])
+        unsettled = changes.unsettled.items()
+        self._each(_UPSERT_PROGRESS, [encode_progress(id, bits) for id, bits in unsettled if bits])
+        self._each(_DELETE_BATCHES, [(id,) for id, bits in unsettled if not bits])
+        self._each(_UPSERT_GROUPS, changes.groups)
+        if deleted := [(id,) for id in changes.deleted_groups]:
+            self._each("DELETE FROM groups WHERE id IN ({})", deleted)
+            self._each(_insert("deleted_groups", ("id",)), deleted)
+
+    def sweep(self, group_id: int) -> None:
+        """Delete some of a deleted group's batches. All at once could hold up commits for long."""
+        ids, size = [], 0
+        some = "SELECT id, size FROM batches WHERE group_id = ? LIMIT ?"
+        for id, its_size in self._execute(some, (group_id, SWEPT_ROWS)):
+            ids.append((id,))
+            if (size := size + its_size) >= SWEPT_BYTES:
+                break
+        self._each(_DELETE_BATCHES, ids)
+        if size < SWEPT_BYTES and len(ids) < SWEPT_ROWS:
+            self._execute("DELETE FROM deleted_groups WHERE id = ?", (group_id,))
+
+    def _copy(self, copies: Iterable[Copy]) -> Iterator[list[tuple[Any, ...]]]:
+        rows, size = [], 0
+        for source_id, from_it in groupby(copies, lambda copy: copy.source_id):
+            source = self._reads.read_batch(source_id)
+            payloads = source.payloads if source else None
+            for row, _, offset in from_it:
+                length = sum(row.lengths)
+                rows.append(encode_batch(row, payloads and payloads[offset : offset + length]))
+                size += length
+            if size >= BYTES_AT_ONCE:
+                yield rows
+                rows, size = [], 0
+        yield rows
+
+    def _each(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Run it with the rows in place of its `{}`."""
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            some = rows[start : start + ROWS_AT_ONCE]
+            self._execute(_expand(statement, len(some), len(some[0])), [*chain.from_iterable(some)])
+
+
+@cache
+def _expand(statement: str, rows: int, columns: int) -> str:
+    return statement.format(", ".join([f"({', '.join('?' * columns)})"] * rows))

@@ -1,0 +1,192 @@
+"""What groups keep through a crash, and when their answers come."""
+
+import pytest
+
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Feature, Status
+from tests.core.rig import Rig, numbered, payloads
+from tests.support import raw
+from tests.support.raw import LARGEST
+
+PUBLISH = frames.PUBLISH.pack(1, b"q", pack_batch([b"x"]))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+def tags(peer):
+    return [tag for tag, *_ in peer.take(frames.ANSWER)]
+
+
+def test_a_publish_is_answered_and_delivered_only_after_its_commit(rig):
+    publisher, worker, reader = rig.client(), rig.member(), rig.client()
+    reader.subscribe(b"q")
+    rig.commits = False
+    publisher.write(PUBLISH)
+    assert (tags(publisher), worker.jobs(), reader.jobs()) == ([], [], [])
+    rig.commits = True
+    rig.run()
+    assert (tags(publisher), worker.work_off(), reader.work_off()) == ([1], [b"x"], [b"x"])
+
+
+@pytest.mark.parametrize(("features", "order"), [(0, [1, 2]), (Feature.ANY_ORDER, [2, 1])])
+def test_an_answer_passes_one_that_waits_only_if_the_hello_allows_it(rig, features, order):
+    rig.member()
+    publisher, rig.commits = rig.client(features=features), False
+    publisher.write(PUBLISH + frames.PING.pack(2))
+    rig.commits = True
+    rig.run()
+    assert tags(publisher) == order
+
+
+@pytest.mark.parametrize(("last", "end"), [(b"", b""), (raw.frame(b""), raw.error(1))])
+def test_a_closing_connection_gets_the_answer_that_it_is_owed(rig, last, end):
+    rig.member()
+    publisher, rig.commits = rig.client(features=Feature.ANY_ORDER), False
+    publisher.write(PUBLISH + last)
+    publisher.half_close()
+    rig.commits = True
+    assert publisher.read() == frames.ANSWER.pack(1, Status.ACCEPTED, 1, b"") + end
+    assert publisher.closed
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        frames.SUBSCRIBE.pack(7, 0, 0, 0, b"q", b"new"),
+        frames.UNSUBSCRIBE.pack(7, 1),
+        frames.DELETE_GROUP.pack(7, 0, b"q", b"g"),
+    ],
+    ids=["subscribe", "unsubscribe", "delete"],
+)
+def test_a_change_to_a_group_is_answered_after_its_commit(rig, question):
+    worker, rig.commits = rig.member(), False
+    worker.write(question)
+    assert tags(worker) == []
+    rig.commits = True
+    rig.run()
+    assert tags(worker) == [7]
+
+
+def test_what_was_acked_stays_acked_and_what_was_never_sent_is_attempt_1(rig):
+    a, b = rig.member(timeout=1), rig.member(timeout=60)
+    a.publish(b"q", b"slow")
+    rig.sleep(1.2)
+    b.ack(*b.jobs())
+    a.publish(b"q", b"in flight", b"retried", b"never sent")
+    b.nack(*[job for job in a.jobs() + b.jobs() if job.payload == b"retried"], delay=30)
+    rig.restart()
+    worker = rig.member(window=9, timeout=60)
+    rig.sleep(29)
+    assert [(job.payload, job.attempt) for job in worker.jobs()] == [
+        (b"in flight", 1),
+        (b"never sent", 1),
+    ]
+    rig.sleep(1.2)
+    assert [(job.payload, job.attempt) for job in worker.jobs()] == [(b"retried", 2)]
+
+
+def test_a_commit_without_room_makes_its_publishes_busy_and_the_rest_is_tried_again(rig):
+    publisher, worker, reader = rig.client(), rig.member(), rig.client()
+    reader.subscribe(b"q")
+    publisher.publish(b"q", b"a", b"b", b"c")
+    rig.store.disk.is_full = True
+    assert publisher.publish(b"q", b"refused") == (Status.BUSY, 0, "the store's disk is full")
+    worker.ack(*worker.jobs())
+    worker.nack(*worker.jobs())
+    assert (worker.work_off(), reader.work_off()) == ([b"c"], [b"a", b"b", b"c"])
+    assert rig.status()["trouble"][0].startswith("The store's disk is full")
+    rig.store.disk.is_full = False
+    rig.sleep(0.1)
+    assert [(job.payload, job.attempt) for job in worker.jobs()] == [(b"b", 2)]
+    rig.restart()
+    assert rig.row()["backlog"] == 1
+
+
+def test_a_group_stops_at_what_is_free_on_the_disk_and_says_so():
+    rig = Rig(groups=["q=g"])
+    publisher = rig.client()
+    publisher.publish(b"q", LARGEST)
+    rig.store.disk.free = 60_000
+    rig.sleep(1.1)
+    answer = publisher.publish(b"q", b"x", tag=7)
+    assert answer.detail == "group g on q is full: the store's disk is nearly full"
+    rig.store.disk.free = 2**30
+    rig.sleep(1.2)
+    assert publisher.take(frames.ROOM) == [[7]]
+
+
+def test_a_groups_dead_letters_count_as_its_own(rig):
+    publisher, worker = rig.client(), rig.member()
+    died = 0
+    while publisher.publish(b"q", LARGEST, tag=7).count:
+        (job,) = worker.jobs()
+        worker.write(frames.REJECT.pack(job.subscriber, job.number, b"no"))
+        died += 1
+    rig.restart()
+    assert (died, rig.row()["dead"], len(rig.dead_letters())) == (64, 64, 64)
+    janitor = rig.client()
+    assert janitor.publish(b"q", b"x").status == Status.BUSY
+    janitor.write(frames.ACK.pack(janitor.subscribe(b"_dead", b"_dead"), 0, 64))
+    assert (rig.row()["dead"], rig.status()["store"]["used_bytes"]) == (0, 0)
+
+
+@pytest.mark.parametrize("column", ["payloads", "lengths", "queue", "attempt", "published_at"])
+def test_a_damaged_batch_is_kept_aside_and_the_rest_are_delivered(column):
+    rig = Rig(groups=["q=g"])
+    publisher, execute = rig.client(), rig.store.disk.execute
+    for batch in ([b"a"], [b"b", b"c"], [b"d"]):
+        publisher.publish(b"q", *batch)
+    execute(f"UPDATE batches SET {column} = x'5858' WHERE first = 1")
+    assert rig.member().work_off() == [b"a", b"d"]
+    status = rig.status()
+    assert (status["discards"]["store_damaged"], status["store"]["used_bytes"]) == (2, 0)
+    assert status["trouble"][0].startswith("The store is damaged: 2 messages")
+    assert execute(f"SELECT {column} FROM damaged").fetchall() == [(b"XX",)]
+    assert "of group g on q fails its checksum" in rig.log[0]
+
+
+def test_damage_that_comes_after_a_delivery_is_not_copied_into_the_retry(rig):
+    worker = rig.member()
+    worker.publish(b"q", b"a")
+    rig.store.disk.execute("UPDATE batches SET payloads = x'58'")
+    worker.nack(*worker.jobs())
+    assert (worker.jobs(), rig.status()["discards"]["store_damaged"]) == ([], 1)
+
+
+def test_a_deleted_groups_rows_go_even_across_a_crash_and_a_new_one_starts_empty(rig):
+    worker = rig.member()
+    worker.publish(b"q", *numbered(5))
+    assert worker.ask(frames.DELETE_GROUP, 0, b"q", b"g").count == 5
+    rig.restart()
+    assert rig.member().jobs() == []
+    rig.sleep(0.3)
+    assert rig.store.disk.execute("SELECT count(*) FROM batches").fetchall() == [(0,)]
+
+
+def test_many_groups_share_the_read_ahead_and_lose_nothing():
+    rig = Rig(store_size=2**30)
+    peer, sent = rig.client(), [payload.ljust(60_000) for payload in numbered(12)]
+    for name in numbered(20):
+        peer.subscribe(b"q", name)
+    for payload in sent:
+        peer.publish(b"q", payload)
+        assert rig.status()["store"]["read_ahead_bytes"] <= 4 * 2**20
+    got = {}
+    while jobs := peer.jobs():
+        for job in jobs:
+            got.setdefault(job.subscriber, []).append(job)
+        peer.ack(*jobs)
+    assert list(map(payloads, got.values())) == [sent] * 20
+
+
+def test_a_dead_letter_of_a_plain_subscription_can_be_requeued(rig):
+    reader, janitor = rig.client(), rig.client()
+    subscriber = reader.subscribe(b"q")
+    reader.publish(b"q", b"x")
+    reader.write(frames.REJECT.pack(subscriber, reader.jobs()[0].number, b"no"))
+    assert janitor.ask(frames.REQUEUE, janitor.subscribe(b"_dead", b"_dead"), 0).count == 1
+    assert (reader.work_off(), rig.dead_letters()) == ([b"x"], [])

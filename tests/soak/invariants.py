@@ -1,0 +1,103 @@
+"""What must hold in the server's own books, between any two calls into the core."""
+
+from typing import NamedTuple
+
+from router.core.counters import Discard
+from router.core.queues.memory.lossy import Lossy
+from router.core.queues.memory.plain import Plain
+
+
+class Loaded(NamedTuple):
+    """What a start found in the store."""
+
+    messages: int = 0
+    dead_letters: int = 0
+
+    @classmethod
+    def at_start_of(cls, broker):
+        return cls(sum(map(len, broker.queues.groups.values())), len(broker.queues.dead_letters))
+
+
+def check_broker(broker, loaded=Loaded()):  # noqa: B008
+    queues = broker.queues
+    groups = [*queues.groups.values(), queues.dead_letters]
+    paged = [s for s in queues.subscriptions.values() if not s.group]
+    _check_counters(broker, loaded)
+    _check_pages(queues.pool, paged)
+    in_flight = sum(len(s.unacked) for s in paged if isinstance(s, Plain))
+    assert broker.counters.in_flight == in_flight + sum(g.leases.weight for g in groups)
+    assert queues.journal.used == sum(group.backlog.size for group in groups)
+    heads = [lane for group in groups for lane in group.backlog.lanes]
+    assert queues.cache.used == sum(lane.size for lane in heads if lane.head), "the cache miscounts"
+    for subscription in paged:
+        _check_paged(subscription)
+    for group in groups:
+        _check_group(group)
+
+
+def check_store(store):
+    """Each group's stored totals are those of its rows. Return how many rows the groups have."""
+    rows = """
+        SELECT coalesce(sum(coalesce(remaining, count)), 0), coalesce(sum(size), 0), count(*)
+        FROM batches LEFT JOIN progress USING (id) WHERE {} = ? AND due > ?
+    """
+    total = 0
+    for group, _ in store.load().groups:
+
+        def count(column, after=-1, id=group.id):
+            return store.disk.execute(rows.format(column), (id, after)).fetchone()
+
+        messages, size, found = count("group_id")
+        delayed = count("group_id", group.delayed_after)[0]
+        wrong = "a group's totals are wrong"
+        assert (group.messages, group.size, group.delayed) == (messages, size, delayed), wrong
+        assert not group.id or (group.dead, group.dead_size) == count("origin")[:2], wrong
+        total += found
+    return total
+
+
+def _check_counters(broker, loaded):
+    counters, letters = broker.counters, broker.queues.dead_letters
+    discards = counters.discards
+    unwritten = sum(connection.output.queued for connection in broker.slots)
+    direct = unwritten + counters.written + discards[Discard.RECEIVER_LEFT]
+    assert counters.accepted == counters.published + direct, "the direct messages do not add up"
+    left, overflowed = discards[Discard.RECEIVER_LEFT], discards[Discard.DEAD_LETTERS_FULL]
+    ended = counters.acked + counters.dead + sum(discards.values()) - left - overflowed
+    held = sum(map(len, broker.queues.subscriptions.values()))
+    assert loaded.messages + counters.copies == held + ended, "the copies do not add up"
+    dead = letters.backlog.messages + letters.acked + overflowed
+    assert loaded.dead_letters + counters.dead == dead, "the dead do not add up"
+
+
+def _check_pages(pool, subscriptions):
+    pages = [page.index for s in subscriptions for page in s.backlog.pages]
+    assert sorted(pages + pool._returned) == list(range(pool._touched)), (
+        "a page is lost or owned twice"
+    )
+    assert pool._touched <= pool.total
+    shared = sum(max(0, s.backlog.held - 1) for s in subscriptions)
+    assert 0 <= pool.shared_free <= pool.shared - shared, "the shared pages do not add up"
+
+
+def _check_paged(s):
+    assert sum(page.live for page in s.backlog.pages) == len(s), "a page miscounts"
+    (member,) = s.members
+    if isinstance(s, Lossy):
+        assert s.in_flight() <= member.window, "a window is exceeded"
+        return
+    used = s.backlog.next_number - min(s.unacked, default=s.backlog.next_number)
+    assert used <= member.window, "a window is exceeded"
+    places = [*s.redeliveries, *(number for _, number in s.delays), *member.unacked]
+    assert sorted(places) == list(s.unacked), "a message is in two places, or in none"
+
+
+def _check_group(group):
+    for member in group.members:
+        assert len(member.unacked) <= member.window, "a window is exceeded"
+    holders = [*group.members, *(leaver.member for leaver in group._leavers)]
+    places = sorted(number for member in holders for number in member.unacked)
+    assert places == sorted(group.leases.by_number), "a job is in two places, or in none"
+    batches = group.backlog.known.values()
+    out = sum((batch.unsettled & ~batch.unsent).bit_count() for batch in batches)
+    assert out == len(places), "the jobs in flight do not add up"
