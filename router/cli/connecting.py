@@ -1,8 +1,8 @@
 """How every `routerctl` command reaches the server, and turns errors into exit codes."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -12,6 +12,7 @@ import click
 from router.cli.parsing import EXIT_USAGE, TIME, TOKEN_FILE, Failure, say
 from router.client.blocking.client import Client, connect
 from router.client.errors import Busy, ConnectionLost, NoReply, Refused, RouterError, Unavailable
+from router.client.options import seconds
 
 EXIT_FAILED = 1
 EXIT_NO_CONNECTION = 3
@@ -31,7 +32,9 @@ _EXIT_CODES: dict[type[Exception], int] = {
 FAILURES = tuple(_EXIT_CODES)
 
 server_option = click.option(
-    "--server", metavar="HOST:PORT", help="[default: ROUTER_SERVER, or 127.0.0.1:9003]"
+    "--server",
+    metavar="HOST:PORT",
+    help="Or several, with commas.  [default: ROUTER_SERVER, or 127.0.0.1:9003]",
 )
 name_option = click.option("--name", help="Hold this name, which others can send to.")
 shared_option = click.option("--shared", is_flag=True, help="Share the name with other replicas.")
@@ -49,18 +52,32 @@ class Target:
     addr: str | None
     token: str | None
 
-    @contextmanager
     def connect(
         self, name: str | None = None, shared: bool = False, timeout: float | None = None
-    ) -> Iterator[Client]:
+    ) -> Client:
         """A short `timeout` shortens the wait for a silent server too, down to a second."""
         limit = CONNECT_TIMEOUT if timeout is None else min(CONNECT_TIMEOUT, max(timeout, 1))
         try:
-            client = connect(self.addr, name=name, shared=shared, token=self.token, timeout=limit)
+            return connect(self.addr, name=name, shared=shared, token=self.token, timeout=limit)
         except Refused as error:
             raise Failure(EXIT_NO_CONNECTION, error) from None
-        with client:
-            yield client
+
+    def wait_for_server(self, name: str | None, shared: bool, timeout: float | None) -> Client:
+        """For commands that run for long. They may start before the server, and outlive it."""
+        deadline, has_said = time.monotonic() + seconds(timeout), False
+        while True:
+            try:
+                client = self.connect(name, shared, timeout)
+            except ConnectionLost as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not has_said:
+                    say(f"waiting for the server: {error}")
+                has_said = True
+                time.sleep(0.25)
+            else:
+                _report_reconnections()
+                return client
 
 
 def failure(error: Exception, note: str = "") -> Failure:
@@ -97,8 +114,7 @@ class _Notices(logging.Handler):
         say(record.getMessage())
 
 
-def report_reconnections() -> None:
-    """For commands that outlive a connection."""
+def _report_reconnections() -> None:
     log = logging.getLogger("router.client")
     log.setLevel(logging.INFO)
     log.addHandler(_Notices())

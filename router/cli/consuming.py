@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import click
 
-from router.cli.connecting import EXIT_FAILED, report_reconnections
+from router.cli.connecting import EXIT_FAILED
 from router.cli.parsing import say
 from router.cli.stdout import Quit
 from router.client.errors import ConnectionLost
@@ -31,7 +31,6 @@ def take(
     """Yield messages until `count` or SIGTERM, which lets the current one finish."""
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
-    report_reconnections()
     say(greeting)
     limit = math.inf if timeout is None else timeout
     taken, since = 0, time.monotonic()

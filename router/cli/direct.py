@@ -61,7 +61,7 @@ def listen(
     Example:
       routerctl listen --name alice
     """
-    with target.connect(name, shared) as client:
+    with target.wait_for_server(name, shared, timeout) as client:
         for message in take(client.receive, _greeting(client), count, timeout, quit_if_unread):
             print_payload(message.payload, as_json, sender=str(message.sender))
             if message.is_request:
@@ -125,7 +125,7 @@ def reply(
     Example:
       routerctl reply --name upper --shared -- tr a-z A-Z
     """
-    with target.connect(name, shared) as client:
+    with target.wait_for_server(name, shared, timeout) as client:
         for message in take(client.receive, _greeting(client), count, timeout):
             if problem := _answer(message, program):
                 message.decline()

@@ -37,8 +37,9 @@ window_option = click.option(
 @click.argument("text", required=False)
 @lines_option
 @name_option
-@timeout_option("Give up after this long of Busy.  [default: never]")
-def pub(target: Target, queue: str, **options: Any) -> None:
+@click.option("--optional", is_flag=True, help="Skip the messages that no subscription takes.")
+@timeout_option("Give up after this long of Busy, or without a server.  [default: never]")
+def pub(target: Target, queue: str, optional: bool, **options: Any) -> None:
     """Publish TEXT, or standard input, to a queue.
 
     \b
@@ -46,7 +47,14 @@ def pub(target: Target, queue: str, **options: Any) -> None:
       tail -f app.log | routerctl pub logs.app --lines
     """
     check_queue(queue)
-    send_input(target, Client.publish_many, queue, **options)
+    send_input(target, _publish_optional if optional else Client.publish_many, queue, **options)
+
+
+def _publish_optional(client: Client, queue: str, payloads: list[bytes], timeout: float) -> int:
+    try:
+        return client.publish_many(queue, payloads, timeout=timeout)
+    except Unavailable as error:
+        return error.accepted
 
 
 @command
@@ -75,15 +83,17 @@ def sub(
       routerctl sub 'logs.>' --group archive >> all.log
     """
     check_pattern(pattern)
-    with target.connect(name) as client:
+    with target.wait_for_server(name, False, timeout) as client:
         jobs = client.subscribe(pattern, group=group, lossy=lossy, window=window, max_hold=None)
-        missed = 0
+        missed = gaps = 0
         for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
             with job:
                 print_payload(job.payload, as_json, queue=job.queue, attempt=job.attempt)
             if jobs.missed > missed:
                 say(f"missed {plural(jobs.missed - missed, 'message')}")
-                missed = jobs.missed
+            if lossy and jobs.gaps > gaps:
+                say("missed whatever was published while the connection was lost")
+            missed, gaps = jobs.missed, jobs.gaps
 
 
 class _JobFailed(Exception):
@@ -123,7 +133,7 @@ def work(
       routerctl work 'jobs.*' --group workers -- ./resize.py
     """
     check_pattern(pattern)
-    with target.connect(name) as client:
+    with target.wait_for_server(name, False, timeout) as client:
         jobs = client.subscribe(pattern, group=group, window=window, max_hold=max_hold)
         for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
             environment = {"ROUTER_QUEUE": job.queue, "ROUTER_ATTEMPT": str(job.attempt)}

@@ -53,7 +53,12 @@ def send_input(
 ) -> None:
     """All of `send` and `pub`, which differ in the bulk method of Client that they pass."""
     groups = read_messages(text, lines)
-    with target.connect(name, timeout=timeout) as client:
+    client = (
+        target.wait_for_server(name, False, timeout)
+        if lines
+        else target.connect(name, timeout=timeout)
+    )
+    with client:
         accepted = pour(groups, partial(send_many, client, to, timeout=timeout), lines)
     if as_json:
         print_json({"accepted": accepted})

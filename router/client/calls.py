@@ -36,11 +36,6 @@ def publish_many(session: Session, queue: str, timeout: Timeout) -> PendingSend:
     return session.sends.start_bulk(_to_queue(queue), session.options.resolve(timeout))
 
 
-def flush(session: Session, send: PendingSend) -> PendingSend:
-    """Send what a bulk call has staged."""
-    return session.sends.flush(send)
-
-
 def request(session: Session, to: Address, payload: Payload, timeout: Timeout) -> PendingSend:
     limit = session.options.resolve(timeout)
     return session.requests.start(to_address(to), str(to), payload, limit)
@@ -117,6 +112,13 @@ def stats(session: Session) -> Pending[dict[str, Any]]:
     return Question(session.channel, lambda _, detail: dict(json.loads(detail)), frames.STATS)
 
 
+def sync(session: Session) -> Pending[None]:
+    """Done when the Acks so far are stored."""
+    for consumer in session.consumers:
+        consumer.session.send_acks()
+    return Question(session.channel, lambda *_: None, frames.SYNC)
+
+
 def ping(session: Session) -> Pending[None]:
     return Question(session.channel, lambda *_: None, frames.PING)
 
@@ -128,7 +130,7 @@ def _to_client(to: Address) -> Destination:
 
 def _to_queue(queue: str) -> Destination:
     name = check_queue(queue)
-    return Destination(frames.PUBLISH, (name,), name.decode())
+    return Destination(frames.PUBLISH_WITH, (name,), name.decode())
 
 
 def _window(window: int | None) -> int:

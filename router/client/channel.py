@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from router.client.errors import ConnectionLost, Refused, RouterError, Unreachable
+from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
 from router.client.pending import Pending
 from router.wire.errors import Malformed
 from router.wire.frames import Layout, Status
@@ -17,6 +17,13 @@ LONGEST_STEP = 0.25  # a longer gap between ticks is our own pause, not the serv
 class Callbacks(NamedTuple):
     on_answer: Callable[[int, int, bytes], None]  # status, count, detail
     on_loss: Callable[[RouterError], None] = lambda _: None
+    timed: bool = True  # if its answer is overdue, the connection is given up
+
+
+class ServerInfo(NamedTuple):
+    store: str = ""  # the same for as long as the server's store is
+    run: str = ""  # the same until it restarts
+    time: int = 0  # the last that it told us, in milliseconds
 
 
 class Channel:
@@ -31,9 +38,13 @@ class Channel:
         self.tags = itertools.count(1)
         self._asked: dict[int, Callbacks] = {}
         self._offline: dict[int, tuple[bytes, Callbacks, float]] = {}  # with a deadline each
-        self._silence = 0.0
+        self.server = ServerInfo()
+        self.silence = 0.0  # seconds since the server last sent anything
+        self._timed = 0  # the questions that are asked and timed
+        self._unanswered_for = 0.0  # since one of those was last answered
         self._ticked_at = 0.0
         self._sealed = False
+        self._closed_why: str | None = None
 
     def set_time(self, now: float) -> None:
         self.now = now
@@ -50,8 +61,10 @@ class Channel:
             self._offline[tag] = (frame, callbacks, self.now + self.timeout)
 
     def ask_now(self, tag: int, frame: bytes, callbacks: Callbacks) -> None:
-        if not self._asked:
-            self._silence, self._ticked_at = 0.0, self.now
+        if callbacks.timed and tag not in self._asked:  # the handshake asks twice under one tag
+            if not self._timed:  # the next tick adds the time since the last, which was before
+                self._unanswered_for = -min(self.now - self._ticked_at, LONGEST_STEP)
+            self._timed += 1
         self._asked[tag] = callbacks
         if not self._sealed:
             self.outgoing += frame
@@ -73,15 +86,33 @@ class Channel:
         callbacks = self._asked.pop(tag, None)
         if callbacks is None:
             raise Malformed(f"an Answer has the unknown tag {tag}")
-        self._silence = 0.0
+        if callbacks.timed:
+            self._timed, self._unanswered_for = self._timed - 1, 0.0
         try:
             callbacks.on_answer(status, count, bytes(detail))
         except BaseException:
             self._asked.setdefault(tag, callbacks)  # the connection ends, and it must hear so
             raise
 
-    def go_online(self) -> None:
-        self.epoch = object()
+    def heard(self) -> None:
+        self.silence = 0.0
+
+    def has_asked(self) -> bool:
+        return bool(self._asked)
+
+    def set_server_time(self, time: int) -> None:
+        self.server = self.server._replace(time=time)
+
+    def close(self, why: str) -> None:
+        """From now on the program can start nothing, and settle nothing."""
+        self._closed_why = self._closed_why or why
+
+    def check_open(self) -> None:
+        if self._closed_why:
+            raise Closed(self._closed_why)
+
+    def go_online(self, server: ServerInfo) -> None:
+        self.epoch, self.server = object(), server
 
     def send_queued(self) -> None:
         queued, self._offline = self._offline, {}
@@ -89,8 +120,13 @@ class Channel:
             self.ask_now(tag, frame, callbacks)
 
     def go_offline(self, error: RouterError) -> None:
-        self.epoch, self.failure = None, error
+        self.failure = error
+        self.drop_connection()
+
+    def drop_connection(self) -> None:
+        self.epoch = None
         self.outgoing.clear()
+        self._timed, self._sealed = 0, False
         asked, self._asked = self._asked, {}
         for callbacks in asked.values():
             callbacks.on_loss(self.unknown_outcome())
@@ -99,7 +135,7 @@ class Channel:
         return ConnectionLost(f"{self.failure}; the outcome is unknown")
 
     def not_connected(self) -> Unreachable:
-        return Unreachable(f"not connected: {self.failure}")
+        return Unreachable(f"not connected: {self.failure or 'no server has answered yet'}")
 
     def expire_queued(self, until: float) -> None:
         for tag in [tag for tag, (_, _, deadline) in self._offline.items() if deadline <= until]:
@@ -107,13 +143,13 @@ class Channel:
                 queued[1].on_loss(self.not_connected())
 
     def tick(self) -> None:
-        if self._asked:
-            self._silence += min(self.now - self._ticked_at, LONGEST_STEP)
-            self._ticked_at = self.now
+        step, self._ticked_at = min(self.now - self._ticked_at, LONGEST_STEP), self.now
+        self.silence += step
+        self._unanswered_for += step
 
     def is_overdue(self) -> bool:
         """Whether the server has owed an answer for the whole timeout."""
-        return bool(self._asked) and self._silence >= self.timeout
+        return self._timed > 0 and self._unanswered_for >= self.timeout
 
 
 class Question(Pending[T], Generic[T]):

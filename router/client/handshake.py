@@ -1,8 +1,9 @@
 """The start of one connection: the server's Register, our Hello, and its answer."""
 
+import json
 from collections.abc import Callable
 
-from router.client.channel import Callbacks, Channel
+from router.client.channel import Callbacks, Channel, ServerInfo
 from router.client.errors import Refused, Unreachable
 from router.client.options import Options
 from router.wire import frames
@@ -13,7 +14,8 @@ from router.wire.tcp import Endpoint
 FEATURES = Feature.ANY_ORDER
 NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
-_GREETINGS = frames.REGISTER.pack(bytes(12))[:5], frames.PROTOCOL_ERROR.pack(0)[:5]
+REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]
+_GREETINGS = REGISTER_HEAD, frames.PROTOCOL_ERROR.pack(0)[:5]
 
 
 class Handshake:
@@ -22,13 +24,15 @@ class Handshake:
     def __init__(
         self,
         options: Options,
+        client_id: bytes,
         endpoint: Endpoint,
         channel: Channel,
         first_credit: Callable[[], int],
-        on_accepted: Callable[[], None],
+        on_accepted: Callable[[ServerInfo], None],
     ) -> None:
         self._options, self._endpoint, self._channel = options, endpoint, channel
         self._first_credit, self._on_accepted = first_credit, on_accepted
+        self._client_id = client_id
         self.registered = False
         self._name_wanted_since: float | None = None
         self._hello_due = False
@@ -57,6 +61,7 @@ class Handshake:
             FEATURES,
             options.shared,
             credit,
+            self._client_id,
             options.name,
             options.token,
         )
@@ -72,4 +77,5 @@ class Handshake:
         if status != Status.ACCEPTED:
             why = detail.decode(errors="replace")
             raise Refused(f"{self._endpoint} refused the connection: {why}")
-        self._on_accepted()
+        facts = json.loads(detail)
+        self._on_accepted(ServerInfo(facts["store"], facts["run"], int(facts["time"]) % 2**64))

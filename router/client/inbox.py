@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from router.client.channel import Channel
 from router.client.errors import Closed
+from router.client.local import Local
 from router.client.pending import Signal
 from router.wire import frames
 from router.wire.ids import RouterId
@@ -12,7 +13,7 @@ from router.wire.ids import RouterId
 INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
 
 
-class BaseMessage:
+class BaseMessage(Local):
     """What the two shells' messages have in common."""
 
     __slots__ = ("_call", "_driver", "_epoch", "_sender", "payload")

@@ -18,11 +18,12 @@ Timeout: TypeAlias = float | EllipsisType | None  # `...` is the timeout given t
 
 @dataclass(frozen=True)
 class Options:
-    endpoint: Endpoint
+    endpoints: tuple[Endpoint, ...]
     name: bytes = b""
     shared: bool = False
     token: bytes = field(default=b"", repr=False)
     timeout: float = 5.0
+    lazy: bool = False
 
     @classmethod
     def read(
@@ -32,6 +33,7 @@ class Options:
         shared: bool,
         token: str | None,
         timeout: float | None,
+        lazy: bool = False,
     ) -> Self:
         if addr is None:
             addr = os.environ.get("ROUTER_SERVER", "").strip() or DEFAULT_ADDRESS
@@ -42,11 +44,12 @@ class Options:
         if timeout == 0:
             raise ValueError("a timeout of 0 leaves no time to connect; pass it to a single call")
         return cls(
-            Endpoint.parse(addr),
+            Endpoint.parse_several(addr),
             b"" if name is None else check_name(name),
             shared,
             check_token(token) if token.strip() else b"",
             seconds(timeout),
+            lazy,
         )
 
     @property

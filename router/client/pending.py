@@ -31,7 +31,7 @@ class Pending(Signal, Generic[T]):
     done = False
 
     def succeed(self, value: T) -> Self:
-        self.value, self.done = value, True
+        self.value, self.error, self.done = value, None, True
         self.notify()
         return self
 

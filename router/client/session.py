@@ -3,7 +3,8 @@
 A shell does the I/O that the session asks for, and tells it what happened:
 
 - Before anything else, it calls `channel.set_time`.
-- When `start_dial` gives an endpoint, it connects, and calls `connected` or `lost`.
+- When `start_dial` says so, it opens a socket and reads its first bytes, or calls `dial_failed`.
+- If `accepts` wants that socket, it ends the one it has, calls `connected`, and uses the new one.
 - It writes `channel.outgoing`, and then half-closes the socket if `take_eof` says so.
 - It passes what it reads to `receive`, and calls `tick` after each `tick_interval`.
 - When either of those raises, or the socket ends, it closes the socket and calls `lost`.
@@ -15,11 +16,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from router.client.channel import Channel
+from router.client.channel import Channel, ServerInfo
 from router.client.consuming.consumers import Consumers
-from router.client.dialer import Dialer
-from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
-from router.client.handshake import Handshake
+from router.client.dialer import Dial, Dialer, describe
+from router.client.errors import Closed, ConnectionLost, Refused, RouterError
+from router.client.handshake import REGISTER_HEAD, Handshake
+from router.client.heartbeat import GIVE_UP, LOOK_ELSEWHERE, Heartbeat
 from router.client.inbox import Inbox
 from router.client.options import Options
 from router.client.pending import Pending
@@ -56,10 +58,12 @@ class Session:
         self.first_connection: Pending[None] = Pending()
         self.closing = False
         self.closed: Pending[None] = Pending()
-        self._dialer = Dialer(options.endpoint)
+        self._dialer = Dialer(options.endpoints, options.dial_timeout)
+        self._client_id = os.urandom(16)  # whoever knows it can take this client's place
+        self._heartbeat: Heartbeat | None = None
         self._handshake: Handshake | None = None  # of the socket that is open, if any
         self._incoming = b""
-        self._was_connected = False
+        self._is_news = options.lazy  # whether the log is to hear of connections coming and going
         self._close_wanted: list[BaseException | None] = []
         self._close_by = math.inf
         self._eof_due = False
@@ -72,29 +76,52 @@ class Session:
             frames.CALL: self.inbox.call,
             frames.JOBS: self.consumers.jobs,
             frames.DEAD_LETTER: self.consumers.dead_letter,
+            frames.LOST: self.consumers.jobs_lost,
             frames.REGISTER: self._register,
             frames.PROTOCOL_ERROR: self._protocol_error,
         }
         self._handlers = {layout.type: (layout, handler) for layout, handler in handlers.items()}
 
-    def start_dial(self) -> Endpoint | None:
-        """Where the shell is to connect now, if anywhere."""
-        return None if self.closing else self._dialer.start(self.channel.now)
+    @property
+    def endpoint(self) -> Endpoint:
+        """Where the connection is, or is being made."""
+        return self._dialer.endpoint if self.channel.epoch else self._dialer.dial.endpoint
 
-    def connected(self) -> bool:
-        """A socket is open. Return whether it is still wanted."""
-        if not self.closing:
-            self._incoming = b""
-            self._handshake = Handshake(
-                self.options,
-                self._dialer.endpoint,
-                self.channel,
-                self.inbox.first_credit,
-                self._go_online,
-            )
-        return not self.closing
+    def start_dial(self) -> Dial | None:
+        """Where the shell is to connect now, if anywhere."""
+        if self._wants_connection():
+            return self._dialer.start(self.channel.now, is_connected=bool(self._handshake))
+        return None
+
+    def dial_failed(self, error: OSError | None) -> None:
+        self._attempt_failed(self._dialer.dial.explain(error))
+
+    def accepts(self, greeting: bytes) -> bool:
+        """Whether to use a new socket. One that is open gives way only to a server with a slot."""
+        is_better = greeting.startswith(REGISTER_HEAD) if self._handshake else bool(greeting)
+        if is_better and self._wants_connection():
+            self._dialer.reached()
+            return True
+        self.dial_failed(None)
+        return False
+
+    def replaced(self) -> ConnectionLost:
+        """The cause to give `lost`, for a socket that gives way to a new one."""
+        return ConnectionLost(f"the connection to {self.endpoint} fell silent")
+
+    def connected(self) -> None:
+        self._incoming = b""
+        self._handshake = Handshake(
+            self.options,
+            self._client_id,
+            self.endpoint,
+            self.channel,
+            self.inbox.first_credit,
+            self._go_online,
+        )
 
     def receive(self, data: bytes) -> None:
+        self.channel.heard()
         data = self._incoming + data
         if self._handshake and not self._handshake.registered:
             self._handshake.check_greeting(data)
@@ -110,65 +137,89 @@ class Session:
                 handler(*layout.unpack(view[at + 4 : at + 4 + length]))
                 at += 4 + length
         except _UNREADABLE as error:
-            why = f"{self._dialer.endpoint} sent a malformed frame ({error})"
+            why = f"{self.endpoint} sent a malformed frame ({error})"
             raise ConnectionLost(why) from error
         self._incoming = data[at:]
 
     def tick(self) -> None:
         channel = self.channel
         if self._close_wanted:
-            self.close(self._close_wanted[0])
+            self.close(None)
         if not channel.epoch:
             self._give_up_waiting(channel.now)
         for part in (channel, self.sends, self.requests, self.inbox, self.consumers):
             part.tick()
         if self._handshake:
             self._handshake.tick()
-            if channel.now >= self._close_by or channel.is_overdue():
-                raise self._silence(self._handshake)
+        if self._heartbeat and not self.closing:
+            self._heartbeat.tick()
+        if channel.now >= self._close_by and not self.closed.done:
+            raise ConnectionLost("the client was closed")
+        if channel.is_overdue():
+            raise ConnectionLost(f"{self.endpoint} did not answer within {channel.timeout:g} s")
+        if self._silence() >= GIVE_UP:
+            raise self.replaced()
 
     def tick_interval(self) -> float:
         """Short enough that jobs are held, and the next dial is made, in time."""
         interval = min(TICK, self.consumers.shortest_retry_timeout() / 8)
-        if self._dialer.in_use or self.closing:
+        if self._dialer.is_dialling or not self._wants_connection():
             return interval
         return max(0.0, min(interval, self._dialer.due_at - self.channel.now))
 
     def lost(self, cause: RouterError | OSError | None) -> None:
-        """The connection has ended or could not be made. None is the end of its stream."""
+        """The connection has ended. None is the end of its stream."""
         error = cause if isinstance(cause, RouterError) else self._explain(cause)
-        was_online = bool(self.channel.epoch)
-        is_news = was_online or str(error) != str(self.channel.failure)
-        if is_news and self._was_connected and not self.closing:
-            self.shell.log(logging.WARNING, f"{error}; reconnecting")
-        self._handshake = None
-        self._dialer.ended()
-        self.channel.go_offline(error)
+        was_online, was_open = bool(self.channel.epoch), bool(self._handshake)
+        self._handshake = self._heartbeat = None
         if was_online:
+            self._tell_log(logging.WARNING, f"{error}; reconnecting")
+            self.channel.go_offline(error)
             self.sends.lost()
             self.requests.lost()
-        self.consumers.lost()
-        if not self.first_connection.done:
-            self.first_connection.fail(error)
-        if self.closing:
-            self._give_up_waiting(math.inf)
-            self.closed.succeed(None)
+            self.consumers.lost()
+        elif was_open:
+            self.channel.drop_connection()
+            self._attempt_failed(error)
+        if self.closing and (not self.consumers.settlements or self.channel.now >= self._close_by):
+            self._finish_closing()
+
+    def interrupted(self) -> ConnectionLost:
+        """A step was cut short, by Ctrl-C say. Return the cause to give `lost`.
+
+        We cannot know how far it got, so neither the stream nor a publish is trusted any more.
+        """
+        error = ConnectionLost("the client was interrupted")
+        self.sends.fail_all(ConnectionLost(f"{error}; the outcome is unknown"))
+        return error
 
     def close(self, error: BaseException | None) -> Pending[None]:
         """Send the last Acks, leave every subscription, and end the stream.
 
-        It is done when the server ends its side too, since it has then read everything.
+        It is done when the server ends its side too, since it has then read everything. If the
+        connection is down, it goes on dialling for as long as Acks are unconfirmed.
         """
         if not self.closing:
-            is_hurried = error is not None and not isinstance(error, Exception)  # Ctrl-C, say
-            timeout = BRIEF_CLOSE if is_hurried or not self.consumers else self.options.dial_timeout
+            error = next(iter(self._close_wanted), error)
             self.closing = self._eof_due = True
+            is_needed = bool(self.consumers or self.consumers.settlements)
+            is_hurried = error is not None and not isinstance(error, Exception)  # Ctrl-C, say
+            timeout = self.options.dial_timeout if is_needed and not is_hurried else BRIEF_CLOSE
             self._close_by = self.channel.now + timeout
             self.consumers.close(error)
+            self.channel.close("the client is closed")
+            self.sends.close()
             self.inbox.close()
             if not self._handshake:
                 self.lost(None)
+            elif not (self.channel.epoch or self.consumers.settlements):
+                self._close_by = -math.inf
         return self.closed
+
+    def close_now(self) -> None:
+        """Stop waiting for a close. The shell then ends the socket."""
+        self.close(None)
+        self._close_by = -math.inf
 
     def close_soon(self, error: BaseException | None) -> None:
         """Close at the next tick. This alone is safe in a signal handler or a finalizer."""
@@ -176,7 +227,7 @@ class Session:
 
     def take_eof(self) -> bool:
         """Whether the shell is to half-close the socket now. It is True once."""
-        if self._eof_due and not self.channel.outgoing:
+        if self._eof_due and self.channel.epoch and not self.channel.outgoing:
             self._eof_due = False
             self.channel.seal()
             return True
@@ -186,54 +237,76 @@ class Session:
         """After a close, and outside any step, since a log handler may itself use the client."""
         if count := self.inbox.discard():
             LOG.warning("closed with %s not taken; dropped", plural(count, "direct message"))
+        if self.consumers.settlements.discard():
+            LOG.warning(
+                "closed before the server confirmed the last Acks; those jobs may run again"
+            )
 
     def leave_to_parent(self) -> None:
         """In a forked child, make this copy inert."""
+        why = "this belongs to the parent process, and cannot be used in a forked child"
         self.channel.seal()
+        self.channel.close(why)
+        self.inbox.close()
         for consumer in self.consumers:
-            consumer.end(Closed, "this subscription belongs to the parent process")
+            consumer.end(Closed, why)
 
-    def check_open(self) -> None:
-        if self.closing:
-            raise Closed("the client is closed")
+    def _wants_connection(self) -> bool:
+        if self._handshake:
+            return self._silence() >= LOOK_ELSEWHERE and not self.closing
+        return not self.closed.done
 
-    def _go_online(self) -> None:
-        self._was_connected = True
-        self._dialer.succeeded()
-        self.channel.go_online()
-        self.consumers.resubscribe()  # first, so that what was queued for them finds them
+    def _silence(self) -> float:
+        return self._heartbeat.unanswered_for() if self._heartbeat else 0
+
+    def _attempt_failed(self, error: RouterError) -> None:
+        failure = self._dialer.failed(self.channel.now, error)
+        if failure is None or self.channel.epoch:
+            return
+        if str(failure) != str(self.channel.failure):
+            self._tell_log(logging.WARNING, f"{failure}; reconnecting")
+        self.channel.go_offline(failure)
+        if not (self.first_connection.done or self.options.lazy):
+            self.first_connection.fail(failure)
+
+    def _go_online(self, server: ServerInfo) -> None:
+        self._dialer.accepted(self.channel.now)
+        self.channel.go_online(server)
+        self._heartbeat = Heartbeat(self.channel, len(self.options.endpoints) > 1)
+        self.consumers.resume()  # first, so that what was queued for them finds them
         self.channel.send_queued()
         self.sends.resume()
-        if self.first_connection.done:
-            where = self._dialer.endpoint
-            self.shell.log(logging.INFO, f"connected to {where} again, as {self.id}")
-        else:
-            self.first_connection.succeed(None)
+        if self.closing:
+            self.consumers.settlements.sync()
+            self._eof_due = True
+        again = " again" if self.first_connection.done else ""
+        self._tell_log(logging.INFO, f"connected to {self.endpoint}{again}, as {self.id}")
+        self._is_news = True
+        self.first_connection.succeed(None)
+
+    def _finish_closing(self) -> None:
+        if not self.channel.failure:
+            self.channel.go_offline(ConnectionLost("the client was closed"))
+        self._give_up_waiting(math.inf)
+        if not self.first_connection.done:
+            self.first_connection.fail(Closed("the client is closed"))
+        self.closed.succeed(None)
 
     def _give_up_waiting(self, until: float) -> None:
         self.requests.expire(until)
         self.sends.expire(until)
         self.channel.expire_queued(until)
 
-    def _silence(self, handshake: Handshake) -> ConnectionLost:
-        where, timeout = self._dialer.endpoint, self.options.timeout
-        if self.closing:
-            return ConnectionLost("the client was closed")
-        if handshake.registered:
-            return ConnectionLost(f"{where} did not answer within {timeout:g} s")
-        return Unreachable(
-            f"{where} sent no greeting within {timeout:g} s: it is not a Slot Router "
-            "(perhaps an HTTP server, such as the status page), or it is frozen"
-        )
+    def _tell_log(self, level: int, line: str) -> None:
+        if self._is_news and not self.closing:
+            self.shell.log(level, line)
 
     def _explain(self, cause: OSError | None) -> RouterError:
-        where = self._dialer.endpoint
-        why = "it closed the connection" if cause is None else describe(cause)
         if self.closing:
             return ConnectionLost("the client was closed")
         if self.channel.epoch:
-            return ConnectionLost(f"lost the server at {where} ({why})")
-        return Unreachable(f"no server answers at {where} ({why}); start one with `slot-router`")
+            return ConnectionLost(f"lost the server at {self.endpoint} ({describe(cause)})")
+        return self._dialer.dial.explain(cause)
 
     def _register(self, id: bytes) -> None:
         assert self._handshake is not None
@@ -241,7 +314,7 @@ class Session:
         self.id = RouterId.unpack(id)
 
     def _protocol_error(self, reason: int) -> None:
-        where = self._dialer.endpoint
+        where = self.endpoint
         if reason == Reason.NO_SLOT:
             raise Refused(f"{where} has no free slot; --slots sets how many it has")
         raise ConnectionLost(f"{where} ended the connection with protocol error {reason}")
@@ -249,10 +322,3 @@ class Session:
     def _ended(self, tag: int) -> None:
         self.requests.callee_left(tag)
         self.consumers.group_deleted(tag)
-
-
-def describe(error: OSError) -> str:
-    """The system's own words, which asyncio replaces with its own."""
-    if error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return error.strerror or str(error) or "timed out"

@@ -15,7 +15,9 @@ from router.core.connections.slots import SlotTable
 from router.core.counters import Cause, Counters, Disconnect, Log
 from router.core.direct.messages import DirectMessages
 from router.core.direct.sends import route_sends
+from router.core.queues.member import Ending
 from router.core.queues.publishing import Publishing
+from router.core.queues.reclaiming import Reclaiming
 from router.core.queues.registry import Queues
 from router.core.queues.subscribing import Subscribing
 from router.core.region import Region
@@ -42,6 +44,7 @@ class Step(Enum):
 
 
 MORE, FLUSH, READ, WAIT, PAUSE, CLOSE = Step
+_ENDINGS = {Cause.SHUTDOWN: Ending.CLEAN, Cause.REPLACED: Ending.REPLACED}
 _SEND = frames.SEND.type
 
 
@@ -58,21 +61,24 @@ class Broker:
         self,
         settings: Settings,
         first_generation: int,
+        clocks: tuple[float, float],
         stored: Contents,
         random: Random,
         log: Log,
         summary: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        """`summary` gives the answer to Stats."""
+        """`clocks` are as for `tick`, and `summary` gives the answer to Stats."""
         self.settings = settings
         self.region = Region(settings.slots, settings.queue_memory)
         self.scheduler = scheduler = Scheduler()
+        scheduler.set_clocks(*clocks)
         self.counters = counters = Counters(log)
         self.slots = SlotTable(settings.slots, first_generation)
         self.dirty: dict[Output, None] = {}  # have something to write; the server empties it
         self.draining = False
         self._directory = Directory()
-        self._handshake = Handshake(settings.token, self._directory)
+        self._handshake = Handshake(settings.token, self._directory, self._describe, self._replace)
+        self._identity = {"store": str(stored.store_id), "run": str(random.getrandbits(63))}
         self._direct = direct = DirectMessages(self._directory, counters)
         self.queues = queues = Queues(settings, self.region, scheduler, counters, stored, random)
         self.journal = queues.journal  # the server runs its transactions
@@ -81,7 +87,8 @@ class Broker:
         for pattern, name in settings.declared_groups():
             if (pattern, name) not in queues.groups:
                 queues.create_group(pattern, name)
-        admin = AdminQueries(self.slots, summary)
+        admin = AdminQueries(self.slots, scheduler, summary)
+        reclaiming = Reclaiming(queues, subscribing, counters)
 
         handlers = [
             Handler(frames.HELLO, self._handshake.hello),
@@ -106,6 +113,14 @@ class Broker:
             Handler(frames.NACK, subscribing.nack),
             Handler(frames.RELEASE, subscribing.release),
             Handler(frames.REJECT, subscribing.reject),
+            Handler(frames.HEARTBEAT, admin.heartbeat),
+            Handler(frames.PUBLISH_WITH, publishing.publish_with),
+            Handler(frames.SUBSCRIBE_WITH, subscribing.subscribe_with),
+            Handler(frames.ACK_JOBS, reclaiming.ack_jobs),
+            Handler(frames.SETTLE_JOB, reclaiming.settle_job),
+            Handler(frames.RECLAIM, reclaiming.reclaim),
+            Handler(frames.RESIZE, reclaiming.resize),
+            Handler(frames.SYNC, reclaiming.sync),
         ]
         self._handlers = {handler.layout.type: handler for handler in handlers}
 
@@ -186,7 +201,7 @@ class Broker:
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
     def drain(self) -> None:
-        """Answer every new message Unavailable, and go on delivering what is not stored."""
+        """Take no new message, and go on delivering what is not stored."""
         self.draining = True
         self._directory.close()
         self._publishing.close()
@@ -199,11 +214,16 @@ class Broker:
         """Whether nothing is left that anyone is there to receive or to answer."""
         return not (
             any(len(s) for s in self.queues.subscriptions.values() if not s.group)
-            or any(
-                connection.output.waiting or connection.answers_owed for connection in self.slots
-            )
+            or any(connection.output.queued or connection.answers_owed for connection in self.slots)
             or self._direct.requests
         )
+
+    def _describe(self) -> dict[str, object]:
+        return {**self._identity, "time": int(self.scheduler.wall * 1000)}
+
+    def _replace(self, ghost: Connection) -> None:
+        self.close(ghost, Cause.REPLACED, "the same client has connected again")
+        ghost.output.hang_up()
 
     def _new_connection(self, peer: str, id: RouterId) -> Connection:
         region, scheduler, max_queued = self.region, self.scheduler, self.settings.max_queued
@@ -248,12 +268,12 @@ class Broker:
     def _begin_close(self, connection: Connection, cause: Cause, detail: str = "") -> None:
         """From here on, nothing new can reach `connection`."""
         connection.set_cause(cause, detail)
-        self.subscribing.disconnect(connection, broken=cause is not Cause.SHUTDOWN)
+        self.subscribing.disconnect(connection, _ENDINGS.get(cause, Ending.BROKEN))
         self._direct.disconnect(connection)
 
     def _record(self, peer: str, connection: Connection | None, cause: Cause, detail: str) -> None:
         client = str(connection) if connection else None
         self.counters.count_disconnect(Disconnect(self.scheduler.now, client, peer, cause, detail))
-        if cause not in (Cause.CLOSED, Cause.IO_ERROR, Cause.SHUTDOWN):
+        if cause not in (Cause.CLOSED, Cause.IO_ERROR, Cause.REPLACED, Cause.SHUTDOWN):
             who = f"client {client} at {peer}" if client else peer
             self.counters.log(logging.WARNING, f"disconnected {who}: {cause}: {detail}")

@@ -31,6 +31,8 @@ class Cause(StrEnum):
     BAD_HELLO = "bad_hello"
     NO_TOKEN = "no_token"
     CLOSE_DEADLINE = "close_deadline"
+    REPLACED = "replaced"  # by a new connection of the same client
+    VANISHED = "vanished"
     SHUTDOWN = "shutdown"
 
 

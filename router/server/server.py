@@ -5,6 +5,7 @@ import socket
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -21,7 +22,7 @@ from router.core.connections.slots import GenerationsUsedUp
 from router.core.counters import Cause, Log
 from router.core.region import region_bytes
 from router.core.status.snapshot import Query, snapshot
-from router.server import preflight
+from router.server import liveness, preflight
 from router.server.closing import LingeringClose, hang_up, unsent
 from router.server.committer import Committer
 from router.server.config import ServerConfig
@@ -57,7 +58,8 @@ class Server:
         self._stopping, self._skip_drain = Event(), False
         self._exit_code, self._aborted = 0, False
         self._greenlets = Group()
-        self._sockets: set[socket.socket] = set()
+        self._sockets: dict[socket.socket, Connection | None] = {}
+        self._on_vanished: dict[socket.socket, Callable[[str], None]] = {}
         self._evictable: dict[Transport, None] = {}
         self._lingering = LingeringClose()
         self._history: deque[tuple[float, list[int]]] = deque(maxlen=HISTORY_SECONDS + 1)
@@ -91,6 +93,8 @@ class Server:
             if self.admin_endpoint:
                 self._log(logging.INFO, f"status page at http://{self.admin_endpoint}/")
             self._greenlets.spawn(self._keep_time)
+            if liveness.is_supported():
+                self._greenlets.spawn(liveness.watch, self._on_vanished)
             self._listener.start(self._on_accept)
             self._stopping.wait()
             self._listener.close()
@@ -167,6 +171,7 @@ class Server:
             return Broker(
                 config,
                 config.first_generation or time.time_ns(),
+                (time.monotonic(), time.time()),
                 stored,
                 Random(),
                 self._log,
@@ -202,10 +207,11 @@ class Server:
         self._greenlets.spawn(self._serve, sock, peer)
 
     def _serve(self, sock: socket.socket, peer: str) -> None:
-        self._sockets.add(sock)
+        self._sockets[sock] = None
         try:
             with suppress(OSError):  # if it is gone already, the first write will say so
                 tcp.tune(sock)
+                liveness.probe_often(sock)
             if self._evictable and self._broker.slots.is_full():
                 next(iter(self._evictable)).evict()
             connection = self._broker.open(peer, time.monotonic())
@@ -213,14 +219,18 @@ class Server:
                 with suppress(OSError):
                     sock.send(frames.PROTOCOL_ERROR.pack(frames.Reason.NO_SLOT))
             else:
-                Transport(self._flusher, self._evictable, connection, sock).serve()
-            self._lingering.close(sock)
+                transport = Transport(self._flusher, self._evictable, connection, sock)
+                self._sockets[sock], self._on_vanished[sock] = connection, transport.vanished
+                transport.serve()
+            if not connection or connection.cause not in (Cause.VANISHED, Cause.REPLACED):
+                self._lingering.close(sock)
             if connection and self._config.once:
                 self._finish_once(connection)
         except GenerationsUsedUp as error:
             self._abort(f"{error}; restart with a lower --first-generation")
         finally:
-            self._sockets.remove(sock)
+            del self._sockets[sock]
+            self._on_vanished.pop(sock, None)
             hang_up(sock)
 
     def _finish_once(self, connection: Connection) -> None:
@@ -262,7 +272,7 @@ class Server:
         self._broker.drain()
         self._flusher.flush()
         while not self._skip_drain and time.monotonic() < deadline:
-            if self._broker.drained() and not any(map(unsent, self._sockets)):
+            if self._broker.drained() and not self._direct_in_transit():
                 break
             gevent.sleep(0.02)
         for subscription in self._broker.queues.subscriptions.values():
@@ -270,8 +280,16 @@ class Server:
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
         if left := sum(c.output.queued for c in self._broker.slots):
             self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
-        if left := sum(map(unsent, self._sockets)):
-            self._log(logging.WARNING, f"left {plural(left, 'byte')} that clients had not read")
+        if left := self._direct_in_transit():
+            self._log(logging.WARNING, f"left {plural(left, 'client')} with messages unread")
+
+    def _direct_in_transit(self) -> int:
+        """How many clients have direct messages that have not reached their machines."""
+        return sum(
+            connection.output.has_direct_in_transit(unsent(sock))
+            for sock, connection in self._sockets.items()
+            if connection
+        )
 
     def _finish_commits(self) -> None:
         """Store the last Acks, unless the core cannot be trusted or the disk has no room."""

@@ -2,6 +2,7 @@
 
 import select
 import socket
+import struct
 from contextlib import closing, suppress
 
 import gevent
@@ -66,6 +67,12 @@ class Transport:
         why = f"it took no bytes for {CLOSE_DEADLINE:g} s while closing, and its slot was needed"
         self._abort(Cause.CLOSE_DEADLINE, why)
 
+    def vanished(self, why: str) -> None:
+        """End it without trying to deliver any more."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._abort(Cause.VANISHED, why)
+        self._flusher.flush()
+
     def _route(self) -> None:
         connection, advance = self._connection, self._flusher.advance
         receive, hub = self._socket.recv_into, gevent.get_hub()
@@ -91,6 +98,9 @@ class Transport:
     def _write(self) -> None:
         """Write until all is written or the socket is full."""
         output, send = self._output, self._socket.send
+        if output.closed:  # by the core
+            self._wake(socket.SHUT_RDWR)
+            return
         try:
             while data := output.next_bytes():
                 try:
@@ -98,10 +108,10 @@ class Transport:
                 except BlockingIOError:
                     count = 0
                 if not output.sent(count):
-                    return
+                    break
                 if output.stalled:
                     self._writable.start(self._on_writable)
-                    return
+                    break
         except OSError as error:
             self._abort(Cause.IO_ERROR, error.strerror or "")
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from router.store.database import Database
-from router.store.records import Found, GroupRow, Position, Unread
+from router.store.records import Found, GroupRow, Position, ReceiptRow, Unread
 from router.store.schema import BATCH_COLUMNS, decode_batch
+from router.wire.limits import MAX_BATCH
 
 MAX_ROWS = 256  # in one read
 MAX_COUNTED = 5_000  # rows in one count
@@ -31,6 +32,10 @@ class Reads:
         rows = list(self._execute(f"SELECT {', '.join(GroupRow._fields)} FROM groups"))
         return [(GroupRow(*values), self._lanes(values[0])) for values in rows]
 
+    def receipts(self) -> list[ReceiptRow]:
+        rows = self._execute(f"SELECT {', '.join(ReceiptRow._fields)} FROM receipts")
+        return list(map(ReceiptRow._make, rows))
+
     def last_batch_id(self) -> int:
         tables = "batches", "damaged"
         return max(int(self.value(f"SELECT max(id) FROM {table}") or 0) for table in tables)
@@ -54,6 +59,15 @@ class Reads:
                 break
             count, size = count + 1, size - its_size
         return self._batches(_NUMBERED, (group_id, first, count))
+
+    def find(self, group_id: int, numbers: range) -> list[Found]:
+        where = "group_id = ? AND first > ? AND first < ? AND first + count > ?"
+        first, stop = numbers.start, numbers.stop
+        return self._without_payloads(where, (group_id, first - MAX_BATCH, stop, first))
+
+    def find_dead_letters(self, origin: int, numbers: range) -> list[Found]:
+        where = "origin = ? AND origin_number >= ? AND origin_number < ?"
+        return self._without_payloads(where, (origin, numbers.start, numbers.stop))
 
     def read_batch(self, id: int) -> Found | None:
         return next(iter(self._batches("batches.id = ?", (id,))), None)
@@ -83,6 +97,10 @@ class Reads:
         while rows := list(self._execute(following, (group_id, max(lanes, default=-1)))):
             lanes[rows[0][0]] = Unread(*rows[0][1:])
         return lanes
+
+    def _without_payloads(self, where: str, values: tuple[int, ...]) -> list[Found]:
+        found = map(decode_batch, self._execute(f"{_BATCHES} WHERE {where}", values))
+        return [batch._replace(payloads=b"") for batch in found if batch.payloads is not None]
 
     def _batches(self, where: str, values: Iterable[Any]) -> list[Found]:
         found = list(map(decode_batch, self._execute(f"{_BATCHES} WHERE {where}", tuple(values))))

@@ -61,6 +61,18 @@ class BatchRow(NamedTuple):
         return ROW_BYTES + len(self.queue) + texts + 4 * len(self.lengths) + sum(self.lengths)
 
 
+class ReceiptRow(NamedTuple):
+    """That a client's publish was accepted. Times are in milliseconds."""
+
+    id: int
+    client: bytes
+    stream: int
+    serial: int
+    accepted: int
+    made_at: int
+    horizon: int  # when the newest receipt that has expired was made
+
+
 class Found(NamedTuple):
     row: BatchRow
     payloads: bytes | None  # None if the row fails its checksum
@@ -91,6 +103,12 @@ class Reader(Protocol):
     def read_from(self, group_id: int, first: int, size: int) -> list[Found]:
         """About `size` bytes of the batches that begin at number `first` or later, by number."""
 
+    def find(self, group_id: int, numbers: range) -> list[Found]:
+        """The sound batches that have any of `numbers`, without their payloads."""
+
+    def find_dead_letters(self, origin: int, numbers: range) -> list[Found]:
+        """As `find`, for the dead letters that had those numbers in a group."""
+
     def count_due(self, group_id: int, after: float, now: float) -> tuple[int, float, float]:
         """How many messages fell due after a time; up to when it counted; when the next is due."""
 
@@ -104,6 +122,7 @@ class Transaction:
 
     groups: list[GroupRow] = field(default_factory=list)
     published: list[tuple[BatchRow, bytes]] = field(default_factory=list)
+    receipts: dict[int, ReceiptRow] = field(default_factory=dict)  # of those, by id
     copies: list[Copy] = field(default_factory=list)
     unsettled: dict[int, int] = field(default_factory=dict)  # by batch; with none left it goes
     damaged: list[int] = field(default_factory=list)  # batches whose bytes are to be kept aside
@@ -128,9 +147,11 @@ class Outcome(NamedTuple):
 class Contents(NamedTuple):
     """All that a start needs to know."""
 
+    store_id: int  # random
     groups: list[tuple[GroupRow, dict[int, Unread]]]  # each with its lanes that are not empty
+    receipts: list[ReceiptRow]
     next_batch_id: int
     disk_free: int
 
 
-NOTHING_STORED = Contents([], 1, 0)
+NOTHING_STORED = Contents(0, [], [], 1, 0)

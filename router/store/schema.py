@@ -57,6 +57,15 @@ TABLES = (
     remaining INTEGER NOT NULL,
     unsettled {bytes} NOT NULL
 )""",
+    """CREATE TABLE receipts (
+    id {key},
+    client {bytes} NOT NULL,
+    stream BIGINT NOT NULL,
+    serial BIGINT NOT NULL,
+    accepted INTEGER NOT NULL,
+    made_at BIGINT NOT NULL,
+    horizon BIGINT NOT NULL
+)""",
     f"CREATE TABLE damaged ({_BATCH})",
 )
 BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())

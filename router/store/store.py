@@ -23,12 +23,17 @@ class Store:
 
     def load(self) -> Contents:
         """It commits a write first, so that a store that cannot be written fails the start."""
-        database = self._database
+        database, reads = self._database, self._reads
         with suppress(DiskFull), database.transaction(sync=True):  # Acks are to make room
             database.execute(_ANY_WRITE)
         with database.reading():
-            groups, last_id = self._reads.groups(), self._reads.last_batch_id()
-        return Contents(groups, last_id + 1, database.disk_free())
+            return Contents(
+                reads.value("SELECT id FROM store"),
+                reads.groups(),
+                reads.receipts(),
+                reads.last_batch_id() + 1,
+                database.disk_free(),
+            )
 
     def run(self, transaction: Transaction) -> Outcome:
         database, reads = self._database, self._reads

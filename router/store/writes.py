@@ -10,7 +10,7 @@ from typing import Any
 
 from router.store.database import Database
 from router.store.reads import Reads
-from router.store.records import Copy, GroupRow, Transaction
+from router.store.records import Copy, GroupRow, ReceiptRow, Transaction
 from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress
 
 ROWS_AT_ONCE = 64
@@ -26,6 +26,7 @@ def _insert(table: str, columns: Sequence[str], upsert: bool = False) -> str:
 
 _INSERT_BATCHES = _insert("batches", BATCH_COLUMNS)
 _UPSERT_GROUPS = _insert("groups", GroupRow._fields, upsert=True)
+_UPSERT_RECEIPTS = _insert("receipts", ReceiptRow._fields, upsert=True)
 _UPSERT_PROGRESS = _insert("progress", ("id", "remaining", "unsettled"), upsert=True)
 _DELETE_BATCHES = "DELETE FROM batches WHERE id IN ({})"
 _KEEP_ASIDE = "INSERT INTO damaged SELECT * FROM batches WHERE id IN ({}) ON CONFLICT DO NOTHING"
@@ -38,6 +39,7 @@ class Writes:
     def apply(self, changes: Transaction) -> None:
         """Copies come before deletions, which may remove what they copy from."""
         self._each(_INSERT_BATCHES, [encode_batch(*batch) for batch in changes.published])
+        self._each(_UPSERT_RECEIPTS, list(changes.receipts.values()))
         for rows in self._copy(changes.copies):
             self._each(_INSERT_BATCHES, rows)
         self._each(_KEEP_ASIDE, [(id,) for id in changes.damaged])

@@ -30,7 +30,7 @@ def fitting(lengths: Sequence[int], room: int, overhead: int = 2) -> int:
 
 
 def ranges(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Cover `numbers` with as few (first, count) pairs as possible."""
+    """Cover `numbers` with as few (first, count) pairs as possible, of a batch's size at most."""
     ordered = sorted(set(numbers))
     start = 0
     while start < len(ordered):
@@ -38,6 +38,7 @@ def ranges(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
         stop = len(ordered)
         if ordered[-1] - ordered[start] != stop - 1 - start:
             stop = bisect_right(range(stop), ordered[start] - start, key=lambda i: ordered[i] - i)
+        stop = min(stop, start + MAX_BATCH)
         yield ordered[start], stop - start
         start = stop
 

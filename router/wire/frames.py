@@ -28,12 +28,36 @@ class Status(IntEnum):
     BUSY = 4
     UNAVAILABLE = 5
     REFUSED = 6
+    UNKNOWN = 7  # only for a publish that is resent
 
 
 class Feature(IntFlag):
     """The additions to the protocol that a client says it takes."""
 
     ANY_ORDER = 1  # an answer may pass earlier ones that wait for the disk
+
+
+class Resend(IntEnum):
+    """Whether a publish has been sent before, with no answer."""
+
+    NO = 0
+    SAME_RUN = 1
+    AFTER_RESTART = 2
+
+
+class Verdict(IntEnum):
+    """The ways to settle a job other than an Ack."""
+
+    RELEASE = 0
+    NACK = 1
+    REJECT = 2
+
+
+class Mode(IntFlag):
+    """How a subscriber joins."""
+
+    LOSSY = 1
+    RESUMING = 2  # its window stays at 0 until it sends Resize
 
 
 class Layout:
@@ -103,7 +127,14 @@ REQUEUE = Layout(25, "QQQ")  # tag, subscriber, number
 LIST_DEAD = Layout(26, "QQ")  # tag, first number
 PEERS = Layout(27, "QI")  # tag, first slot
 STATS = Layout(28, "Q")  # tag
-HELLO_WITH = Layout(29, "8sHIBI", texts=2)  # as Hello, with features after the version
+# magic, version, features, shared, credit, client id; name, token
+HELLO_WITH = Layout(29, "8sHIBI16s", texts=2)
+HEARTBEAT = Layout(30, "Q")  # tag
+SYNC = Layout(31, "Q")  # tag
+# tag, stream, serial, resend, sent after; queue; batch
+PUBLISH_WITH = Layout(64, "QIQBQ", texts=1, tail=True)
+SUBSCRIBE_WITH = Layout(65, "QBII", texts=2)  # tag, mode, window, retry timeout; pattern, group
+RESIZE = Layout(66, "QQI")  # tag, subscriber, window
 
 # Statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes
@@ -114,6 +145,9 @@ NACK = Layout(36, "QQI")  # subscriber, number, delay
 RELEASE = Layout(37, "QQ")  # subscriber, number
 REJECT = Layout(38, "QQ", texts=1)  # subscriber, number; reason
 DECLINE = Layout(39, "12sQ")  # caller, call
+ACK_JOBS = Layout(40, "QQH")  # group identity, first number, count
+SETTLE_JOB = Layout(41, "QQIBI", texts=1)  # group identity, number, attempt, verdict, delay; reason
+RECLAIM = Layout(42, "QQHI")  # subscriber, first number, count, attempt
 
 # From the server.
 ANSWER = Layout(48, "QBI", tail=True)  # tag, status, count; detail
@@ -124,3 +158,4 @@ RETURN = Layout(52, "Q", tail=True)  # tag; payload
 JOBS = Layout(53, "QQI", texts=1, tail=True)  # subscriber, first number, attempt; queue; batch
 # subscriber, number, attempts, origin; queue, pattern, group, reason; payload
 DEAD_LETTER = Layout(54, "QQIQ", texts=4, tail=True)
+LOST = Layout(55, "QQH")  # subscriber, first number, count

@@ -13,6 +13,7 @@ MAX_SERVER_BODY = 67_000  # room for all that a dead letter carries
 MAX_BATCH = 1_024  # messages in one frame
 MAX_BATCH_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for each
 
+MAX_NUMBER = 2**62  # of a job, and of a serial
 MAX_WINDOW = 4_096
 MAX_CALLS = 256  # requests that one connection may await replies to
 MAX_WAITS = 256  # refused batches that one connection may await room for

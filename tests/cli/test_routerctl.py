@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import signal
+import time
 
 import pytest
 
@@ -276,3 +277,25 @@ def test_non_blocking_pipes_are_waited_for(ctl, ready, server):
     with open(from_listener, "rb") as pipe:
         assert pipe.read() == lines
     assert listener.wait(30) == 0
+
+
+def test_commands_that_run_for_long_wait_for_the_server_and_ride_out_its_restart(spawn, embed):
+    port = free_port()
+    publisher = spawn(["routerctl", "pub", "q", "--lines", "--server", port])
+    subscriber = spawn(["routerctl", "sub", "q", "--group", "g", "--server", port])
+    for process in (publisher, subscriber):
+        assert process.notice().startswith("waiting for the server: no server answers at")
+    with embed(port, groups=["q=g"]):
+        publisher.stdin.write(b"before\n")
+        assert subscriber.line() == "before"
+    assert "reconnecting" in publisher.notice()
+    publisher.stdin.write(b"during\n")
+    time.sleep(5.5)  # longer than the client's own timeout
+    embed(port)
+    assert (publisher.finish()[0], subscriber.line()) == (0, "during")
+
+
+def test_pub_optional_goes_on_with_no_subscriber(ctl):
+    assert records(ctl("pub", "q", "--lines", "--optional", "--json").finish(b"a\nb\n")) == [
+        {"accepted": 0}
+    ]

@@ -131,3 +131,32 @@ def test_200_concurrent_publishes_go_in_one_batch_and_in_order(server):
             return [int((await jobs.receive(30)).payload) for _ in range(200)]
 
     assert asyncio.run(main()) == list(range(200))
+
+
+def test_a_close_ends_a_bulk_call_that_awaits_its_iterable(embed):
+    async def main():
+        async def source():
+            yield "accepted"
+            await asyncio.Event().wait()
+
+        client = await router.aio.connect(server.addr)
+        publishing = asyncio.create_task(client.publish_many("q", source()))
+        while not (await client.stats())["messages"]["accepted"]:
+            pass
+        await client.close()
+        with pytest.raises(router.Closed) as error:
+            await publishing
+        return error.value.accepted
+
+    server = embed(groups=["q=g"])
+    assert asyncio.run(main()) == 1
+
+
+def test_a_client_says_that_it_belongs_to_another_loop(server):
+    async def main():
+        async with router.aio.connect(server.addr) as client:
+            with pytest.raises(RuntimeError, match="belongs to another event loop"):
+                await asyncio.to_thread(asyncio.run, client.ping())
+            return await client.ping()
+
+    assert asyncio.run(main()) > 0

@@ -78,7 +78,7 @@ def test_order_holds_across_busy(server, connect, background):
 
 def test_a_flooded_client_still_gets_its_own_replies(server, connect, background):
     flooder, sleeper = connect(server, name="flooder"), connect(server)
-    sleeper.subscribe("q", window=4)
+    _kept = sleeper.subscribe("q", window=4)
     fill(flooder, sleeper.id)
     with pytest.raises(router.Busy, match=r"subscription q of client .* is full"):
         flooder.publish_many("q", itertools.repeat(LARGEST), timeout=0)

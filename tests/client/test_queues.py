@@ -21,7 +21,7 @@ def test_publishing_needs_someone_to_take_it(server, connect):
     with pytest.raises(router.Unavailable, match="no subscription takes it"):
         client.publish("q", "x")
     assert client.publish("q", "x", optional=True) is False
-    client.subscribe("q")
+    _kept = client.subscribe("q")
     assert client.publish("q", "x", optional=True) is True
 
 

@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 class Rig:
     def __init__(self, pages=64, **settings):
-        self.log, self.now = [], 0.0
+        self.log, self.now, self.random = [], 0.0, random.Random(1)
         small = {"slots": 16, "queue_memory": pages * PAGE_BYTES, "store_size": 8 * 2**20}
         self.settings = Settings(**small | settings)
         self.store, self.commits = QuickStore(), True
@@ -47,8 +47,9 @@ class Rig:
     def restart(self):
         """As after a crash: only what was committed is left."""
         self.peers, log = [], lambda _, line, lines=self.log: lines.append(line)
-        self.broker = Broker(self.settings, 1, self.store.load(), random.Random(self.now), log)
-        self.broker.tick(self.now, EPOCH + self.now)
+        self.broker = Broker(
+            self.settings, 1, (self.now, EPOCH + self.now), self.store.load(), self.random, log
+        )
 
     def base(self, step=EVERYTHING, appetite=EVERYTHING):
         peer = Peer(self, self.broker.open("peer", self.now), step, appetite)
@@ -57,9 +58,13 @@ class Rig:
         del peer.got[:17]
         return peer
 
-    def client(self, name=b"", shared=False, credit=2**30, features=0):
+    def client(self, name=b"", shared=False, credit=2**30, features=0, id=0):
         peer = self.base()
-        peer.write(frames.HELLO_WITH.pack(frames.MAGIC, 1, features, shared, credit, name, b""))
+        peer.write(
+            frames.HELLO_WITH.pack(
+                frames.MAGIC, 1, features, shared, credit, id.to_bytes(16), name, b""
+            )
+        )
         assert peer.answer().status == Status.ACCEPTED
         return peer
 
@@ -122,6 +127,9 @@ class Peer:
     def turn(self):
         connection, broker = self.connection, self.rig.broker
         began = connection.start
+        if connection.output.closed:
+            self.drop()
+            return True
         moved = False
         while (step := broker.advance(connection, self.rig.now)) is MORE:
             moved = True
@@ -207,7 +215,8 @@ class Peer:
     def subscribe(self, *terms, **more):
         answer = self.try_subscribe(*terms, **more)
         assert answer.status == Status.ACCEPTED, answer
-        self.window = json.loads(answer.detail)["window"]
+        agreed = json.loads(answer.detail)
+        self.window, self.identity = agreed["window"], int(agreed.get("identity", 0))
         return self.tag
 
     def jobs(self):

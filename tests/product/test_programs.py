@@ -1,6 +1,7 @@
 """The client in whole programs: memory, exit, fork, signals and gunicorn."""
 
 import itertools
+import os
 import signal
 import socket
 from urllib.request import urlopen
@@ -287,3 +288,87 @@ def test_greenlets_may_time_out_and_fork(server, spawn):
         print(os.wait()[1], client.ping() > 0)
     """
     assert spawn(python(source, server.addr)).finish()[:2] == (0, b"0 True\n")
+
+
+def test_workers_that_are_forked_without_pythons_hooks_get_their_own_connections(server, program):
+    source = """
+        import ctypes
+        client = router.connect(timeout=30); ids = [client.id]
+        for _ in range(3):
+            if not ctypes.PyDLL(None).fork():  # as uWSGI does
+                client.send(ids[0], "from a child")
+                os._exit(0)
+            os.wait()
+            ids.append(client.receive(30).sender)
+        print(len(set(ids)), client.id == ids[0])
+    """
+    assert program(server, source).finish() == (0, b"4 True\n", "")
+
+
+@pytest.mark.parametrize("connects", ["client = router.connect()", "pass"])
+def test_the_acks_of_a_multiprocessing_child_count_without_a_close(embed, program, connects):
+    source = f"""
+        import multiprocessing
+        shared = router.connect()
+        shared.publish_many("q", map(str, range(60)))
+        def work():
+            client = shared
+            {connects}
+            jobs = client.subscribe("q", group="g", window=128)
+            for job in [jobs.receive(30) for _ in range(50)]:
+                job.ack()
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start(); child.join()
+        print(child.exitcode, shared.stats()["subscriptions"]["backlog"])
+    """
+    assert program(embed(groups=["q=g"]), source).finish() == (0, b"0 10\n", "")
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"])
+def test_a_forked_child_cannot_settle_its_parents_job(server, program, fork):
+    source = f"""
+        client = router.connect(); jobs = client.subscribe("q", group="g")
+        client.publish("q", "x"); job = jobs.receive(30)
+        for settle in (job.ack, job.nack):
+            if not {fork}():
+                try: settle()
+                except router.Closed as error: print(error, flush=True)
+                os._exit(0)
+            os.wait()
+        print(client.stats()["subscriptions"]["rows"][0]["in_flight"])
+    """
+    why = b"this belongs to the parent process, and cannot be used in a forked child\n"
+    assert program(server, source).finish() == (0, why * 2 + b"1\n", "")
+
+
+def test_the_pool_of_an_asyncio_client_does_not_hold_its_connection_open(server, program, cleanup):
+    source = """
+        import asyncio, concurrent.futures
+        async def main():
+            client = await router.aio.connect()
+            pool = concurrent.futures.ProcessPoolExecutor(1)
+            print(await asyncio.get_running_loop().run_in_executor(pool, os.getpid), flush=True)
+            print(await client.ping() > 0, flush=True)
+            os._exit(0)
+        asyncio.run(main())
+    """
+    parent = program(server, source)
+    cleanup.callback(os.kill, int(parent.line()), signal.SIGKILL)
+    assert parent.line() == "True"
+    until(lambda: server.snapshot()["slots"]["used"] == 0)
+
+
+def test_a_subscriptions_close_is_safe_in_a_signal_handler(embed, program):
+    source = """
+        client = router.connect(timeout=30); id = client.id
+        client.publish_many("q", [b""] * 20_000)
+        signal.signal(signal.SIGALRM, lambda *_: jobs.close())
+        for n in range(40):
+            jobs = client.subscribe("q", group="g")
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + n / 50_000)
+            for job in jobs:
+                job.ack()
+        client.ping()
+        print(client.id == id)
+    """
+    assert program(embed(groups=["q=g"]), source).finish() == (0, b"True\n", "")

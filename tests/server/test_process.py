@@ -149,8 +149,8 @@ def test_a_shutdown_delivers_what_is_not_stored(serve, connect):
     publisher.publish_many("idle", ["d", "e"])
     server.terminate()
     until(lambda: publisher.stats()["health"] == "draining")
-    with pytest.raises(router.Unavailable, match="shutting down"):
-        publisher.publish("jobs", "late")
+    with pytest.raises(router.Busy, match="shutting down"):
+        publisher.publish("jobs", "late", timeout=0)
     with pytest.raises(router.Unavailable):
         publisher.send(worker.id, "late")
     with pytest.raises(router.Unreachable):
@@ -173,6 +173,21 @@ def test_the_drain_timeout_bounds_a_shutdown(serve, connect):
     code, _, errors = server.finish()
     assert code == 0
     assert "left 1 message in subscription jobs of client" in errors
+
+
+def test_a_shutdown_does_not_wait_for_a_worker_that_is_not_reading(serve, spawn, connect):
+    server = serve("--drain-timeout", "1h")
+    source = (
+        "import router, sys; s = router.connect(sys.argv[1]).subscribe('q', group='g', window=99)"
+    )
+    worker = spawn(python(source + "; print(flush=True); input()", server.port))
+    worker.line()
+    worker.send_signal(signal.SIGSTOP)
+    client = connect(server)
+    client.publish_many("q", [raw.LARGEST] * 200)
+    until(lambda: client.stats()["slots"]["stalled"])
+    server.terminate()
+    assert server.finish()[0] == 0
 
 
 def test_a_log_that_nobody_reads_does_not_stop_routing(serve, connect):

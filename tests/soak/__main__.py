@@ -9,9 +9,18 @@ from multiprocessing import Pool
 import click
 import hypothesis
 
-from tests.soak import chaos, memory, simulation
+from tests.soak import chaos, memory, restarts, simulation, vanishing
 
-TRIALS = ("simulation", "fuzz", "chaos", "reconnections", "memory", "backlog")
+TRIALS = (
+    "simulation",
+    "fuzz",
+    "chaos",
+    "restarts",
+    "vanishing",
+    "reconnections",
+    "memory",
+    "backlog",
+)
 
 
 @click.command()
@@ -26,6 +35,8 @@ def main(names, seed, steps, examples, minutes):
         "simulation": [partial(simulate, seed, steps)],
         "fuzz": [partial(fuzz, examples)],
         "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
+        "restarts": [partial(restarts.restarts, 100, seed=seed)],
+        "vanishing": [vanishing.vanishing],
         "reconnections": [partial(chaos.reconnections, 100_000)],
         "memory": [memory.everything_full, partial(memory.many_names, 1_000_000)],
         "backlog": [memory.large_backlog, memory.long_backlog],

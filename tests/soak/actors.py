@@ -26,6 +26,9 @@ class Wire:
 
     def serve(self, most):
         broker, connection = self.world.broker, self.connection
+        if connection.output.closed:  # the core has ended it
+            self.broken = True
+            return self.end(Cause.IO_ERROR)
         for _ in range(most):
             if (step := broker.advance(connection, self.world.now)) is not MORE:
                 break
@@ -122,7 +125,15 @@ class Job(BaseJob):
 class Client(Actor):
     def __init__(self, world, name, shared):
         super().__init__(world)
-        self.name, self._options = name, Options(Endpoint("", 0), name.encode(), shared)
+        self.name, self._options = (
+            name,
+            Options(
+                (Endpoint("", 0),),
+                name.encode(),
+                shared,
+                timeout=3_600 if world.only_restarts else 5,
+            ),
+        )
         self.restart()
 
     def restart(self):
@@ -151,6 +162,12 @@ class Client(Actor):
         except Refused as error:  # its name is still taken; any other error is a fault
             self.cut(error)
 
+    def is_back(self):
+        """Whether it has a live connection, and has reclaimed its jobs on it."""
+        consumers = self.session.consumers
+        is_online = self.wire and not self.wire.ended and self.session.channel.epoch
+        return is_online and not any(consumer._reclaiming for consumer in consumers)
+
     def tick(self):
         try:
             self.session.tick()
@@ -173,7 +190,7 @@ class Client(Actor):
             payloads = self.world.model.make(count, to, self.wire, call is calls.publish_many)
             send = call(self.session, to, timeout)
             send.staged += payloads
-            self.sends.append((calls.flush(self.session, send), payloads))
+            self.sends.append((self.session.sends.flush(send), payloads))
 
     def request(self, to, timeout):
         if len(self.sends) < 6:
@@ -195,6 +212,7 @@ class Client(Actor):
             self.ack(job)
         elif job:
             self.holding.append(job)
+            self.world.model.started(job, consumer.options.group)
         return job
 
     def ack(self, job):

@@ -62,7 +62,7 @@ def chaos(seconds, seed=1):
         moves = {
             "workers killed": kill_a_worker,
             "workers stopped": lambda: freeze(rng.choice(workers)),
-            "cuts in mid-frame": proxy.cut_mid_frame,
+            "cuts in mid-frame": lambda: proxy.cut_after(rng.choice(("up", "down")), -1),
             "server pauses": lambda: freeze(server.process),
             "servers killed": server.restart,
         }

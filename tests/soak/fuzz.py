@@ -29,17 +29,20 @@ TAILS = [
         b'{"window": %s, "retry_timeout": %s}' % (n, n)
         for n in (b"4", b"-1", b"0", b"1e999", b"NaN")
     ),
+    *(b'{"window": 1, "retry_timeout": 1, "identity": %s}' % n for n in (b'"7"', b"-1", b"[]")),
     b'[{"id": 5, "name": null, "shared": 0}]',
 ]
+
+SERVER_INFO = b'{"store": "1", "run": "1", "time": 1}'
 
 
 def garbage(rng, layouts):
     """One frame whose fields are likely to mean something, perhaps damaged."""
     layout = rng.choice(layouts if rng.random() < 0.97 else LAYOUTS)
     fields = []
-    for code in layout._fixed.format[2:].replace("12s", "s").replace("8s", "m"):
-        if code in "sm":
-            fields.append(raw.pack_id(2, 1) if code == "s" else frames.MAGIC)
+    for code in layout._fixed.format[2:].replace("12s", "s").replace("8s", "m").replace("16s", "c"):
+        if code in "smc":
+            fields.append({"s": raw.pack_id(2, 1), "m": frames.MAGIC, "c": bytes(16)}[code])
         else:
             top = 2 ** {"B": 8, "H": 16, "I": 32, "Q": 64}[code] - 1
             fields.append(rng.choice((0, 0, 1, 1, 1, 2, 3, 3, 4, 5, 6, top)))
@@ -61,8 +64,12 @@ def streams(layouts):
     return st.builds(stream, st.integers(0, 2**32), st.integers(0, 40), st.binary(max_size=30))
 
 
-FROM_CLIENT = [frames.SEND, *(layout for layout in LAYOUTS if 17 <= layout.type < 48)]
-FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if x.type >= 48)]
+FROM_CLIENT = [
+    frames.SEND,
+    *(layout for layout in LAYOUTS if 17 <= layout.type < 48 or layout.type >= 64),
+]
+BY_IDENTITY = {bytes([layout.type]) for layout in (frames.ACK_JOBS, frames.SETTLE_JOB)}
+FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if 48 <= x.type < 64)]
 
 
 @given(streams(FROM_CLIENT), st.booleans(), st.integers(1, 70_000))
@@ -76,11 +83,15 @@ def server_parser(pieces, greets, step):
     message = raw.send(partner.id, b"whole")
     bystander.write(message[:10])
 
-    stranger = rig.client(b"me") if greets else rig.base()
+    stranger = rig.client(b"me", features=1, id=1) if greets else rig.base()
     stranger.step = max(step, 500)
     if greets:
         stranger.subscribe(b"q", window=2)
+        stranger.subscribe(b"q", b"g", window=2)
+        stranger.publish(b"q", b"a", b"b", b"c")
     for piece in pieces:
+        if greets and piece[4:5] in BY_IDENTITY and piece[5:12] == bytes(7):
+            piece = piece[:5] + stranger.identity.to_bytes(8) + piece[13:]
         stranger.write(piece)
         rig.sleep(0.03)
         check_broker(rig.broker)
@@ -102,10 +113,14 @@ def server_parser(pieces, greets, step):
 def client_parser(pieces, progress, step):
     """Only our own errors come out, and once the connection is over no call is left waiting."""
     driver = SimpleNamespace(clock=lambda: 0, step=lambda action, *arguments: action(*arguments))
-    session = Session(Options(Endpoint("", 0)), Shell(driver))
+    session = Session(Options((Endpoint("", 0),)), Shell(driver))
     session.start_dial()
+    session.accepts(b"any")
     session.connected()
-    greeting = [raw.register(raw.pack_id(0, 1)), frames.ANSWER.pack(0, Status.ACCEPTED, 0, b"{}")]
+    greeting = [
+        raw.register(raw.pack_id(0, 1)),
+        frames.ANSWER.pack(0, Status.ACCEPTED, 0, SERVER_INFO),
+    ]
     session.receive(b"".join(greeting[:progress]))
     consumer = calls.subscribe(session, "q", None, False, None, None, None)
     waiting = [
@@ -126,6 +141,6 @@ def client_parser(pieces, progress, step):
             assert session.tick_interval() > 0
             if job := consumer.take():
                 job._ack()
-    session.close(None)
+    session.close_now()
     session.lost(None)
     assert all(call.done for call in waiting)

@@ -94,8 +94,10 @@ def _check_paged(s):
 
 def _check_group(group):
     for member in group.members:
-        assert len(member.unacked) <= member.window, "a window is exceeded"
-    holders = [*group.members, *(leaver.member for leaver in group._leavers)]
+        sent = [n for n in member.unacked if not group.leases.by_number[n].reclaimed]
+        assert len(sent) <= member.window, "a window is exceeded"
+    departures = group.departures
+    holders = [*group.members, *departures.replaced, *(gone.member for gone in departures.leavers)]
     places = sorted(number for member in holders for number in member.unacked)
     assert places == sorted(group.leases.by_number), "a job is in two places, or in none"
     batches = group.backlog.known.values()

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 
 from router.client.errors import ConnectionLost, NoReply, Unreachable
 from router.client.sending.requests import Request
+from router.wire import frames
 from router.wire.limits import MAX_PAYLOAD
 
 SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD)
@@ -23,7 +25,10 @@ class Sent:
 
 
 class Model:
-    def __init__(self, rng):
+    def __init__(self, rng, only_restarts):
+        """With `only_restarts`, no publish may fail and no job may run twice."""
+        self._only_restarts, self._started = only_restarts, set()
+        self._stored = set()
         self._rng, self._noise = rng, rng.randbytes(MAX_PAYLOAD + 256)
         self.sent = []
         self.done = set()  # (group, serial) of what a client has acked, as a job or a dead letter
@@ -48,6 +53,8 @@ class Model:
     def concluded(self, send, payloads):
         self.answered(payloads[: send.accepted], True)
         error = send.error
+        if self._only_restarts and send.destination.layout is frames.PUBLISH_WITH:
+            assert not error, f"a publish failed: {error}"
         if not isinstance(error, ConnectionLost) or isinstance(error, Unreachable):
             self.answered(payloads[send.accepted :], False)
         if isinstance(send, Request):
@@ -71,6 +78,34 @@ class Model:
             assert number > next(reversed(numbers), -1), "first deliveries are out of order"
         assert numbers.setdefault(number, serial) == serial, "a number changed its message"
         assert delivery.attempt <= 4, "a message came too often"
+
+    def started(self, job, group):
+        if self._only_restarts and group:
+            assert (group, job.payload) not in self._started, "a job ran twice"
+            assert job.attempt == 1, "a restart cost an attempt"
+            self._started.add((group, job.payload))
+
+    def check_transaction(self, store, transaction, names):
+        """Before it runs: it stores nothing twice, and removes only what a client has acked."""
+        reads = store._reads
+        moved = {
+            (copy.source_id, at)
+            for copy in transaction.copies
+            for at in _starts(copy.row, copy.offset)
+        }
+        for id, unsettled in transaction.unsettled.items():
+            row, payloads, before = reads.read_batch(id)
+            for index, at in enumerate(_starts(row)):
+                if row.group_id and (before & ~unsettled) >> index & 1 and (id, at) not in moved:
+                    job = names[row.group_id], payloads[at : at + 4]
+                    assert job in self.done, "a job was removed that nobody had acked"
+
+    def committed(self, transaction):
+        for row, payloads in transaction.published:
+            for at in _starts(row) if row.group_id else ():
+                stored = row.group_id, payloads[at : at + 4]
+                assert stored not in self._stored, "a message was stored twice"
+                self._stored.add(stored)
 
     def check_at_end(self, wires):
         """`wires` are all that there have been, by id."""
@@ -101,3 +136,7 @@ class Model:
         assert twice or not sent.arrived, "a direct message came twice"
         sent.arrived = True
         return serial, sent
+
+
+def _starts(row, offset=0):
+    return list(accumulate(row.lengths[:-1], initial=offset))

@@ -11,7 +11,7 @@ from router.core.broker import Broker
 from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
-from router.wire import frames
+from router.wire.frames import Verdict
 from tests.soak.actors import BaseClient, Client
 from tests.soak.invariants import Loaded, check_broker, check_store
 from tests.soak.model import LASTING_GROUPS, Model
@@ -40,15 +40,17 @@ def simulate(seed):
 class World:
     def __init__(self, seed, store):
         self.rng = rng = random.Random(seed)
+        self.only_restarts = seed % 4 == 3  # the one fault is that the server stops or crashes
+        self.group_names = {}
         self.settings = Settings(
             slots=7,
             queue_memory=rng.choice((9, 12, 20)) * PAGE_BYTES,
             store_size=rng.choice((1, 1, 64)) * 2**20,
             max_queued=rng.choice((None, None, 1, 3)),
             groups=[f"{PATTERNS[group]}={group.decode()}" for group in LASTING_GROUPS],
-            subscriber_retry_timeout=1,
+            subscriber_retry_timeout=3_600 if self.only_restarts else 1,
         )
-        self.store, self.model = store, Model(rng)
+        self.store, self.model = store, Model(rng, self.only_restarts)
         self.now, self.steps, self.wires, self.every_wire = 1.0, 0, [], {}
         self.start_server()
         self.clients = [Client(self, name, shared) for name, shared in NAMES]
@@ -57,8 +59,14 @@ class World:
 
     def start_server(self):
         stored, first_generation = self.store.load(), 1 + 10**6 * self.steps
-        self.broker = Broker(self.settings, first_generation, stored, self.rng, lambda *_: None)
-        self.broker.tick(self.now, EPOCH + self.now)
+        self.broker = Broker(
+            self.settings,
+            first_generation,
+            (self.now, EPOCH + self.now),
+            stored,
+            self.rng,
+            lambda *_: None,
+        )
         self.transaction = self.outcome = None
         self.loaded = Loaded.at_start_of(self.broker)
         # So small that what groups have read ahead is often dropped.
@@ -73,8 +81,13 @@ class World:
             **dict.fromkeys((self.send, self.send_raw, self.request, self.subscribe), 6),
             **dict.fromkeys((self.stall, self.unsubscribe, self.abandon, self.fill_disk), 1),
             **dict.fromkeys((self.cut, self.crash, self.half_close), 0.4),
-            **dict.fromkeys((self.pause, self.delete_group, self.crash_server), 0.2),
+            **dict.fromkeys((self.pause, self.crash_server, self.stop_server), 0.2),
+            self.delete_group: 1,
         }
+        if self.only_restarts:
+            faults = self.stall, self.unsubscribe, self.cut, self.crash, self.half_close, self.pause
+            moves |= dict.fromkeys((*faults, self.delete_group, self.fill_disk), 0)
+            moves |= {self.crash_server: 0.7, self.stop_server: 0.5, self.tick: 60}
         weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
         for move in self.rng.choices(list(moves), weights, k=STEPS):
             self.step(move, self.rng.choice(self.clients))
@@ -103,6 +116,7 @@ class World:
                 self.broker.queues.pool.used
                 or self.broker.journal.used
                 or not self.broker.journal.is_idle()
+                or any(client.session.consumers.settlements for client in self.clients)
                 or any(client.sends or client.holding for client in self.clients)
                 or any(wire.up or wire.down or wire.broken for wire in self.wires)
                 or any(wire.connection.start < wire.connection.end for wire in self.wires)
@@ -138,7 +152,8 @@ class World:
                 pass
             while client.holding:
                 client.ack(client.holding.pop())
-        self.pass_time(0.02)
+        if not self.only_restarts or all(client.is_back() for client in self.clients):
+            self.pass_time(0.02)
         for _ in range(6):
             self.run_tasks(1_000)
             self.commit(None)
@@ -197,12 +212,26 @@ class World:
             journal.finish(self.outcome)
             self.outcome = None
         elif self.transaction:
-            self.transaction, self.outcome = None, self.store.run(self.transaction)
+            transaction, self.transaction = self.transaction, None
+            self.group_names |= {group.id: group.name for group in transaction.groups}
+            self.model.check_transaction(self.store, transaction, self.group_names)
+            self.outcome = self.store.run(transaction)
+            if self.outcome.committed:
+                self.model.committed(transaction)
         elif journal.ready:
             self.transaction = journal.begin()
 
     def fill_disk(self, _):
         self.store.disk.is_full = self.rng.random() < 0.2
+
+    def stop_server(self, client):
+        self.broker.drain()
+        for move in self.rng.choices((self.serve, self.write, self.dispatch, self.commit), k=50):
+            move(client)
+        for wire in list(self.wires):
+            wire.broken = True
+            wire.end(Cause.SHUTDOWN)
+        self.crash_server(client)
 
     def crash_server(self, _):
         for wire in self.wires:
@@ -212,7 +241,8 @@ class World:
         self.start_server()
 
     def tick(self, _):
-        self.pass_time(0.1)
+        if not self.only_restarts or all(client.is_back() for client in self.clients):
+            self.pass_time(0.1)
 
     def pause(self, _):
         self.pass_time(60)
@@ -248,7 +278,8 @@ class World:
 
     def publish(self, client):
         count = self.rng.choice((1, 1, 3, 20))
-        client.pour(calls.publish_many, self.rng.choice(QUEUES), count, self.timeout())
+        timeout = None if self.only_restarts else self.timeout()
+        client.pour(calls.publish_many, self.rng.choice(QUEUES), count, timeout)
 
     def abandon(self, client):
         if client.sends:
@@ -273,6 +304,8 @@ class World:
 
     def delete_group(self, client):
         calls.delete_group(client.session, "a.*", "brief", False)
+        if self.rng.random() < 0.5:
+            calls.subscribe(client.session, "a.*", "brief", False, 40, None, None)
 
     def take_job(self, client):
         for consumer in list(client.session.consumers) * 2:
@@ -280,8 +313,11 @@ class World:
 
     def settle(self, client):
         for _ in range(min(3, len(client.holding))):
-            job = client.holding.pop(self.rng.randrange(len(client.holding)))
-            luck = self.rng.random()
+            job = self.rng.choice(client.holding)
+            if job.payload[3] % 8 == 0 and self.rng.random() < 0.97:  # a long one
+                continue
+            client.holding.remove(job)
+            luck = 0 if self.only_restarts else self.rng.random()
             if luck < 0.6:
                 client.ack(job)
             elif isinstance(job, BaseDeadLetter):
@@ -291,7 +327,7 @@ class World:
             elif luck < 0.85:
                 job._reject("no")
             elif luck < 0.9:
-                job._settle(frames.RELEASE)  # and the rest are left to time out
+                job._settle(Verdict.RELEASE)  # and the rest are left to time out
 
     def requeue(self, client, letter):
         self.model.requeued.add(int.from_bytes(letter.payload[:4]))

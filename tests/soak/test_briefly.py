@@ -11,10 +11,12 @@ from router.core.direct.messages import DirectMessages
 from router.core.queues.memory.backlog import PagedBacklog
 from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
+from router.core.queues.reclaiming import Reclaiming
 from router.core.queues.stored.backlog import StoredBacklog
+from router.core.queues.stored.departures import Departures
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.journal import Journal
-from tests.soak import chaos, fuzz, memory
+from tests.soak import chaos, fuzz, memory, restarts, vanishing
 from tests.soak.simulation import STEPS, simulate
 
 test_fuzz_the_servers_parser = fuzz.server_parser
@@ -33,13 +35,27 @@ def test_the_simulation_finds_no_fault(first):
         (PagedBacklog._free, "self._pool.give_back(page)", "pass", "a page is lost"),
         (Plain._peek, "oldest + member.window", "oldest + 1 + member.window", "window is exc"),
         (Group._move, "wall + delay", "wall + 1e9", "did not drain"),
-        (Group._return_jobs, "ranges(some)", "()", "or in none"),
-        (Publishing.publish, "for target in targets]", "for target in targets[1:]]", "never done"),
+        (Departures._return_some, "ranges(numbers[-RETURNS_PER_TASK:])", "()", "or in none"),
+        (Publishing._publish, "for target in targets]", "for target in targets[1:]]", "never done"),
         (DirectMessages._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
         # Accepted before its commit; Acks that a full disk loses; a retry that a read has passed.
-        (Publishing._committed, "if committed:", "if True:", "never done"),
-        (Journal._try_again, "old.unsettled | new", "new", "totals are wrong|do not add up"),
+        (Publishing._answer, "if committed:", "if True:", "never done"),
+        (Journal._try_again, "old.unsettled | new", "new", "totals|add up|nobody had acked"),
         (StoredBacklog.copy, "self._journal.after_commit(", "(", "did not drain"),
+        # A receipt that is not stored; an Ack for a group made again; no time to reclaim.
+        (
+            Journal.insert_receipt,
+            "self._next.transaction.receipts[row.id] = row",
+            "pass",
+            "stored twice",
+        ),
+        (
+            Reclaiming.ack_jobs,
+            "group_by_id(identity)",
+            "group_by_id(identity) or self._queues.groups.get((b'a.*', b'brief'))",
+            "nobody had acked",
+        ),
+        (Group._may_have_more, " or self._scheduler.now < self._opens_at", "", "ran twice"),
     ],
     ids=lambda value: getattr(value, "__qualname__", ""),
 )
@@ -50,13 +66,23 @@ def test_the_simulation_catches_a_planted_bug(monkeypatch, method, right, wrong,
     exec(source.replace(right, wrong), vars(module), planted)
     monkeypatch.setattr(f"{module.__name__}.{method.__qualname__}", planted[method.__name__])
     with pytest.raises(AssertionError, match=caught_as) as failure:
-        for seed in range(30):
+        for seed in range(60):
             simulate(seed)
     assert f"--seed {seed} " in failure.value.__notes__[0]
 
 
 def test_chaos_loses_no_accepted_job():
     assert chaos.chaos(seconds=2)["accepted"] > 0
+
+
+def test_nobody_notices_a_restart():
+    assert restarts.restarts(4, long_job=3)["jobs that each ran once"] > 100
+
+
+def test_a_machine_that_vanishes_is_dropped_and_a_client_that_does_not_read_is_not():
+    if not vanishing.can_run():
+        pytest.skip("this machine cannot make network namespaces, or has no `ip`")
+    assert vanishing.vanishing(quick=True)["s until it was dropped"] >= 0.5
 
 
 def test_reconnections_leave_nothing_behind():

@@ -1,10 +1,24 @@
-"""A proxy on loopback that can tamper with what the server sends, and cut connections."""
+"""A proxy on loopback that can tamper with what the server sends, and fail in several ways."""
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from tests.support import raw
+
+
+@dataclass(eq=False)
+class _Pair:
+    client: socket.socket
+    server: socket.socket
+    is_deaf: bool = False  # nothing more is passed on, not even the end of a stream
+
+    def cut(self, keep_server_side=False):
+        self.is_deaf |= keep_server_side
+        for sock in (self.client,) if keep_server_side else (self.client, self.server):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
 
 
 class Proxy:
@@ -13,18 +27,32 @@ class Proxy:
         self._upstream, self._tamper = port, tamper
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self._sockets = set()
-        self._cuts_due = 0
+        self.cuts = 0
+        self._pairs, self._cuts_due, self._is_down = set(), {}, False
         _in_background(self._accept)
 
-    def cut(self):
-        for sock in list(self._sockets):
-            with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+    def cut(self, keep_server_side=False):
+        for pair in list(self._pairs):
+            pair.cut(keep_server_side)
 
-    def cut_mid_frame(self):
-        """End whichever connection speaks next, one byte short of the end of what it says."""
-        self._cuts_due += 1
+    def cut_after(self, direction, count):
+        """End whichever connection speaks next "up" or "down", after `count` of those bytes.
+
+        A negative count is from the end of what it says.
+        """
+        self._cuts_due[direction] = count
+
+    def go_deaf(self):
+        """Swallow all that the present connections send. New ones work."""
+        for pair in list(self._pairs):
+            pair.is_deaf = True
+
+    @contextmanager
+    def down(self):
+        self._is_down = True
+        self.cut()
+        yield
+        self._is_down = False
 
     def __enter__(self):
         return self
@@ -44,29 +72,29 @@ class Proxy:
             server.connect(("127.0.0.1", self._upstream))
             for sock in client, server:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._sockets |= {client, server}
-            up = _in_background(self._pump, client, server, lambda frame: frame)
-            self._pump(server, client, self._tamper)
-            up.join()
-            self._sockets -= {client, server}
+            self._pairs.add(pair := _Pair(client, server))
+            if not self._is_down:
+                up = _in_background(self._pump, pair, "up", client, server, lambda frame: frame)
+                self._pump(pair, "down", server, client, self._tamper)
+                up.join()
+            self._pairs.remove(pair)
 
-    def _pump(self, source, sink, tamper):
+    def _pump(self, pair, direction, source, sink, tamper):
         pending, ending = b"", socket.SHUT_RDWR
         with suppress(OSError):
             while data := source.recv(65_536):
                 whole = raw.split(pending := pending + data)
                 pending = pending[sum(map(len, whole)) :]
-                passed = b"".join(map(tamper, whole))
-                if self._cuts_due and passed:
-                    self._cuts_due -= 1
-                    sink.sendall(passed[:-1])
-                    source.shutdown(socket.SHUT_RDWR)
-                    break
+                passed = b"" if pair.is_deaf else b"".join(map(tamper, whole))
+                if passed and (count := self._cuts_due.pop(direction, None)) is not None:
+                    self.cuts += 1
+                    sink.sendall(passed[:count])
+                    return pair.cut()
                 sink.sendall(passed)
-            else:
-                ending = socket.SHUT_WR
+            ending = socket.SHUT_WR
         with suppress(OSError):
-            sink.shutdown(ending)
+            if not pair.is_deaf:
+                sink.shutdown(ending)
 
 
 def _in_background(target, *arguments):

@@ -28,13 +28,12 @@ class GreenClient:
         self._channel = self.session.channel
         self._ticked_at = time.monotonic()
         self._channel.set_time(self._ticked_at)
-        endpoint = self.session.start_dial()
-        assert endpoint is not None
+        dial = self.session.start_dial()
+        assert dial is not None
         try:
-            self._socket = gevent.socket.create_connection(endpoint)
+            self._socket = gevent.socket.create_connection(dial.endpoint)
         except OSError as error:
-            self.session.lost(error)
-            self.session.first_connection.result()
+            raise dial.explain(error) from None
         tcp.tune(self._socket)
         self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1)
         self.session.connected()

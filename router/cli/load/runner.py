@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gevent
@@ -30,6 +31,8 @@ def run_load(plan: Plan, options: Options, control: Client, progress: Progress) 
         raise Refused(f"--clients is {plan.clients:,}, and the server has {free:,} free slots")
     # Errors reach the user through `get`, so the hub need not print them too.
     gevent.get_hub().NOT_ERROR += (RouterError, OSError, KeyboardInterrupt)
+    # Of several addresses, the load goes to the one that answered.
+    options = replace(options, endpoints=(control._driver.session.endpoint,))
     scenario = SCENARIOS[plan.scenario](plan, options)
     senders, receivers = Group(), Group()
     try:

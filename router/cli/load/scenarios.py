@@ -192,7 +192,7 @@ class Request(Direct):
 def _flushed(client: GreenClient, send: PendingSend, payloads: list[bytes]) -> PendingSend:
     for payload in payloads:
         send.stage(payload)
-    return calls.flush(client.session, send)
+    return client.session.sends.flush(send)
 
 
 SCENARIOS = {"direct": Direct, "queue": Queue, "request": Request}

@@ -10,6 +10,7 @@ from router.client.aio.driver import AsyncDriver
 from router.client.aio.messages import DeadLetter, Job, Message, Subscription
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
+from router.client.local import Local
 from router.client.options import Address, Options, Payload, Timeout, seconds
 from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
@@ -26,12 +27,13 @@ def connect(
     shared: bool = False,
     token: str | None = None,
     timeout: float | None = 5,
+    lazy: bool = False,
 ) -> "_Connecting":
     """Connect as `router.connect` does. Either await the result, or use it in `async with`."""
-    return _Connecting(_open_client(Options.read(addr, name, shared, token, timeout)))
+    return _Connecting(_open_client(Options.read(addr, name, shared, token, timeout, lazy)))
 
 
-class Client:
+class Client(Local):
     """A connection that looks after itself. The tasks of one event loop may share it."""
 
     def __init__(self, driver: AsyncDriver) -> None:
@@ -41,7 +43,10 @@ class Client:
     @property
     def id(self) -> RouterId:
         """This connection's address. It changes when the client reconnects."""
-        return self._driver.session.id
+        session = self._driver.session
+        if not session.first_connection.done:
+            raise session.channel.not_connected()
+        return session.id
 
     @property
     def name(self) -> str | None:
@@ -154,13 +159,13 @@ class Client:
         try:
             if isinstance(payloads, AsyncIterable):
                 source = aiter(payloads)
-                while await send.fill_async(source):
-                    await driver.run(calls.flush, send)
+                while await driver.unless_closed(send.fill_async(source)):
+                    await driver.finish(driver.step(driver.session.sends.flush, send))
             else:
                 items = iterate(payloads)
                 while send.fill(items):
-                    await driver.run(calls.flush, send)
-            await driver.run(calls.flush, send)
+                    await driver.finish(driver.step(driver.session.sends.flush, send))
+            await driver.finish(driver.step(driver.session.sends.flush, send))
             return send.finish()
         finally:
             driver.step(send.abandon)

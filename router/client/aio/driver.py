@@ -2,19 +2,24 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+import os
+import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+from router.client.aio.dialling import open_socket
+from router.client.dialer import Dial
 from router.client.errors import RouterError
 from router.client.options import Options
 from router.client.pending import Pending, Signal
 from router.client.session import ABANDONED, Session
 from router.client.shell import Shell
-from router.wire import tcp
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_drivers: "weakref.WeakSet[AsyncDriver]" = weakref.WeakSet()
 
 
 class AsyncDriver:
@@ -27,6 +32,9 @@ class AsyncDriver:
         self._keeper = self._loop.create_task(self._keep(), name="router client")
 
     async def open(self) -> None:
+        _drivers.add(self)
+        if self.session.options.lazy:
+            return
         try:
             await self.finish(self.session.first_connection)
         except BaseException:
@@ -36,6 +44,9 @@ class AsyncDriver:
     def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `action`, and send what results. Nothing else changes the session."""
         session, channel = self.session, self.session.channel
+        if asyncio._get_running_loop() is not self._loop:
+            channel.check_open()
+            raise RuntimeError("this client belongs to another event loop: connect in this one")
         channel.set_time(self.clock())
         result = action(*args, **kwargs)
         if transport := self._transport:
@@ -52,7 +63,7 @@ class AsyncDriver:
 
     def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
         """Start one of `calls`, unless the client is closed."""
-        self.session.check_open()
+        self.session.channel.check_open()
         return self.step(call, self.session, *a, **k)
 
     async def run(
@@ -87,6 +98,22 @@ class AsyncDriver:
                     timer.cancel()
         return value
 
+    async def unless_closed(self, work: Awaitable[T]) -> T | None:
+        """Await `work`. If the client is closed first, cancel it and return None."""
+
+        def interrupt() -> None:
+            if not cutoff.expired():
+                cutoff.reschedule(0)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self.session.closed.done else None) as cutoff:
+                self.session.closed.add_listener(interrupt)
+                try:
+                    return await work
+                finally:
+                    self.session.closed.remove_listener(interrupt)
+        return None
+
     async def close(self, error: BaseException | None = None) -> None:
         try:
             await self.finish(self.step(self.session.close, error))
@@ -98,14 +125,26 @@ class AsyncDriver:
         """The client object is gone."""
         self.session.close_soon(ABANDONED)
 
+    def leave_parent(self) -> None:
+        """In a forked child, let go of the socket, or the server would never see it close."""
+        self.session.leave_to_parent()
+        if self._transport:
+            # The number stays taken, since the parent's objects here would close it again.
+            with open(os.devnull) as nothing:
+                descriptor = self._transport.get_extra_info("socket").fileno()
+                with suppress(OSError):  # it was being closed
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
     # The events of a connection. Those of one that we have given up are ignored.
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        if self.step(self.session.connected):
-            self._transport = transport
-            tcp.tune(transport.get_extra_info("socket"))
-        else:
-            transport.abort()
+    def connection_made(self, transport: asyncio.Transport, greeting: bytes) -> None:
+        if not self.step(self.session.accepts, greeting):
+            return transport.abort()
+        if self._transport:
+            self._disconnect(self.session.replaced())
+        self._transport = transport
+        self.step(self.session.connected)
+        return self.data_received(greeting)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -131,8 +170,8 @@ class AsyncDriver:
     async def _tick_until_closed(self) -> None:
         session = self.session
         while not session.closed.done:
-            if endpoint := self.step(session.start_dial):
-                self._dialling = self._loop.create_task(self._dial(endpoint))
+            if dial := self.step(session.start_dial):
+                self._dialling = self._loop.create_task(self._dial(dial))
             with suppress(TimeoutError):
                 await self.wait(session.closed, session.closed.if_done, session.tick_interval() / 2)
             try:
@@ -140,12 +179,12 @@ class AsyncDriver:
             except RouterError as error:
                 self._disconnect(error)
 
-    async def _dial(self, endpoint: tcp.Endpoint) -> None:
+    async def _dial(self, dial: Dial) -> None:
         try:
-            async with asyncio.timeout(self.session.options.dial_timeout):
-                await self._loop.create_connection(lambda: _Protocol(self), *endpoint)
+            sock, greeting = await open_socket(dial)
+            await self._loop.create_connection(lambda: _Protocol(self, greeting), sock=sock)
         except OSError as error:
-            self._disconnect(error)
+            self.step(self.session.dial_failed, error)
 
     def _disconnect(self, cause: RouterError | OSError | None) -> None:
         transport, self._transport = self._transport, None
@@ -155,22 +194,31 @@ class AsyncDriver:
 
     def _shut(self) -> None:
         """End everything now. The keeper then ends by itself."""
-        self.step(self.session.close, None)
+        self.step(self.session.close_now)
         self._disconnect(None)
         if self._dialling:
             self._dialling.cancel()
 
 
 class _Protocol(asyncio.Protocol):
-    def __init__(self, driver: AsyncDriver) -> None:
-        self._driver = driver
+    def __init__(self, driver: AsyncDriver, greeting: bytes) -> None:
+        self._driver, self._greeting = driver, greeting
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._driver.connection_made(self._transport)
+        self._driver.connection_made(self._transport, self._greeting)
 
     def data_received(self, data: bytes) -> None:
         self._driver.data_received(data)
 
     def connection_lost(self, error: Any) -> None:
         self._driver.connection_lost(self._transport, error)
+
+
+def _after_fork() -> None:
+    for driver in list(_drivers):
+        driver.leave_parent()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

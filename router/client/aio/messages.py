@@ -1,6 +1,7 @@
 """What the asyncio client hands out. Each name means what it does in the blocking client."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 from router.client import calls
@@ -73,7 +74,8 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
         consumer = self._consumer
         job = consumer.take() or await self._driver.wait(consumer, consumer.take, seconds(timeout))
         if consumer.options.lossy:
-            job._ack()
+            with suppress(Closed):
+                job._ack()
         return job
 
     async def __aiter__(self) -> AsyncIterator[J]:

@@ -10,6 +10,7 @@ from router.client.blocking.driver import BlockingDriver, log_later
 from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
+from router.client.local import Local
 from router.client.options import Address, Options, Payload, Timeout, seconds
 from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
@@ -24,25 +25,29 @@ def connect(
     shared: bool = False,
     token: str | None = None,
     timeout: float | None = 5,
+    lazy: bool = False,
 ) -> "Client":
     """Connect to a server. Raises Unreachable if none answers, and Refused if it says no.
 
     Args:
-        addr: `"host:port"`; by default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
+        addr: `"host:port"`, or several with commas between them, of which the first that answers
+            is used. By default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
         name: An address for this client that outlives its connections.
         shared: Let others hold the same name; messages then go to each in turn.
         token: The server's secret; by default `ROUTER_TOKEN`.
         timeout: Seconds for which the server may owe an answer, and every call's default.
+        lazy: Return at once, and connect in the background.
     """
-    return Client(Options.read(addr, name, shared, token, timeout))
+    return Client(Options.read(addr, name, shared, token, timeout, lazy))
 
 
-class Client:
+class Client(Local):
     """A connection that looks after itself. Threads, greenlets and forked children may share it.
 
     Calls that send return on Accepted. They wait out Busy for `timeout` seconds without progress
     (None is for ever), then raise Busy. They raise Unavailable at once, and ConnectionLost when
-    the outcome is unknown. Nothing is ever sent twice.
+    the outcome is unknown. A publish also waits out an outage, and is then resent safely; nothing
+    else is ever sent twice.
     """
 
     def __init__(self, options: Options) -> None:
@@ -54,12 +59,15 @@ class Client:
     @property
     def id(self) -> RouterId:
         """This connection's address. It changes when the client reconnects."""
-        return self._driver.connected_session().id
+        session = self._driver.own_session()
+        if not session.first_connection.done:
+            self.ping()
+        return session.id
 
     @property
     def name(self) -> str | None:
         """The name that this client holds."""
-        return self._driver.session.options.name.decode() or None
+        return self._driver.own_session().options.name.decode() or None
 
     def send(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> None:
         """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
@@ -71,7 +79,7 @@ class Client:
 
     def receive(self, timeout: float | None = None) -> Message:
         """Take the next direct message or request. Raises TimeoutError after `timeout`."""
-        inbox = self._driver.connected_session().inbox
+        inbox = self._driver.own_session().inbox
         message: Message = self._driver.wait(inbox.take, seconds(timeout))
         return message
 
@@ -170,7 +178,7 @@ class Client:
 
     def __repr__(self) -> str:
         session = self._driver.session
-        return f"<Client {self.name or session.id} at {session.options.endpoint}>"
+        return f"<Client {self.name or session.id} at {session.endpoint}>"
 
     def _open(self, consumer: Consumer[Any]) -> Subscription[Any]:
         self._driver.finish(consumer.opening)
@@ -181,7 +189,7 @@ class Client:
             more = True
             while more:
                 more = send.fill(payloads)
-                self._driver.run(calls.flush, send)
+                self._driver.finish(self._driver.step(self._driver.session.sends.flush, send))
             return send.finish()
         finally:
             self._driver.step(send.abandon)

@@ -6,26 +6,25 @@ when nobody else does.
 """
 
 import _thread
-import atexit
 import math
 import os
 import socket
-import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
+from router.client import calls
+from router.client.blocking import process
+from router.client.blocking.dialling import open_socket
 from router.client.blocking.polling import wait_for_socket
-from router.client.errors import ConnectionLost, RouterError
+from router.client.errors import RouterError
 from router.client.options import Options
 from router.client.pending import Pending
 from router.client.session import ABANDONED, Session
 from router.client.shell import LOG, Shell
-from router.wire import tcp
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -34,22 +33,25 @@ SLICE = 0.05  # no wait is longer, so a flag that a signal handler has set is so
 STALE = 0.005  # after this long without a read, look for a lost connection before sending
 READ_BYTES = 128 * 1024
 
-_drivers: "weakref.WeakSet[BlockingDriver]" = weakref.WeakSet()
-
 
 class BlockingDriver:
     def __init__(self, options: Options, shell: Callable[["BlockingDriver"], Shell]) -> None:
         self.clock = time.monotonic
         self._shell = shell(self)
         self._reset(options)
+        if not options.lazy:
+            self._connect_first()
+        self._start_thread()
+
+    def _connect_first(self) -> None:
         try:
-            self._dial_if_due()
-            self.wait(self.session.first_connection.if_done).result()
+            while not self.session.first_connection.done:
+                self._dial_if_due()
+                self.wait(self._handshake_is_over)
+            self.session.first_connection.result()
         except BaseException:
             self.step(self._disconnect, None)
             raise
-        _drivers.add(self)
-        self._start_thread()
 
     def _reset(self, options: Options) -> None:
         self.session = Session(options, self._shell)
@@ -60,10 +62,12 @@ class BlockingDriver:
         self._socket: socket.socket | None = None
         self._reader: int | None = None  # the thread that waits on the socket
         self._read_at = self._ticked_at = 0.0
-        self._forked = False
+        self._pid, self._has_thread = os.getpid(), False
 
     def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `action` under the lock, and send what results. Nothing else changes the session."""
+        if self._pid != os.getpid():
+            self.leave_parent()
         with self._lock:
             if self._stepping:
                 raise RuntimeError("a signal handler may call only stop() and close()")
@@ -76,8 +80,7 @@ class BlockingDriver:
             except (RouterError, ValueError, TypeError):
                 raise  # a call was refused before it changed anything
             except BaseException:
-                # Ctrl-C, say. We cannot know how far the step got, so the stream is not trusted.
-                self._disconnect(ConnectionLost("the client was interrupted"))
+                self._disconnect(self.session.interrupted())
                 raise
             finally:
                 self._stepping = False
@@ -86,12 +89,12 @@ class BlockingDriver:
         """Start one of `calls`, unless the client is closed."""
 
         def act() -> T:
-            session.check_open()
+            session.channel.check_open()
             if session.channel.now - self._read_at > STALE and not self._reader:
                 self._read()
             return call(session, *a, **k)
 
-        session = self.connected_session()
+        session = self.own_session()
         return self.step(act)
 
     def run(
@@ -109,6 +112,7 @@ class BlockingDriver:
 
     def wait(self, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
         """Read until `attempt`, which runs under the lock, gives something."""
+        self._session_here()
         deadline, me, looked = time.monotonic() + timeout, threading.get_ident(), False
         reading: socket.socket | None = None
         try:
@@ -135,15 +139,28 @@ class BlockingDriver:
                     self._stop_reading(reading)
 
     def close(self, error: BaseException | None = None) -> None:
+        session = self._session_here()
         with self._lock:
             if self._stepping:  # a signal handler has interrupted a step
-                return self.session.close_soon(error)
-            closed = self.step(self.session.close, error)
+                return session.close_soon(error)
+            closed = self.step(session.close, error)
         try:
             self.wait(closed.if_done)
-        finally:
+        except BaseException:
+            self.step(session.close_now)
             self.step(self._disconnect, None)
-        return self.session.log_dropped()
+            raise
+        return session.log_dropped()
+
+    def is_interrupting(self) -> bool:
+        """Whether the caller is a signal handler that has interrupted a step."""
+        self._session_here()
+        with self._lock:
+            return self._stepping
+
+    def see_acks_through(self) -> None:
+        if self._has_thread:
+            self.run(calls.sync)
 
     def drop(self) -> None:
         """The client object is gone."""
@@ -153,36 +170,38 @@ class BlockingDriver:
         """In a forked child: forget the parent's connection, without touching it."""
         if self._socket:
             self._socket.close()
-        old = self.session
+        old, was_closed = self.session, self.session.closing
         old.leave_to_parent()
-        # The parent holds the name.
-        self._reset(old.options if old.options.shared else replace(old.options, name=b""))
-        if old.options.shared:  # or calls would go to a child that may never take them
+        name = old.options.name if old.options.shared else b""  # or else the parent holds it
+        self._reset(replace(old.options, name=name, lazy=True))
+        if name:  # or calls would go to a child that may never take them
             self.session.inbox.stay_dormant()
-        if old.closing:
+        if was_closed:
             self.session.close(None)
-        self._forked = not old.closing
 
-    def connected_session(self) -> Session:
-        """The session, which in a forked child connects at its first use."""
-        if self._forked:
-            self._connect_in_child()
+    def own_session(self) -> Session:
+        """The session, which in a forked child begins to connect at its first use."""
+        session = self._session_here()
+        if not self._has_thread:
+            self._start_thread()
+        return session
+
+    def _session_here(self) -> Session:
+        if self._pid != os.getpid():  # uWSGI forks without running Python's hooks
+            self.leave_parent()
         return self.session
 
-    def _connect_in_child(self) -> None:
-        with self._lock:
-            first, self._forked = self._forked, False
-        if first:
-            self._start_thread()
-        self.wait(self.session.first_connection.if_done)
-
     def _start_thread(self) -> None:
-        # Under gevent, a `threading.Thread` that ends in a forked child prints a traceback.
-        _thread.start_new_thread(self._keep, (self.session,))
+        with self._lock:
+            is_first, self._has_thread = not self._has_thread, True
+        if is_first:
+            process.watch(self)
+            # Under gevent, a `threading.Thread` that ends in a forked child prints a traceback.
+            _thread.start_new_thread(self._keep, (self.session,))
 
     def _keep(self, session: Session) -> None:
         # Under gevent this is a greenlet, which lives on in a forked child and must end there.
-        while session is self.session and not session.closing:
+        while session is self._session_here() and not session.closed.done:
             self._dial_if_due()
             pause = self.step(self._catch_up)
             if self._socket and not session.channel.epoch:
@@ -191,27 +210,32 @@ class BlockingDriver:
             else:
                 self._wake_thread.wait(pause)
         if session is self.session:
-            self.close()  # a tick may have begun the close, with nobody else to see it through
+            session.log_dropped()
 
     def _dial_if_due(self) -> None:
-        if endpoint := self.step(self.session.start_dial):
+        session = self.session
+        if dial := self.step(session.start_dial):
             try:
-                sock = socket.create_connection(endpoint, self.session.options.dial_timeout)
-                tcp.tune(sock)
-                sock.setblocking(False)
+                self.step(self._adopt, session, *open_socket(dial))
             except OSError as error:
-                self.step(self._disconnect, error)
-            else:
-                self.step(self._adopt, sock)
+                self.step(session.dial_failed, error)
 
     # All that follows runs under the lock.
 
-    def _adopt(self, sock: socket.socket) -> None:
-        if self.session.connected():
-            self._socket = sock
-            self._changed.notify_all()
-        else:
-            sock.close()
+    def _adopt(self, session: Session, sock: socket.socket, greeting: bytes) -> None:
+        if not self._reader:
+            self._read()  # the old socket may have come back to life
+        if session is not self.session or not session.accepts(greeting):
+            return sock.close()
+        if self._socket:
+            self._disconnect(session.replaced())
+        self._socket = sock
+        session.connected()
+        try:
+            session.receive(greeting)
+        except RouterError as error:
+            self._disconnect(error)
+        return self._changed.notify_all()
 
     def _look(self, readable: socket.socket | None, attempt: Callable[[], T]) -> T:
         if readable:
@@ -292,18 +316,3 @@ def log_later(level: int, line: str) -> None:
     """Log from a thread of its own, since a log handler may itself use the client."""
     with suppress(RuntimeError):  # the interpreter is ending
         _thread.start_new_thread(LOG.log, (level, line))
-
-
-@atexit.register
-def _close_all() -> None:
-    for driver in list(_drivers):
-        driver.close(getattr(sys, "last_value", None))
-
-
-def _after_fork() -> None:
-    for driver in list(_drivers):
-        driver.leave_parent()
-
-
-if hasattr(os, "register_at_fork"):  # Windows cannot fork
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 from router.client import calls
@@ -74,7 +75,8 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
         job = self._consumer.take() or self._driver.wait(self._consumer.take, seconds(timeout))
         if self._consumer.options.lossy:
-            job.ack()
+            with suppress(Closed):
+                job.ack()
         return job
 
     def __iter__(self) -> Iterator[J]:
@@ -101,6 +103,9 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._driver.is_interrupting():
+            return self._consumer.close_soon()
         leaving = self._driver.step(self._consumer.close, error)
         if error is None:
             self._driver.finish(leaving)
+        return None

@@ -9,12 +9,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from router.client.channel import Callbacks, Channel, Question
 from router.client.consuming.consumer_session import ConsumerSession
+from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
-from router.client.errors import Closed, ConnectionLost, Refused, RouterError
+from router.client.consuming.settlements import Settlements
+from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
 from router.client.pending import Pending, Signal
 from router.wire import frames
-from router.wire.frames import Status
+from router.wire.frames import Mode, Status
 from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
+
+MAX_GAPS = 16  # that the program has yet to read past; what comes after them joins the last
 
 J = TypeVar("J", bound=BaseJob)
 
@@ -30,40 +34,41 @@ class ConsumerOptions(NamedTuple):
 
 
 class Consumer(Signal, Generic[J]):
-    """`take`, `stop` and `drop` are called without the shell's lock; all else with it."""
+    """`take`, `stop`, `close_soon` and `drop` are called without the shell's lock."""
 
     def __init__(
         self,
         channel: Channel,
         driver: Any,
-        by_tag: "dict[int, Consumer[Any]]",
+        settlements: Settlements,
         job_type: type[J],
         options: ConsumerOptions,
         max_hold: float,
     ) -> None:
-        """It puts itself in `by_tag` for as long as it is live."""
         super().__init__()
-        self._channel, self._driver, self._by_tag = channel, driver, by_tag
+        self._channel, self._driver, self._settlements = channel, driver, settlements
         self._job_type, self.options, self._max_hold = job_type, options, max_hold
         self.opening: Pending[None] = _Opening(self)
         self.session = ConsumerSession(channel, driver.clock)  # until the server has answered
         self.live = False
-        self.missed = 0
+        self.missed = self.gaps = 0
         self.ended: tuple[type[RouterError], str] | None = None
         self._current: J | None = None  # the last one taken
-        self._stopping = self._dropped = False
-        self._before_gap: deque[J] | None = None  # what a lost connection had brought
+        self._stopping = self._dropped = self._close_wanted = False
+        self._reclaiming = False  # its buffered jobs may have gone to other members
+        self._before_gaps: deque[deque[J]] = deque()  # what each lost connection had brought
         self._progress = (0, 0)  # the jobs taken and settled, as of the last tick
         self._active_at = self._held_at = channel.now
-        self._tag = 0
+        self.tag = next(channel.tags)  # on every connection, so that the server knows it again
 
     def subscribe(self) -> None:
-        self._tag = next(self._channel.tags)
-        frame = frames.SUBSCRIBE.pack(self._tag, *self.options)
-        self._channel.ask(self._tag, frame, Callbacks(self._answered, self._unanswered))
+        lossy, *rest = self.options
+        mode = Mode.LOSSY * lossy | Mode.RESUMING * self._reclaiming
+        frame = frames.SUBSCRIBE_WITH.pack(self.tag, mode, *rest)
+        self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
 
     def take(self) -> J | None:
-        if self._stopping or self._before_gap is not None:
+        if self._stopping or self._reclaiming or self._before_gaps:
             return self._take_interrupted()
         try:
             job: J = self.session.buffer.popleft()
@@ -77,6 +82,10 @@ class Consumer(Signal, Generic[J]):
         """Hand out no more, and unsubscribe once the current job is settled."""
         self._stopping = True
 
+    def close_soon(self) -> None:
+        """Close at the next tick."""
+        self._stopping = self._close_wanted = True
+
     def drop(self) -> None:
         """Nothing can take its jobs any more. Unsubscribe once those taken are settled."""
         self._dropped = True
@@ -85,7 +94,7 @@ class Consumer(Signal, Generic[J]):
         if self.options.lossy:
             self.missed += first - self.session.next_number
         jobs = list(map(self._job_type, repeat(delivery), count(first), payloads))
-        self.session.add(first, jobs, is_retry=delivery.attempt > 1)
+        self.session.add(first, jobs, delivery.attempt)
         self.notify()
 
     def tick(self) -> None:
@@ -93,6 +102,8 @@ class Consumer(Signal, Generic[J]):
         session.send_acks()
         if (progress := (session.unsettled(), session.settled)) != self._progress:
             self._progress, self._active_at = progress, now
+        if self._close_wanted:
+            self.close()
         has_timed_out = self._idle_for(session.retry_timeout)
         if self._dropped and (has_timed_out or not session.unsettled()):
             self.wind_down()
@@ -113,20 +124,21 @@ class Consumer(Signal, Generic[J]):
     def close(self, error: BaseException | None = None) -> Pending[None]:
         """Unsubscribe. If `error` ends the program, the job that it was working on is to blame."""
         if isinstance(error, Exception) and self._current:
-            self._current._nack(0)
+            with suppress(Closed):
+                self._current._nack(0)
         self.session.send_acks()
         was_live = self.live
         self.end(Closed, "the subscription is closed")
         if was_live:
-            return _Leaving(self._channel, lambda *_: None, frames.UNSUBSCRIBE, self._tag)
-        self._channel.withdraw(self._tag)
+            return _Leaving(self._channel, lambda *_: None, frames.UNSUBSCRIBE, self.tag)
+        self._channel.withdraw(self.tag)
         return Pending[None]().succeed(None)
 
     def end(self, kind: type[RouterError], why: str) -> None:
         self.ended = self.ended or (kind, why)
         self._stopping, self.live = True, False
-        self._by_tag.pop(self._tag, None)
         self.session.clear_buffer()
+        self._before_gaps.clear()
         if not self.opening.done:
             self.opening.fail(kind(why))
         self.notify()
@@ -135,11 +147,14 @@ class Consumer(Signal, Generic[J]):
         if not self.live:
             return
         self.live = False
-        del self._by_tag[self._tag]
-        if self.options.group:
-            self.session.clear_buffer()  # they have gone back to the group
-        elif not self.options.lossy and self._before_gap is None:
-            self._before_gap = self.session.buffer
+        if isinstance(self.session, GroupSession):
+            self._reclaiming = True
+        elif self.options.group:
+            self.session.clear_buffer()  # dead letters, which have gone back
+        else:
+            gaps, buffer = self._before_gaps, self.session.buffer
+            if not gaps or (buffer and len(gaps) < MAX_GAPS):
+                gaps.append(buffer)
             self.session = ConsumerSession(self._channel, self._driver.clock)
             self.notify()
 
@@ -147,13 +162,21 @@ class Consumer(Signal, Generic[J]):
         return self._channel.now - self._active_at >= seconds
 
     def _take_interrupted(self) -> J | None:
-        self._current, earlier = None, self._before_gap
-        if self._stopping or earlier is None:
+        self._current = None
+        if self._stopping:
             kind, why = self.ended or (Closed, "the subscription was stopped")
             raise kind(why)
+        try:
+            earlier = self._before_gaps[0]
+        except IndexError:
+            return None
         with suppress(IndexError):
             return earlier.popleft()
-        self._before_gap = None
+        with suppress(ValueError):  # another thread has got to this gap first
+            self._before_gaps.remove(earlier)
+            self.gaps += 1
+        if self.options.lossy:
+            return self.take()
         pattern = self.options.pattern.decode()
         raise ConnectionLost(f"the connection was lost: messages on {pattern} may be missing")
 
@@ -161,21 +184,41 @@ class Consumer(Signal, Generic[J]):
         if status != Status.ACCEPTED:
             self.end(Refused, detail.decode(errors="replace"))
             return
-        agreed = json.loads(detail)
-        window, retry_timeout = agreed["window"], agreed["retry_timeout"]
-        check_count("the window", window, 1, MAX_WINDOW)
-        check_retry_timeout("the retry timeout", retry_timeout)
-        clock = self._driver.clock
-        self.session = ConsumerSession(self._channel, clock, self._tag, window, retry_timeout)
-        self._by_tag[self._tag] = self
+        self._start_session(**json.loads(detail))
         self.live = True
         self.opening.succeed(None)
         if self.ended:  # it was closed while the question was on its way
             self.close()
+        elif self._reclaiming:
+            tag = next(self._channel.tags)
+            frame = frames.RESIZE.pack(tag, self.tag, self.session.window)
+            self._channel.ask(tag, frame, Callbacks(self._reclaimed))
+
+    def _start_session(
+        self, window: int, retry_timeout: float, identity: str | None = None, **_: object
+    ) -> None:
+        check_count("the window", window, 1, MAX_WINDOW)
+        check_retry_timeout("the retry timeout", retry_timeout)
+        old, terms = self.session, (self._channel, self._driver.clock, self.tag, window)
+        if identity is None:
+            self.session = ConsumerSession(*terms, retry_timeout)
+        elif isinstance(old, GroupSession) and old.identity == int(identity):
+            old.reclaim(retry_timeout)
+        else:
+            check_count("the identity", int(identity), 0, 2**64 - 1)
+            self.session = GroupSession(*terms, retry_timeout, int(identity), self._settlements)
+
+    def _reclaimed(self, *_: object) -> None:
+        self._reclaiming = False
+        self.notify()
 
     def _unanswered(self, error: RouterError) -> None:
-        if not self.opening.done:
-            self.end(type(error), str(error))
+        if self.opening.done:
+            return  # it is asked again on the next connection
+        if isinstance(error, Unreachable):
+            self.end(Unreachable, str(error))
+        else:
+            self.subscribe()
 
 
 class _Opening(Pending[None]):

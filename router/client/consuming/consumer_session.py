@@ -8,6 +8,7 @@ from typing import Any
 from router.client.channel import Channel
 from router.wire import frames
 from router.wire.batches import ranges
+from router.wire.frames import Verdict
 
 ACK_DELAY = 0.001  # Acks that follow each other this closely travel together
 
@@ -27,7 +28,7 @@ class ConsumerSession:
         retry_timeout: float = 0,
     ) -> None:
         self._channel, self._clock, self._epoch = channel, clock, channel.epoch
-        self.tag, self.retry_timeout = tag, retry_timeout
+        self.tag, self.window, self.retry_timeout = tag, window, retry_timeout
         # The server replaces overdue jobs with new ones, so what overflows is no longer ours.
         self.buffer: deque[Any] = deque(maxlen=2 * window)
         # What is held for the program. A job that a loop hands to a thread can be in both.
@@ -45,12 +46,9 @@ class ConsumerSession:
     def is_current(self) -> bool:
         return self._epoch is self._channel.epoch
 
-    def add(self, first: int, jobs: list[Any], is_retry: bool) -> None:
-        if is_retry:  # it replaces any copy that timed out in the buffer
-            for job in [job for job in list(self.buffer) if job._number == first]:
-                with suppress(ValueError):
-                    self.buffer.remove(job)
-                    self.received -= 1
+    def add(self, first: int, jobs: list[Any], attempt: int) -> None:
+        if attempt > 1:  # it replaces any copy that timed out in the buffer
+            self._drop_buffered(range(first, first + len(jobs)))
         self.buffer.extend(jobs)
         self.received += len(jobs)
         self.next_number = first + len(jobs)
@@ -65,24 +63,51 @@ class ConsumerSession:
         acks.append(number)
         return len(acks) >= self._acks_at_once or not self.buffer or self._clock() > self._acks_due
 
+    def send_acks_now(self) -> None:
+        """For the program, which must hear if its Ack cannot be sent."""
+        if self._acks:  # or else a close has just sent it
+            self._channel.check_open()
+            self.send_acks()
+
     def send_acks(self) -> None:
         if numbers := self._acks[:]:
+            for first, count in ranges(numbers):
+                self._send_ack_range(first, count)
             del self._acks[: len(numbers)]
             self.settled += len(numbers)
-            for first, count in ranges(numbers):
-                self._tell(frames.ACK, first, count)
             self._acks_due = self._channel.now + ACK_DELAY
 
-    def settle(self, layout: frames.Layout, number: int, *fields: object) -> None:
-        """Send a Nack, a Release or a Reject."""
+    def settle(
+        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+    ) -> None:
+        self._channel.check_open()
         self.settled += 1
         self.send_acks()
-        self._tell(layout, number, *fields)
+        self._send_verdict(number, attempt, verdict, delay_ms, reason)
 
     def hold(self) -> None:
         held = [*self.in_loop, *self.in_block, *self.buffer]
         for first, count in ranges(job._number for job in held):
             self._tell(frames.HOLD, first, count)
+
+    def _send_ack_range(self, first: int, count: int) -> None:
+        self._tell(frames.ACK, first, count)
+
+    def _send_verdict(
+        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+    ) -> None:
+        if verdict is Verdict.NACK:
+            self._tell(frames.NACK, number, delay_ms)
+        elif verdict is Verdict.REJECT:
+            self._tell(frames.REJECT, number, reason)
+        else:
+            self._tell(frames.RELEASE, number)
+
+    def _drop_buffered(self, numbers: range) -> None:
+        for job in [job for job in list(self.buffer) if job._number in numbers]:
+            with suppress(ValueError):  # the program has just taken it
+                self.buffer.remove(job)
+                self.received -= 1
 
     def _tell(self, layout: frames.Layout, *fields: object) -> None:
         if self.is_current():

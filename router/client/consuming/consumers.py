@@ -6,7 +6,9 @@ from typing import Any
 
 from router.client.channel import Channel
 from router.client.consuming.consumer import Consumer, ConsumerOptions
+from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
+from router.client.consuming.settlements import Settlements
 from router.client.errors import Refused
 from router.client.queries import read_dead_letter
 from router.wire.batches import Batch
@@ -15,57 +17,70 @@ from router.wire.batches import Batch
 class Consumers:
     def __init__(self, channel: Channel, driver: Any) -> None:
         self._channel, self._driver = channel, driver
-        self._all: list[Consumer[Any]] = []
+        self.settlements = Settlements(channel)
         self._by_tag: dict[int, Consumer[Any]] = {}
 
     def __iter__(self) -> Iterator[Consumer[Any]]:
-        return iter(self._all)
+        return iter(list(self._by_tag.values()))
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._by_tag)
 
     def open(
         self, job_type: type[BaseJob], options: ConsumerOptions, max_hold: float
     ) -> Consumer[Any]:
-        consumer = Consumer(self._channel, self._driver, self._by_tag, job_type, options, max_hold)
-        self._all.append(consumer)
+        consumer = Consumer(
+            self._channel, self._driver, self.settlements, job_type, options, max_hold
+        )
+        self._by_tag[consumer.tag] = consumer
         consumer.subscribe()
         return consumer
 
     def jobs(self, tag: int, first: int, attempt: int, queue: bytes, batch: memoryview) -> None:
-        if consumer := self._by_tag.get(tag):
+        if consumer := self._live(tag):
             delivery = Delivery(self._driver, consumer.session, queue.decode(), attempt)
             consumer.deliver(delivery, first, Batch(batch))
 
     def dead_letter(self, tag: int, *fields: Any) -> None:
-        if consumer := self._by_tag.get(tag):
+        if consumer := self._live(tag):
             letter = read_dead_letter(*fields)
             facts = letter.queue, letter.attempt, letter.pattern, letter.group or "", letter.reason
             delivery = Delivery(self._driver, consumer.session, *facts)
             consumer.deliver(delivery, letter.number, [letter.payload])
 
+    def jobs_lost(self, tag: int, first: int, count: int) -> None:
+        if (consumer := self._live(tag)) and isinstance(consumer.session, GroupSession):
+            consumer.session.lose(range(first, first + count))
+
     def group_deleted(self, tag: int) -> None:
-        if consumer := self._by_tag.get(tag):
+        if consumer := self._live(tag):
             consumer.end(Refused, f"the group {consumer.options.group.decode()} was deleted")
 
     def shortest_retry_timeout(self) -> float:
-        timeouts = (consumer.session.retry_timeout for consumer in self._all if consumer.live)
-        return min(timeouts, default=math.inf)
+        return min((c.session.retry_timeout for c in self if c.live), default=math.inf)
 
     def tick(self) -> None:
-        for consumer in self._all:
+        for consumer in self:
             consumer.tick()
-        self._all = [consumer for consumer in self._all if not consumer.ended]
+            if consumer.ended:
+                del self._by_tag[consumer.tag]
+        self.settlements.tick()
 
-    def resubscribe(self) -> None:
-        for consumer in self._all:
+    def resume(self) -> None:
+        self.settlements.resume()
+        for consumer in self:
             if consumer.opening.done and not consumer.ended:
                 consumer.subscribe()
 
     def lost(self) -> None:
-        for consumer in self._all:
+        for consumer in self:
             consumer.lost()
 
     def close(self, error: BaseException | None) -> None:
-        for consumer in self._all:
+        for consumer in self:
             consumer.close(error)
+        self.settlements.sync()
+
+    def _live(self, tag: int) -> Consumer[Any] | None:
+        consumer = self._by_tag.get(tag)
+        return consumer if consumer and consumer.live else None

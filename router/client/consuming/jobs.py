@@ -1,10 +1,13 @@
 """Queue messages in the client."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from router.client.consuming.consumer_session import ConsumerSession
-from router.wire import frames
+from router.client.errors import Closed
+from router.client.local import Local
+from router.wire.frames import Verdict
 from router.wire.limits import MAX_SECONDS, MAX_TEXT, check_range
 
 RETRY_DELAYS = (1, 10, 60)
@@ -23,7 +26,7 @@ class Delivery:
     reason: str = ""
 
 
-class BaseJob:
+class BaseJob(Local):
     """What the two shells' queue messages have in common."""
 
     __slots__ = ("_delivery", "_number", "_settled", "payload")
@@ -54,39 +57,45 @@ class BaseJob:
             self._settled = True
             delivery = self._delivery
             if delivery.session.note_ack(self._number):
-                delivery.driver.step(delivery.session.send_acks)
+                delivery.driver.step(delivery.session.send_acks_now)
 
     def _enter_block(self) -> None:
         self._delivery.session.in_block.add(self)
 
     def _exit_block(self, error: BaseException | None) -> None:
+        try:
+            self._settle_block(error)
+        finally:
+            self._delivery.session.in_block.discard(self)
+
+    def _settle_block(self, error: BaseException | None) -> None:
         if error is None:
             self._ack()
         else:
-            self._delivery.driver.step(self._fail, error)
-        self._delivery.session.in_block.discard(self)
+            with suppress(Closed):  # the program has its own error to hear of
+                self._delivery.driver.step(self._fail, error)
 
     # What follows runs in a step of the driver.
 
     def _nack(self, delay: float) -> None:
         check_range("the delay", delay, 0, MAX_SECONDS, " s")
-        self._settle(frames.NACK, round(delay * 1000))
+        self._settle(Verdict.NACK, round(delay * 1000), b"nacked")
 
     def _reject(self, reason: object) -> None:
         text = str(reason).encode(errors="replace")[:MAX_TEXT]
-        self._settle(frames.REJECT, text.decode(errors="ignore").encode())
+        self._settle(Verdict.REJECT, 0, text.decode(errors="ignore").encode())
 
     def _fail(self, error: BaseException) -> None:
         """Settle it after its `with` block has raised `error`."""
         if isinstance(error, Exception | SystemExit):
             self._nack(RETRY_DELAYS[min(self.attempt, len(RETRY_DELAYS)) - 1])
         else:  # Ctrl-C or a cancelled task is not the job's fault
-            self._settle(frames.RELEASE)
+            self._settle(Verdict.RELEASE)
 
-    def _settle(self, layout: frames.Layout, *fields: object) -> None:
+    def _settle(self, verdict: Verdict, delay_ms: int = 0, reason: bytes = b"") -> None:
         if not self._settled:
+            self._delivery.session.settle(self._number, self.attempt, verdict, delay_ms, reason)
             self._settled = True
-            self._delivery.session.settle(layout, self._number, *fields)
 
 
 class BaseDeadLetter(BaseJob):

@@ -5,22 +5,31 @@ from typing import Generic, TypeVar
 
 from router.client.consuming.consumer import Consumer
 from router.client.consuming.jobs import BaseJob
+from router.client.local import Local
 
 J = TypeVar("J", bound=BaseJob)
 D = TypeVar("D")
 
 
-class BaseSubscription(Generic[J, D]):
+class BaseSubscription(Local, Generic[J, D]):
     def __init__(self, client: object, driver: D, consumer: Consumer[J]) -> None:
         self._client = client  # kept alive, since a client that is dropped closes
         self._driver, self._consumer = driver, consumer
-        if consumer.options.group:  # or it would go on taking jobs from the other members
-            weakref.finalize(self, consumer.drop)
+        # Left open, it would take jobs from the other members, or make its queues Busy.
+        weakref.finalize(self, consumer.drop).atexit = False
 
     @property
     def missed(self) -> int:
         """How many messages a lossy subscription has skipped."""
         return self._consumer.missed
+
+    @property
+    def gaps(self) -> int:
+        """How many lost connections a plain or lossy subscription has been read past.
+
+        What was published during one is not counted in `missed`, since its amount is not known.
+        """
+        return self._consumer.gaps
 
     def stop(self) -> None:
         """End the loop after the current job; the rest go back. Safe in a signal handler."""

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
 
 from router.client.channel import Callbacks, Channel
 from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable
@@ -13,24 +14,16 @@ from router.wire.errors import Malformed
 from router.wire.frames import Status
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
 
-Soon = Callable[[Callable[[], None]], object]
-
 
 class SendQueue:
-    """It has one frame outstanding at a time, so that no message overtakes one that got Busy.
+    """It has one frame outstanding at a time, so that no message overtakes one that got Busy."""
 
-    The publishes that wait meanwhile are merged into the next frame, and so share one commit.
-    """
+    merges = False  # a batch to a shared name goes to just one holder, so each call has its own
 
     def __init__(
-        self,
-        channel: Channel,
-        soon: Soon,
-        destination: Destination,
-        on_empty: Callable[["SendQueue"], None],
+        self, channel: Channel, destination: Destination, on_empty: Callable[["SendQueue"], None]
     ) -> None:
         self._channel, self.destination, self._on_empty = channel, destination, on_empty
-        self._soon, self._is_scheduled = soon, False
         self.tag = destination.tag or next(channel.tags)
         self._sends: OrderedDict[PendingSend, None] = OrderedDict()
         self._outstanding: dict[PendingSend, int] = {}  # the messages that each has in the frame
@@ -57,11 +50,9 @@ class SendQueue:
             if self._awaits_room:
                 self._channel.tell(frames.CANCEL.pack(self.tag))
             self._on_empty(self)
-        elif self.destination.layout is not frames.PUBLISH:
-            self._send()
-        elif not (self._outstanding or self._is_scheduled):
-            self._is_scheduled = True
-            self._soon(self._send)
+        elif self._may_send():
+            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
+            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
 
     def tick(self) -> None:
         if self._refusal is not None:
@@ -77,14 +68,29 @@ class SendQueue:
         self.send_next()
 
     def lost(self) -> None:
-        for send in list(self._sends):
-            self._end(send, self._channel.unknown_outcome())
+        """A send is never sent again, since only its receiver could tell a repeat."""
+        self.fail_all(self._channel.unknown_outcome())
+        self._on_empty(self)
 
-    def _send(self) -> None:
-        self._is_scheduled = False
-        if self._sends and self._channel.epoch and not (self._outstanding or self._awaits_room):
-            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
-            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
+    def resume(self) -> None:
+        self.send_next()
+
+    def close(self) -> None:
+        """Send no more. What has been sent still gets its answer."""
+        for send in [send for send in self._sends if send not in self._outstanding]:
+            self._end(send, Closed("the client is closed"))
+
+    def fail_all(self, error: RouterError) -> None:
+        for send in list(self._sends):
+            self._end(send, copy(error))
+
+    def _may_send(self) -> bool:
+        is_free = not (self._outstanding or self._awaits_room)
+        return is_free and bool(self._sends and self._channel.epoch)
+
+    def _waited(self, send: PendingSend) -> float:
+        """Seconds without progress."""
+        return self._channel.now - max(send.since, self._progress_at)
 
     def _take(self) -> bytes:
         """The payloads of the next frame."""
@@ -96,10 +102,9 @@ class SendQueue:
                 self._outstanding[send] = count
                 batch += staged[:count]
                 room -= sum(lengths[:count]) + 2 * count
-            # Sends are not merged, because a batch to a shared name goes to just one holder.
-            if count < len(send.staged) or layout is not frames.PUBLISH:
+            if count < len(send.staged) or not self.merges:
                 break
-        return pack_batch(batch) if layout in (frames.SEND_BATCH, frames.PUBLISH) else batch[0]
+        return pack_batch(batch) if layout in (frames.SEND_BATCH, frames.PUBLISH_WITH) else batch[0]
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         sent = self._outstanding
@@ -109,11 +114,12 @@ class SendQueue:
         if status == Status.ACCEPTED:
             self._refusal, self._progress_at = None, self._channel.now
             for send, share in sent.items():
-                send.count_accepted(min(share, count))
-                count -= min(share, count)
-                if send.abandoned or not send.staged:
-                    del self._sends[send]
-                    send.all_accepted()
+                accepted, count = min(share, count), max(0, count - share)
+                if send in self._sends:  # or else it has timed out
+                    send.count_accepted(accepted)
+                    if send.abandoned or not send.staged:
+                        del self._sends[send]
+                        send.all_accepted()
         elif status == Status.BUSY:
             self._refusal, self._awaits_room = detail.decode(errors="replace"), True
             for send in sent:
@@ -127,11 +133,11 @@ class SendQueue:
         self.send_next()
 
     def _give_up_on_busy(self) -> None:
-        now = self._channel.now
         for send in [send for send in self._sends if send not in self._outstanding]:
-            if send.abandoned or now - max(send.since, self._progress_at) >= send.timeout:
+            if send.abandoned or self._waited(send) >= send.timeout:
                 self._end(send, Busy(f"{self.destination.label} is busy: {self._refusal}"))
 
     def _end(self, send: PendingSend, error: RouterError) -> None:
-        del self._sends[send]
-        send.fail(error)
+        if send in self._sends:
+            del self._sends[send]
+            send.fail(error)

@@ -1,9 +1,12 @@
 """A send queue for each destination that has messages waiting."""
 
 from router.client.channel import Channel
+from router.client.errors import Closed, RouterError
 from router.client.options import Payload
 from router.client.sending.pending_send import Destination, PendingSend
-from router.client.sending.send_queue import SendQueue, Soon
+from router.client.sending.publish_queue import PublishQueue, Soon
+from router.client.sending.send_queue import SendQueue
+from router.wire import frames
 
 
 class SendQueues:
@@ -12,6 +15,9 @@ class SendQueues:
         self._queues: dict[Destination, SendQueue] = {}
         self._by_tag: dict[int, SendQueue] = {}
         self._bulk: set[PendingSend] = set()  # those that a caller is still filling
+        self._streams = 0  # ever used. Reusing them keeps the server's receipts for us few
+        self._free_streams: list[int] = []
+        self._closed = False
 
     def send(
         self, destination: Destination, payload: Payload, timeout: float, optional: bool = False
@@ -27,7 +33,9 @@ class SendQueues:
 
     def flush(self, send: PendingSend) -> PendingSend:
         """Queue what is staged, unless it is queued already."""
-        if send.done and send.staged and not send.error:
+        if send.done and not send.error and self._closed:
+            send.fail(Closed("the client is closed"))
+        elif send.done and send.staged and not send.error:
             send.begin(self._channel.now)
             self.add(send)
         return send
@@ -35,7 +43,7 @@ class SendQueues:
     def add(self, send: PendingSend) -> None:
         queue = self._queues.get(send.destination)
         if queue is None:
-            queue = SendQueue(self._channel, self._soon, send.destination, self._remove)
+            queue = self._make(send.destination)
             self._queues[send.destination] = self._by_tag[queue.tag] = queue
         queue.add(send)
 
@@ -56,18 +64,39 @@ class SendQueues:
 
     def resume(self) -> None:
         for queue in list(self._queues.values()):
-            queue.send_next()
+            queue.resume()
 
     def expire(self, until: float) -> None:
         for queue in list(self._queues.values()):
             queue.expire(until)
 
     def lost(self) -> None:
-        """Fail every call. No queue is kept, since Ctrl-C may have left one half changed."""
-        queues, self._queues, self._by_tag = self._queues, {}, {}
-        for queue in queues.values():
+        for queue in list(self._queues.values()):
             queue.lost()
+
+    def close(self) -> None:
+        self._closed = True
+        for queue in list(self._queues.values()):
+            queue.close()
+
+    def fail_all(self, error: RouterError) -> None:
+        """Fail every call, and keep no queue."""
+        queues, self._queues, self._by_tag = self._queues, {}, {}
+        self._streams, self._free_streams = 0, []
+        for queue in queues.values():
+            queue.fail_all(error)
+
+    def _make(self, destination: Destination) -> SendQueue:
+        if destination.layout is not frames.PUBLISH_WITH:
+            return SendQueue(self._channel, destination, self._remove)
+        if not self._free_streams:
+            self._free_streams.append(self._streams)
+            self._streams += 1
+        stream = self._free_streams.pop()
+        return PublishQueue(self._channel, destination, self._remove, stream, self._soon)
 
     def _remove(self, queue: SendQueue) -> None:
         if self._by_tag.pop(queue.tag, None):
             del self._queues[queue.destination]
+            if isinstance(queue, PublishQueue):
+                self._free_streams.append(queue.stream)

@@ -30,6 +30,7 @@ class Connection:
         "authenticated",
         "bytes_in",
         "cause",
+        "client_id",
         "detail",
         "end",
         "extended",
@@ -58,6 +59,7 @@ class Connection:
 
         self.authenticated = False  # it gave the token, or the server has none
         self.extended = False  # its Hello was accepted
+        self.client_id = b""  # the same on all of a client's connections; never to be shown
         self.name = b""
         self.shared = False
         self.search_text = f"{id} {peer}"  # what the status page's filter looks in
@@ -90,7 +92,10 @@ class Connection:
     def authenticate(self) -> None:
         self.authenticated = True
 
-    def accept_hello(self, name: bytes, shared: bool, credit: int, features: Feature) -> None:
+    def accept_hello(
+        self, name: bytes, shared: bool, credit: int, features: Feature, client_id: bytes
+    ) -> None:
+        self.client_id = client_id
         self.extended = self.authenticated = True
         self.output.set_credit(credit)
         if Feature.ANY_ORDER in features:
@@ -98,6 +103,9 @@ class Connection:
         if name:
             self.name, self.shared = name, shared
             self.search_text += " " + name.decode().casefold()
+
+    def is_same_client(self, other: "Connection") -> bool:
+        return other is self or other.client_id == self.client_id != b""
 
     def set_cause(self, cause: Cause, detail: str) -> None:
         self.cause, self.detail = cause, detail
@@ -115,6 +123,9 @@ class Connection:
         self, tag: int, status: Status = Status.ACCEPTED, count: int = 0, detail: bytes = b""
     ) -> None:
         self.answer(tag, status, count, detail)
+        self.end_owed()
+
+    def end_owed(self) -> None:
         self.answers_owed -= 1
         if self._last_frame:
             self.end_with(self._last_frame)

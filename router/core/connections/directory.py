@@ -14,10 +14,13 @@ class Directory:
         self.routes: dict[bytes, Output] = {}  # by the first 13 bytes of a Send's body
         self._by_id: dict[bytes, Connection] = {}  # by the id's text form
         self._by_name: dict[bytes, deque[Connection]] = {}  # the next to take a message is first
+        self.by_client_id: dict[bytes, Connection] = {}
         self._open = True
 
     def add(self, connection: Connection) -> None:
         """Make it reachable by its id, and by its name if it has one by now."""
+        if connection.client_id:
+            self.by_client_id[connection.client_id] = connection
         if self._open:
             self.routes[_route(connection)] = connection.output
             self._by_id[str(connection.id).encode()] = connection
@@ -35,6 +38,7 @@ class Directory:
         return self._by_name.get(address) or deque()
 
     def remove(self, connection: Connection) -> None:
+        self.by_client_id.pop(connection.client_id, None)
         self.routes.pop(_route(connection), None)
         self._by_id.pop(str(connection.id).encode(), None)
         if holders := self._by_name.get(connection.name):

@@ -2,6 +2,7 @@
 
 import hmac
 import json
+from collections.abc import Callable
 
 from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
@@ -11,7 +12,9 @@ from router.wire.errors import BadValue, Malformed
 from router.wire.frames import Feature, Status
 from router.wire.names import check_name, check_token
 
-_LIMITS = {
+NO_CLIENT_ID = bytes(16)
+
+_LIMITS: dict[str, object] = {
     "version": frames.VERSION,
     "max_payload": limits.MAX_PAYLOAD,
     "max_batch": limits.MAX_BATCH,
@@ -30,8 +33,15 @@ class HandshakeError(Exception):
 
 
 class Handshake:
-    def __init__(self, token: str | None, directory: Directory) -> None:
-        self._directory = directory
+    def __init__(
+        self,
+        token: str | None,
+        directory: Directory,
+        describe: Callable[[], dict[str, object]],
+        replace: Callable[[Connection], None],
+    ) -> None:
+        """`describe` gives what a client with an id is told; `replace` ends its old connection."""
+        self._directory, self._describe, self._replace = directory, describe, replace
         self._token = check_token(token) if token else None
 
     def begin(self, connection: Connection) -> None:
@@ -50,7 +60,7 @@ class Handshake:
         credit: int,
         *texts: bytes,
     ) -> None:
-        self.hello_with(source, magic, version, 0, shared, credit, *texts)
+        self.hello_with(source, magic, version, 0, shared, credit, NO_CLIENT_ID, *texts)
 
     def hello_with(
         self,
@@ -60,6 +70,7 @@ class Handshake:
         features: int,
         shared: int,
         credit: int,
+        client_id: bytes,
         name: bytes,
         token: bytes,
     ) -> None:
@@ -76,11 +87,17 @@ class Handshake:
                 check_name(name)
         except BadValue as error:
             raise HandshakeError(Cause.BAD_HELLO, str(error)) from None
+        if client_id == NO_CLIENT_ID:
+            client_id = b""
+        elif ghost := self._directory.by_client_id.get(client_id):
+            self._replace(ghost)
         if name and not self._directory.name_is_free(name, bool(shared)):
             # Its holder may be on the way out, so the client is free to ask again.
             source.answer(0, Status.BUSY, 0, b"the name %s is taken" % name)
             return
 
-        source.accept_hello(name, bool(shared), credit, Feature(features))
+        source.accept_hello(name, bool(shared), credit, Feature(features), client_id)
         self._directory.add(source)
-        source.answer(0, detail=json.dumps(_LIMITS).encode())
+        source.answer(
+            0, detail=json.dumps(_LIMITS | self._describe() if client_id else _LIMITS).encode()
+        )

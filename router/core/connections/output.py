@@ -28,6 +28,7 @@ class Output:
 
     __slots__ = (
         "_counters",
+        "_direct_until",
         "_dirty",
         "_last_frame",
         "_leaving",
@@ -79,7 +80,7 @@ class Output:
         self.starved_at: float | None = None  # of a Busy for lack of credit, until more comes
         self.buffer_waiters = WaitQueue(scheduler)
         self.credit_waiters = WaitQueue(scheduler)
-        self.bytes_out = 0
+        self.bytes_out = self._direct_until = 0
         self.closed = False
 
     @property
@@ -181,6 +182,8 @@ class Output:
             self._leaving = self._leaving[count:] if self.stalled else _NOTHING
         else:
             self._written += count
+            if self.queued:
+                self._direct_until = self.bytes_out
             self.stalled = self._written < self._round_end
             if self._written == self.end:
                 self._counters.written += self.queued
@@ -199,6 +202,15 @@ class Output:
         self.answers, self._leaving, self._last_frame = bytearray(), _NOTHING, b""
         self._written = self._round_end = self.limit = self.end = self._start
         self._dirty.pop(self, None)
+
+    def hang_up(self) -> None:
+        """After `close`: have the server look at it, and so see that its socket is to be ended."""
+        self.stalled = False
+        self._dirty[self] = None
+
+    def has_direct_in_transit(self, unsent: int) -> bool:
+        """Whether a direct message is here, or among the last `unsent` bytes that were written."""
+        return self.queued > 0 or self.bytes_out - unsent < self._direct_until
 
     def _free_written_frames(self) -> None:
         view, at, direct = self._region.view, self._start, 0

@@ -39,6 +39,8 @@ class Admission:
         """
         grants = source.grants(tag)
         source.stop_waiting(tag)
+        if not self._open and source.client_id:  # it will send again to the next run
+            return self._busy(source, tag, "the server is shutting down")
         if not (targets and self._open):
             self._counters.unavailable += 1
             why = b"no subscription takes it" if self._open else b"the server is shutting down"

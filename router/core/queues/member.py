@@ -1,11 +1,20 @@
 """One connection's place in one subscription."""
 
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from itertools import islice, takewhile
 
 from router.core.connections.connection import Connection
 from router.core.trim import trim
 from router.core.wait_queue import Waiter
+
+
+class Ending(Enum):
+    """How a member leaves."""
+
+    CLEAN = auto()
+    BROKEN = auto()  # its connection ended without an Unsubscribe
+    REPLACED = auto()  # its client has connected again, and may reclaim what it held
 
 
 class Member:

@@ -17,10 +17,11 @@ from router.core.queues.stored.leases import Lease
 from router.core.queues.subscribing import Subscribing
 from router.core.queues.subscription import Subscription
 from router.core.scheduler import Scheduler
-from router.store.records import Found, Query
+from router.store.records import Found, Query, ReceiptRow
 from router.wire.batches import Batch
 from router.wire.errors import Refusal
-from router.wire.frames import Status
+from router.wire.frames import Resend, Status
+from router.wire.limits import MAX_NUMBER
 from router.wire.names import check_queue
 
 LOG_EVERY = 100_000
@@ -39,26 +40,32 @@ class Publishing:
         self._logged_at = -1.0
 
     def publish(self, source: Connection, tag: int, queue: bytes, data: memoryview) -> None:
-        batch = Batch(data)
-        batch.check()
-        targets = self._queues.index.match(check_queue(queue))
-        is_stored = any(target.group for target in targets)
-        count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored)
-        if not count:
-            return
-        lengths = batch.lengths[:count]
-        payloads = batch.payloads[: sum(lengths)]
-        if is_stored:
-            # The other subscriptions wait for the commit too, since it may yet be answered Busy.
-            messages = Messages(queue, lengths, bytes(payloads))
-            prepared = [target.prepare(messages) for target in targets]
+        self._publish(source, tag, queue, data, None)
+
+    def publish_with(
+        self,
+        source: Connection,
+        tag: int,
+        stream: int,
+        serial: int,
+        resend: int,
+        sent_after: int,
+        queue: bytes,
+        data: memoryview,
+    ) -> None:
+        if not source.client_id or serial > MAX_NUMBER:
+            raise Refusal("a receipt needs a client id in the Hello, and a serial up to 2^62")
+        key, receipts = (source.client_id, stream), self._queues.receipts
+        if resend and (receipt := receipts.find(key, serial)):
             source.owe_answer()
-            self._journal.after_publish(partial(self._committed, source, tag, count, prepared))
+            receipts.when_committed(receipt, partial(self._answer, source, tag, receipt.accepted))
+        elif resend and sent_after <= receipts.horizon:
+            source.answer(tag, Status.UNKNOWN, 0, b"its receipt may have expired")
+        elif resend == Resend.AFTER_RESTART and not _is_stored(self._queues.index.match(queue)):
+            why = b"the server has restarted, and keeps no record of a queue that has no group"
+            source.answer(tag, Status.UNKNOWN, 0, why)
         else:
-            for target in cast(list[PagedSubscription], targets):
-                target.append(Messages(queue, lengths, payloads))
-            self._count(count)
-            source.answer(tag, Status.ACCEPTED, count)
+            self._publish(source, tag, queue, data, partial(receipts.add, key, serial))
 
     def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
         letters, found = self._queues.dead_letters, self._subscribing.find(source, subscriber)
@@ -87,18 +94,49 @@ class Publishing:
             self._logged, self._logged_at = published, self._scheduler.now
             self._counters.log(logging.INFO, f"published {published:,} messages so far")
 
-    def _committed(
+    def _publish(
         self,
         source: Connection,
         tag: int,
-        count: int,
-        prepared: list[Callable[[bool], None]],
-        committed: bool,
+        queue: bytes,
+        data: memoryview,
+        make_receipt: Callable[[int, float], ReceiptRow] | None,
     ) -> None:
-        for finish in prepared:
-            finish(committed)
-        if committed:
+        batch = Batch(data)
+        batch.check()
+        targets = self._queues.index.match(check_queue(queue))
+        is_stored = _is_stored(targets)
+        count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored)
+        if not count:
+            return
+        lengths = batch.lengths[:count]
+        payloads = batch.payloads[: sum(lengths)]
+        receipt = make_receipt(count, self._scheduler.wall) if make_receipt else None
+        if not is_stored:
+            for target in cast(list[PagedSubscription], targets):
+                target.append(Messages(queue, lengths, payloads))
             self._count(count)
+            source.answer(tag, Status.ACCEPTED, count)
+            return
+
+        def finish(committed: bool) -> None:
+            for then in prepared:
+                then(committed)
+            self._count(count if committed else 0)
+            self._answer(source, tag, count, committed)
+
+        # The other subscriptions wait for the commit too, since it may yet be answered Busy.
+        messages = Messages(queue, lengths, bytes(payloads))
+        prepared = [target.prepare(messages) for target in targets]
+        if receipt:
+            self._journal.insert_receipt(receipt)
+            self._queues.receipts.await_commit(receipt)
+            prepared.append(partial(self._queues.receipts.finish, receipt))
+        source.owe_answer()
+        self._journal.after_publish(finish)
+
+    def _answer(self, source: Connection, tag: int, count: int, committed: bool) -> None:
+        if committed:
             source.answer_owed(tag, Status.ACCEPTED, count)
         else:
             self._admission.disk_was_full(source, tag)
@@ -135,3 +173,7 @@ class Publishing:
     def _count(self, count: int) -> None:
         self._counters.accepted += count
         self._counters.published += count
+
+
+def _is_stored(targets: list[Subscription[Any]]) -> bool:
+    return any(target.group for target in targets)

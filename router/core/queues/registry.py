@@ -15,6 +15,7 @@ from router.core.queues.stored.cache import Cache
 from router.core.queues.stored.dead_letters import DeadLetters
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.journal import Journal
+from router.core.queues.stored.receipts import Receipts
 from router.core.queues.subscription import Context, Subscription
 from router.core.region import Region
 from router.core.scheduler import Scheduler
@@ -38,6 +39,7 @@ class Queues:
         self._counters, self._random = counters, random
         self.pool, self.cache = Pool(region), Cache(settings.read_ahead_memory)
         self.journal = Journal(scheduler, counters, contents, settings.store_size, self.cache.limit)
+        self.receipts = Receipts(contents.receipts)
         self._context = Context(scheduler, counters, settings.max_subscriber_retries)
         self._storage = Storage(scheduler, counters, self.journal, self.cache)
         self.subscriptions: dict[int, Subscription[Any]] = {}  # by id
@@ -47,9 +49,12 @@ class Queues:
 
         stored = {row.id: (row, lanes) for row, lanes in contents.groups}
         letters = stored.pop(dead_letters.EMPTY.id, (dead_letters.EMPTY, {}))
-        self.dead_letters = DeadLetters(self._context, self._storage, *letters, self._group_by_id)
+        self.dead_letters = DeadLetters(self._context, self._storage, *letters, self.group_by_id)
         for row, lanes in stored.values():
-            self._add_group(row, lanes)
+            # If this store is a backup that was restored, workers may still hold later numbers than
+            # it knows of. Going on from the time in microseconds keeps those from being used again.
+            next_number = max(row.next_number, int(scheduler.wall * 1e6))
+            self._add_group(row._replace(next_number=next_number), lanes)
 
     def new_id(self) -> int:
         """Random, so that no later run of the server gives the same one to something else."""
@@ -105,6 +110,6 @@ class Queues:
         self.subscriptions[subscription.id] = subscription
         self.index.add(subscription.pattern, subscription)
 
-    def _group_by_id(self, id: int) -> Group | None:
+    def group_by_id(self, id: int) -> Group | None:
         found = self.subscriptions.get(id)
         return found if isinstance(found, Group) else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from router.core.connections.connection import Connection
 from router.core.counters import Counters, Discard
-from router.core.queues.member import Member
+from router.core.queues.member import Ending, Member
 from router.core.queues.registry import Queues
 from router.core.queues.subscription import Subscription
 from router.core.scheduler import LONGEST_TICK, Scheduler, tick_interval
@@ -15,6 +15,7 @@ from router.core.settings import Settings
 from router.core.trim import trim
 from router.wire import frames
 from router.wire.errors import Malformed, Refusal
+from router.wire.frames import Mode
 from router.wire.limits import MAX_SECONDS, MAX_WINDOW, check_count, check_retry_timeout
 from router.wire.names import DEAD_LETTERS, check_name, check_pattern
 from router.wire.units import plural
@@ -43,16 +44,20 @@ class Subscribing:
         subscribers = self._subscribers.get(connection)
         return subscribers.get(tag) if subscribers else None
 
-    def subscribe(
+    def subscribe(self, source: Connection, tag: int, lossy: int, *rest: Any) -> None:
+        self.subscribe_with(source, tag, Mode.LOSSY if lossy else 0, *rest)
+
+    def subscribe_with(
         self,
         source: Connection,
         tag: int,
-        lossy: int,
+        mode: int,
         window: int,
         retry_ms: int,
         pattern: bytes,
         group: bytes,
     ) -> None:
+        lossy = Mode.LOSSY in Mode(mode)
         if self.find(source, tag):
             raise Refusal(f"the tag {tag} already belongs to a subscriber")
         if self.count >= MAX_SUBSCRIBERS:
@@ -64,7 +69,7 @@ class Subscribing:
         if lossy and group:
             raise Refusal("a subscription is either lossy or a group, not both")
 
-        subscription = self._find_or_create(pattern, group, bool(lossy))
+        subscription = self._find_or_create(pattern, group, lossy)
         if subscription is self._queues.dead_letters:
             shares_work, timeout = False, float(MAX_SECONDS)
         else:
@@ -75,11 +80,14 @@ class Subscribing:
         self._add(Subscriber(subscription, member))
 
         def accept() -> None:
-            detail = json.dumps({"window": window, "retry_timeout": timeout}).encode()
-            source.answer_owed(tag, detail=detail)
+            agreed: dict[str, object] = {"window": window, "retry_timeout": timeout}
+            if shares_work and source.client_id:
+                agreed["identity"] = str(subscription.id)
+            source.answer_owed(tag, detail=json.dumps(agreed).encode())
             if subscription.closed and group:
                 source.output.answer(frames.ENDED.pack(tag))
-            subscription.resize(member, window)
+            if Mode.RESUMING not in Mode(mode):
+                subscription.resize(member, window)
 
         source.owe_answer()
         if subscription in self._queues.uncommitted:  # once Accepted, it must outlast a crash
@@ -90,7 +98,7 @@ class Subscribing:
     def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> None:
         found = self.find(source, subscriber)
         if found:
-            self._remove(found, broken=False)
+            self._remove(found, Ending.CLEAN)
         if found and found.subscription.group:  # the answer says that its Acks are stored
             self._answer_after_sync(source, tag)
         else:
@@ -107,7 +115,7 @@ class Subscribing:
             raise Refusal(f"{group} holds {plural(held, 'message')}")
         group.stop()
         for member in list(group.members):
-            self._remove(Subscriber(group, member), broken=False)
+            self._remove(Subscriber(group, member), Ending.CLEAN)
             member.connection.output.answer(frames.ENDED.pack(member.tag))
         self._queues.remove(group, Discard.GROUP_DELETED)
         self._counters.log(logging.INFO, f"client {source} deleted {group}; discarded {held:,}")
@@ -130,10 +138,9 @@ class Subscribing:
             found.member.hold(range(first, first + count), self._scheduler.now)
 
     def nack(self, source: Connection, subscriber: int, number: int, delay_ms: int) -> None:
-        if delay_ms > MAX_SECONDS * 1000:
-            raise Malformed(f"a Nack asks for a delay of over {MAX_SECONDS:,} s")
+        delay = check_delay(delay_ms)
         if found := self.find(source, subscriber):
-            found.subscription.nack(found.member, number, delay_ms / 1000, b"nacked")
+            found.subscription.nack(found.member, number, delay, b"nacked")
 
     def release(self, source: Connection, subscriber: int, number: int) -> None:
         if found := self.find(source, subscriber):
@@ -143,9 +150,9 @@ class Subscribing:
         if found := self.find(source, subscriber):
             found.subscription.reject(found.member, number, reason)
 
-    def disconnect(self, connection: Connection, broken: bool) -> None:
+    def disconnect(self, connection: Connection, ending: Ending) -> None:
         for subscriber in list(self._subscribers.get(connection, {}).values()):
-            self._remove(subscriber, broken)
+            self._remove(subscriber, ending)
         self._subscribers.pop(connection, None)
 
     def tick(self) -> None:
@@ -171,16 +178,23 @@ class Subscribing:
             self._hurried[member] = interval
             self._scheduler.set_tick_interval(min(self._scheduler.tick_interval, interval))
 
-    def _remove(self, subscriber: Subscriber, broken: bool) -> None:
+    def _remove(self, subscriber: Subscriber, ending: Ending) -> None:
         subscription, member = subscriber
         del self._subscribers[member.connection][member.tag]
         trim(self._subscribers[member.connection])
         self._hurried.pop(member, None)
         self.count -= 1
-        subscription.leave(member, broken)
+        subscription.leave(member, ending)
         if not subscription.group:
             self._queues.remove(subscription, Discard.SUBSCRIPTION_ENDED)
 
     def _answer_after_sync(self, source: Connection, tag: int, count: int = 0) -> None:
         source.owe_answer()
         self._journal.after_sync(partial(source.answer_owed, tag, count=count))
+
+
+def check_delay(delay_ms: int) -> float:
+    """A Nack's delay in seconds. A statement cannot be Refused, so too long a one is Malformed."""
+    if delay_ms > MAX_SECONDS * 1000:
+        raise Malformed(f"a Nack asks for a delay of over {MAX_SECONDS:,} s")
+    return delay_ms / 1000

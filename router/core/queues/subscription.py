@@ -8,7 +8,7 @@ from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from router.core.counters import Counters, Discard
-from router.core.queues.member import Member
+from router.core.queues.member import Ending, Member
 from router.core.queues.messages import Messages, Run
 from router.core.scheduler import Scheduler
 from router.core.trim import trim
@@ -87,11 +87,9 @@ class Subscription(ABC, Generic[R]):
 
     def resize(self, member: Member, window: int) -> None:
         member.resize(window)
-        if member in self.members:
-            self._offer(member)
+        self._offer(member)
 
-    def leave(self, member: Member, broken: bool) -> None:
-        """`broken` says that its connection ended without an Unsubscribe."""
+    def leave(self, member: Member, ending: Ending) -> None:
         del self.members[member]
         self._idle.pop(member, None)
         trim(self.members)
@@ -155,7 +153,7 @@ class Subscription(ABC, Generic[R]):
 
     def _offer(self, member: Member) -> None:
         """`member` may have room for more."""
-        if not member.awaits_buffer():
+        if member in self.members and not member.awaits_buffer():
             self._idle[member] = None
         self._wake()
 

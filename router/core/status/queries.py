@@ -7,6 +7,7 @@ from typing import Any
 
 from router.core.connections.connection import Connection
 from router.core.connections.slots import SlotTable
+from router.core.scheduler import Scheduler
 
 PEERS_PER_ANSWER = 100
 
@@ -14,11 +15,16 @@ PEERS_PER_ANSWER = 100
 class AdminQueries:
     """A handler for each frame, named after it."""
 
-    def __init__(self, slots: SlotTable, summary: Callable[[], dict[str, Any]]) -> None:
-        self._slots, self._summary = slots, summary
+    def __init__(
+        self, slots: SlotTable, scheduler: Scheduler, summary: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._slots, self._scheduler, self._summary = slots, scheduler, summary
 
     def ping(self, source: Connection, tag: int) -> None:
         source.answer(tag)
+
+    def heartbeat(self, source: Connection, tag: int) -> None:
+        source.answer(tag, detail=int(self._scheduler.wall * 1000).to_bytes(8))
 
     def peers(self, source: Connection, tag: int, first_slot: int) -> None:
         holders = self._slots.holders[first_slot:]

@@ -26,6 +26,7 @@ from router.store.records import (
     GroupRow,
     Position,
     Query,
+    Reader,
     Unread,
 )
 from router.wire.units import plural
@@ -61,6 +62,7 @@ class StoredBacklog:
         self.delayed = DelayedCount(row, storage.journal, storage.scheduler)
         self.lanes: list[Lane] = []  # highest first
         self.known: dict[int, StoredBatch] = {}  # by id
+        self.lookups = 0
         self.deleted = False
         self._reads: dict[int, Read] = {}  # one for each lane, so that it is asked for once
         self._changed: set[StoredBatch] = set()
@@ -152,6 +154,22 @@ class StoredBacklog:
             if lane.wants_read(now):
                 self._journal.read(self._reads[lane.id])
 
+    def locate(
+        self, query: Callable[[Reader], list[Found]], then: Callable[[list[StoredBatch]], None]
+    ) -> None:
+        """Call `then` with the batches that `query` finds. Until then, `lookups` counts it."""
+
+        def found(rows: list[Found]) -> None:
+            batches = [] if self.deleted else list(map(self._know, rows))
+            then(batches)
+            for batch in batches:
+                self._forget_if_idle(batch)
+            self.lookups -= 1
+            self._on_change()
+
+        self.lookups += 1
+        self._journal.read(lambda: (query, found))
+
     def drop_heads(self) -> None:
         for lane in self.lanes:
             lane.evict()
@@ -176,9 +194,8 @@ class StoredBacklog:
         self._on_change()
 
     def _load(self, lane: Lane, found: Found) -> None:
-        row, payloads, unsettled = found
-        batch = self.known.setdefault(row.id, StoredBatch(row, unsettled))
-        lane.advance(row)
+        batch, payloads = self._know(found), found.payloads
+        lane.advance(found.row)
         if not batch.unsent:
             self._forget_if_idle(batch)
         elif payloads is None:
@@ -186,6 +203,9 @@ class StoredBacklog:
         else:
             batch.load(payloads, self._storage.scheduler.now)
             lane.append(batch)
+
+    def _know(self, found: Found) -> StoredBatch:
+        return self.known.setdefault(found.row.id, StoredBatch(found.row, found.unsettled))
 
     def _discard_damaged(self, batch: StoredBatch) -> None:
         counters, count = self._storage.counters, batch.unsent.bit_count()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from router.core.queues.messages import jobs_head, jobs_overhead
 from router.store.records import BatchRow
 from router.wire import frames
-from router.wire.batches import fitting
+from router.wire.batches import fitting, ranges
 
 
 class StoredBatch:
@@ -30,6 +30,12 @@ class StoredBatch:
     def lengths(self, numbers: range) -> tuple[int, ...]:
         first = self.row.first
         return self.row.lengths[numbers.start - first : numbers.stop - first]
+
+    def unsent_among(self, numbers: range) -> list[range]:
+        first = self.row.first
+        inside = range(max(numbers.start, first), min(numbers.stop, first + len(self.row.lengths)))
+        unsent = ranges(number for number in inside if self.unsent >> (number - first) & 1)
+        return [range(start, start + count) for start, count in unsent]
 
     def offset(self, number: int) -> int:
         """Where a message's payload begins."""

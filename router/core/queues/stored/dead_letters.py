@@ -9,7 +9,7 @@ from router.core.counters import Discard
 from router.core.queues.member import Member
 from router.core.queues.messages import Messages
 from router.core.queues.stored.backlog import Storage, StoredBacklog
-from router.core.queues.stored.batch import dead_letter_head
+from router.core.queues.stored.batch import StoredBatch, dead_letter_head
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.lane import LaneKind
 from router.core.queues.stored.leases import Lease
@@ -90,6 +90,10 @@ class DeadLetters(Group):
 
     def reject(self, member: Member, number: int, reason: bytes) -> None:
         self.ack(member, range(number, number + 1))
+
+    def delete_located(self, letters: list[StoredBatch]) -> None:
+        for letter in letters:
+            self.ack_located(range(letter.row.first, letter.row.first + 1), [letter])
 
     def log_overflow(self) -> None:
         """To be called on each tick."""

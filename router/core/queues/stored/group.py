@@ -1,31 +1,23 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from router.core.counters import Discard
-from router.core.queues.member import Member
+from router.core.queues.member import Ending, Member
 from router.core.queues.messages import Messages
 from router.core.queues.stored.backlog import Storage, StoredBacklog
 from router.core.queues.stored.batch import BatchRun, StoredBatch
+from router.core.queues.stored.departures import RECLAIM_SECONDS, Departures
 from router.core.queues.stored.lane import LaneKind
 from router.core.queues.stored.leases import Lease, Leases
 from router.core.queues.subscription import Claim, Context, Subscription
+from router.core.settings import MAX_RETRIES
 from router.store.records import ROW_BYTES, BatchRow, GroupRow, Unread
-from router.wire.batches import ranges
 from router.wire.limits import MAX_TEXT
 
 KEPT_FOR_OTHERS = 1.0  # seconds for which a retry does not go to the member that failed it
 MAX_FAILURES = 128  # in a row, after which the group is slowed
 SLOWED_INTERVAL = 1.0  # seconds between the jobs of a group that is slowed
-RETURNS_PER_TASK = 64
-
-
-class Leaver(NamedTuple):
-    member: Member
-    broken: bool
-    numbers: list[int]  # that it held, and that have yet to go back, highest first
 
 
 class Group(Subscription[BatchRun]):
@@ -46,7 +38,11 @@ class Group(Subscription[BatchRun]):
         self._journal, self._dead_letter = storage.journal, dead_letter
         self.backlog = StoredBacklog(storage, row, lanes, self._wake, self._row_gone)
         self.leases = Leases(context.counters, self.backlog)
-        self._leavers: deque[Leaver] = deque()
+        self.departures = Departures(
+            self._scheduler, self._journal, self._blame, self._give_back, self._wake
+        )
+        # After a restart, workers may still be on its jobs, and need time to come and say so.
+        self._opens_at = self._scheduler.now + RECLAIM_SECONDS if row.messages and row.id else 0.0
         self._failures = 0  # in a row, with no Ack
         self._slowed_until = 0.0
         self._stopped = False
@@ -84,22 +80,21 @@ class Group(Subscription[BatchRun]):
         on_commit = self.backlog.insert(row, bytes(messages.payloads), cache=bool(self.members))
         return finish
 
-    def leave(self, member: Member, broken: bool) -> None:
-        super().leave(member, broken)
-        held = sorted(member.unacked, reverse=True)
-        if held and not self._stopped:
-            blamed = held if len(held) == 1 else self.leases.suspect_of(member)
-            for number in blamed if broken else ():
-                self._fail(member, number, 0, b"connection lost", LaneKind.SUSPECT)
-            self._leavers.append(Leaver(member, broken, held))
-            self._scheduler.defer(self._return_jobs)
+    def resize(self, member: Member, window: int) -> None:
+        self.departures.succeed(member)
+        super().resize(member, window)
+
+    def leave(self, member: Member, ending: Ending) -> None:
+        super().leave(member, ending)
+        if not self._stopped:
+            self.departures.add(member, ending)
         if not self.members:
             self.backlog.drop_heads()
 
     def stop(self) -> None:
         """For a shutdown: hand out nothing more, and charge no attempt for what is cut short."""
         self._stopped = True
-        self._leavers.clear()
+        self.departures.clear()
 
     def close(self, reason: Discard) -> None:
         super().close(reason)
@@ -109,18 +104,45 @@ class Group(Subscription[BatchRun]):
 
     def ack(self, member: Member, numbers: range) -> None:
         for lease, run in self._held(member, numbers):
-            self.leases.settle(lease, run)
-            self._count_acks(len(run))
-            self._failures = 0
-        self._offer(member)
+            self._ack(lease, run)
+
+    def ack_in_flight(self, numbers: range) -> int:
+        """Settle them whoever holds them, and return how many were in flight."""
+        found = self.leases.find(numbers)
+        for lease, run in found:
+            self._ack(lease, run)
+        return sum(len(run) for _, run in found)
+
+    def ack_located(self, numbers: range, batches: list[StoredBatch]) -> None:
+        self.ack_in_flight(numbers)  # they may have been reclaimed while the store was asked
+        for batch in batches:
+            for run in batch.unsent_among(numbers):
+                self.backlog.settle(batch, batch.bits(run))
+                self._count_acks(len(run))
+
+    def reclaim(
+        self, member: Member, numbers: range, attempt: int, batches: list[StoredBatch]
+    ) -> None:
+        """Lease to `member` those that its client last had as `attempt`, and nobody has had since.
+
+        A suspect may have been charged for the break. That attempt is refunded.
+        """
+        now = self._scheduler.now
+        for lease, run in self.leases.find(numbers):
+            if lease.is_held_by(member.connection, attempt):
+                self.leases.transfer(lease, run, member, now)
+        for batch in batches:
+            if batch.row.attempt <= attempt + (batch.row.lane == LaneKind.SUSPECT):
+                refunded = max(1, min(attempt, MAX_RETRIES + 1))
+                for run in batch.unsent_among(numbers):
+                    self.leases.add(Lease(member, batch, refunded, reclaimed=True), run, now)
 
     def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
         self._fail(member, number, delay, reason, LaneKind.DELAYED if delay else LaneKind.RETURNED)
         self._offer(member)
 
     def release(self, member: Member, number: int) -> None:
-        for lease, run in self._held(member, range(number, number + 1)):
-            self._give_back(lease, run, lease.is_suspect())
+        self._give_back(member, range(number, number + 1), broken=False)
         self._offer(member)
 
     def reject(self, member: Member, number: int, reason: bytes) -> None:
@@ -157,7 +179,11 @@ class Group(Subscription[BatchRun]):
             self.backlog.read_ahead()
 
     def _may_have_more(self) -> bool:
-        if self._stopped or self._leavers:  # what is going back goes ahead of newer jobs
+        if self._stopped or self._scheduler.now < self._opens_at:
+            return False
+        if self.departures.leavers:  # what is going back goes ahead of newer jobs
+            return False
+        if self.backlog.lookups:  # the next job may be one that is being acked or reclaimed
             return False
         return any(lane.head for lane in self.backlog.lanes)
 
@@ -194,6 +220,12 @@ class Group(Subscription[BatchRun]):
     def _held(self, member: Member, numbers: range) -> Iterator[tuple[Lease, range]]:
         return ((lease, run) for lease, run in self.leases.find(numbers) if lease.member is member)
 
+    def _ack(self, lease: Lease, run: range) -> None:
+        self.leases.settle(lease, run)
+        self._count_acks(len(run))
+        self._failures = 0
+        self._offer(lease.member)
+
     def _fail(self, member: Member, number: int, delay: float, reason: bytes, lane: int) -> None:
         for lease, run in self._held(member, range(number, number + 1)):
             self._failures += 1
@@ -203,9 +235,10 @@ class Group(Subscription[BatchRun]):
                 self._count_retry()
                 self._move(lease, run, lane, delay, lease.attempt + 1, failed_by=member.id)
 
-    def _give_back(self, lease: Lease, run: range, as_suspect: bool) -> None:
-        lane = LaneKind.SUSPECT if as_suspect else LaneKind.RETURNED
-        self._move(lease, run, lane, 0, lease.attempt)
+    def _give_back(self, member: Member, numbers: range, broken: bool) -> None:
+        for lease, run in self._held(member, numbers):
+            lane = LaneKind.SUSPECT if broken or lease.is_suspect() else LaneKind.RETURNED
+            self._move(lease, run, lane, 0, lease.attempt)
 
     def _move(
         self, lease: Lease, run: range, lane: int, delay: float, attempt: int, failed_by: int = 0
@@ -226,22 +259,11 @@ class Group(Subscription[BatchRun]):
         self._dead_letter(self, lease, run.start, reason)
         self.leases.settle(lease, run)
 
-    def _return_jobs(self) -> None:
-        """Give back a few of the jobs of members that have left."""
-        if self._leavers and self._journal.is_behind():
-            self._journal.after_commit(self._return_jobs)
-        elif self._leavers:
-            member, broken, numbers = self._leavers[0]
-            some = numbers[: -RETURNS_PER_TASK - 1 : -1]
-            del numbers[-RETURNS_PER_TASK:]
-            for first, count in ranges(some):
-                for lease, run in self._held(member, range(first, first + count)):
-                    self._give_back(lease, run, broken or lease.is_suspect())
-            if not numbers:
-                self._leavers.popleft()
-            self._scheduler.defer(self._return_jobs)
-        else:
-            self._wake()
+    def _blame(self, member: Member) -> None:
+        """A broken connection costs an attempt only to its suspect, or to its only job."""
+        held = member.unacked
+        for number in list(held) if len(held) == 1 else self.leases.suspect_of(member):
+            self._fail(member, number, 0, b"connection lost", LaneKind.SUSPECT)
 
     def _row_gone(self, row: BatchRow) -> None:
         self.publishers.wake()

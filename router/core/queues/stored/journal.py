@@ -18,7 +18,16 @@ from typing import Any
 from router.core.counters import Counters
 from router.core.scheduler import Scheduler, Task
 from router.core.wait_queue import WaitQueue
-from router.store.records import BatchRow, Contents, Copy, GroupRow, Outcome, Query, Transaction
+from router.store.records import (
+    BatchRow,
+    Contents,
+    Copy,
+    GroupRow,
+    Outcome,
+    Query,
+    ReceiptRow,
+    Transaction,
+)
 
 MAX_UNCOMMITTED = 8 * 2**20  # bytes in the next transaction, beyond which publishers wait
 ENTRY_BYTES = 1_024  # what a row of a transaction costs in memory beside its payloads
@@ -92,12 +101,15 @@ class Journal:
         self.used -= size
         self._want()
 
-    # Whoever calls one of the next four calls `change_group` too.
+    # Whoever calls one of the next five calls `change_group` too.
 
     def insert(self, row: BatchRow, payloads: bytes) -> None:
         """If the disk has no room for it, it is not tried again."""
         self._next.transaction.published.append((row, payloads))
         self._next.size += len(payloads) + ENTRY_BYTES
+
+    def insert_receipt(self, row: ReceiptRow) -> None:
+        self._next.transaction.receipts[row.id] = row
 
     def copy(self, copy: Copy) -> None:
         self._next.transaction.copies.append(copy)

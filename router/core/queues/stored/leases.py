@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
+from router.core.connections.connection import Connection
 from router.core.counters import Counters
 from router.core.queues.member import Member
 from router.core.queues.stored.backlog import StoredBacklog
@@ -19,9 +20,13 @@ class Lease:
     member: Member
     batch: StoredBatch
     attempt: int
+    reclaimed: bool = False  # so it did not crash its worker, whatever lane it is from
 
     def is_suspect(self) -> bool:
-        return self.batch.row.lane == LaneKind.SUSPECT
+        return self.batch.row.lane == LaneKind.SUSPECT and not self.reclaimed
+
+    def is_held_by(self, client: Connection, attempt: int) -> bool:
+        return attempt == self.attempt and client.is_same_client(self.member.connection)
 
 
 class Leases:
@@ -54,20 +59,29 @@ class Leases:
             self._suspects[lease.member] = run.start
         self._backlog.take(batch, batch.bits(run))
 
+    def transfer(self, lease: Lease, run: range, heir: Member, now: float) -> None:
+        self._remove(lease, run)
+        self.by_number.update(dict.fromkeys(run, Lease(heir, lease.batch, lease.attempt, True)))
+        heir.add(run, now)
+
     def settle(self, lease: Lease, run: range) -> None:
         """End the lease on `run`, and remove those jobs from their batch."""
-        batch, by_number = lease.batch, self.by_number
-        for number in lease.member.remove(run):
-            del by_number[number]
-        trim(by_number)
-        if self._suspects.get(lease.member, -1) in run:
-            del self._suspects[lease.member]
+        batch = lease.batch
+        self._remove(lease, run)
         self._backlog.settle(batch, batch.bits(run))
         self._weigh(-len(run) - (0 if batch.has_in_flight() else _weight(batch)))
 
     def clear(self) -> None:
         self._weigh(-self.weight)
         self.by_number, self._suspects = {}, {}
+
+    def _remove(self, lease: Lease, run: range) -> None:
+        by_number = self.by_number
+        for number in lease.member.remove(run):
+            del by_number[number]
+        trim(by_number)
+        if self._suspects.get(lease.member, -1) in run:
+            del self._suspects[lease.member]
 
     def _weigh(self, change: int) -> None:
         self.weight += change

@@ -1,0 +1,71 @@
+"""A subscription's life in one group, which outlasts connections and restarts of the server."""
+
+from collections.abc import Callable
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any
+
+from router.client.channel import Channel
+from router.client.consuming.consumer_session import ConsumerSession
+from router.client.consuming.settlements import Settlements
+from router.wire import frames
+from router.wire.batches import ranges
+from router.wire.frames import Verdict
+from router.wire.limits import MAX_WINDOW
+
+
+class GroupSession(ConsumerSession):
+    """It settles jobs by the group's identity, so that works whenever the program gets to it."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        clock: Callable[[], float],
+        tag: int,
+        window: int,
+        retry_timeout: float,
+        identity: int,
+        settlements: Settlements,
+    ) -> None:
+        super().__init__(channel, clock, tag, window, retry_timeout)
+        self.identity, self._settlements = identity, settlements
+        self._held: dict[int, int] = {}  # the attempt of each job that is not settled
+
+    def add(self, first: int, jobs: list[Any], attempt: int) -> None:
+        super().add(first, jobs, attempt)
+        self._held.update(dict.fromkeys(range(first, first + len(jobs)), attempt))
+        # A program may drop jobs without settling them. The oldest have long timed out.
+        for number in list(islice(self._held, max(0, len(self._held) - 2 * MAX_WINDOW))):
+            del self._held[number]
+
+    def reclaim(self, retry_timeout: float) -> None:
+        """On a new connection, tell the server which jobs are still here."""
+        self._epoch, self.retry_timeout = self._channel.epoch, retry_timeout
+        self.send_acks()
+        by_attempt = sorted(self._held.items(), key=itemgetter(1))
+        for attempt, held in groupby(by_attempt, itemgetter(1)):
+            for first, count in ranges(number for number, _ in held):
+                self._tell(frames.RECLAIM, first, count, attempt)
+
+    def lose(self, numbers: range) -> None:
+        """Another member has these now. One that the program has taken cannot be called back."""
+        self._drop_buffered(numbers)
+        for number in numbers:
+            self._held.pop(number, None)
+
+    def _send_ack_range(self, first: int, count: int) -> None:
+        self._settlements.send(frames.ACK_JOBS.pack(self.identity, first, count))
+        forget = self._held.pop
+        for number in range(first, first + count):
+            forget(number, None)
+
+    def _send_verdict(
+        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+    ) -> None:
+        frame = frames.SETTLE_JOB.pack(self.identity, number, attempt, verdict, delay_ms, reason)
+        if verdict is Verdict.RELEASE:  # if it is lost, the job goes back by not being reclaimed
+            self._channel.tell(frame)
+        else:
+            self._settlements.send(frame)
+        if self._held.get(number) == attempt:
+            del self._held[number]

@@ -1,0 +1,117 @@
+"""One queue's publishes. Unlike sends, they are sent again if the connection breaks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from router.client.channel import Callbacks, Channel, ServerInfo
+from router.client.errors import ConnectionLost, Unreachable
+from router.client.sending.pending_send import Destination, PendingSend
+from router.client.sending.send_queue import SendQueue
+from router.wire import frames
+from router.wire.frames import Resend, Status
+
+Soon = Callable[[Callable[[], None]], object]
+
+
+class Unanswered(NamedTuple):
+    """A batch whose outcome only the server's receipt can tell."""
+
+    serial: int
+    batch: bytes
+    server: ServerInfo  # as it was known when the batch was first sent
+
+
+class PublishQueue(SendQueue):
+    """The publishes that wait while a frame is outstanding go in the next, and share a commit."""
+
+    merges = True
+
+    def __init__(
+        self,
+        channel: Channel,
+        destination: Destination,
+        on_empty: Callable[[SendQueue], None],
+        stream: int,
+        soon: Soon,
+    ) -> None:
+        """No other queue of this client may have the same `stream` while this one lasts."""
+        super().__init__(channel, destination, on_empty)
+        self.stream, self._soon = stream, soon
+        self._is_scheduled = False
+        self._unanswered: Unanswered | None = None
+
+    def send_next(self) -> None:
+        if self._outstanding and self._channel.epoch:
+            return  # its answer will call this again
+        if not self._sends:
+            super().send_next()
+        elif not self._is_scheduled:
+            self._is_scheduled = True
+            self._soon(self._send)
+
+    def abandon(self, send: PendingSend) -> None:
+        if send in self._outstanding and not self._channel.epoch:
+            self._end(send, self._channel.unknown_outcome())
+        super().abandon(send)
+
+    def tick(self) -> None:
+        super().tick()
+        if self._outstanding and self._channel.epoch:
+            for send in list(self._sends):
+                if self._waited(send) >= (timeout := max(send.timeout, self._channel.timeout)):
+                    why = f"the server did not answer a publish within {timeout:g} s"
+                    if send in self._outstanding:
+                        self._end(send, ConnectionLost(f"{why}; the outcome is unknown"))
+                    else:
+                        self._end(send, Unreachable(f"{why}, so this one was not sent"))
+
+    def expire(self, until: float) -> None:
+        channel = self._channel
+        for send in list(self._sends):
+            if send.abandoned or max(send.since, self._progress_at) + send.timeout <= until:
+                was_sent = send in self._outstanding
+                self._end(send, channel.unknown_outcome() if was_sent else channel.not_connected())
+        self.send_next()
+
+    def lost(self) -> None:
+        self._awaits_room, self._refusal = False, None
+
+    def resume(self) -> None:
+        unanswered, server = self._unanswered, self._channel.server
+        live = [send for send in self._outstanding if send in self._sends]
+        if unanswered and live and unanswered.server.store == server.store:
+            same_run = unanswered.server.run == server.run
+            self._ask(unanswered, Resend.SAME_RUN if same_run else Resend.AFTER_RESTART)
+        else:
+            self._unknown("the server has come back with another store")
+            self.send_next()
+
+    def _send(self) -> None:
+        self._is_scheduled = False
+        if self._may_send():
+            self._unanswered = Unanswered(
+                next(self._channel.tags), self._take(), self._channel.server
+            )
+            self._ask(self._unanswered, Resend.NO)
+
+    def _ask(self, unanswered: Unanswered, resend: Resend) -> None:
+        serial, batch, server = unanswered
+        frame = frames.PUBLISH_WITH.pack(
+            self.tag, self.stream, serial, resend, server.time, *self.destination.fields, batch
+        )
+        # Each publish has its own timeout here, and a slow disk is no reason to reconnect.
+        self._channel.ask_now(self.tag, frame, Callbacks(self._answered, timed=False))
+
+    def _answered(self, status: int, count: int, detail: bytes) -> None:
+        if status == Status.UNKNOWN:
+            self._unknown(detail.decode(errors="replace"))
+            self.send_next()
+        else:
+            self._unanswered = None
+            super()._answered(status, count, detail)
+
+    def _unknown(self, why: str) -> None:
+        sent, self._outstanding, self._unanswered = self._outstanding, {}, None
+        for send in sent:
+            error = f"the connection broke during a publish to {self.destination.label}, and {why}"
+            self._end(send, ConnectionLost(f"{error}; the outcome is unknown"))

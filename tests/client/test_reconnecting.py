@@ -1,0 +1,248 @@
+"""Connections that break, go deaf and move, through both shells."""
+
+import gc
+import pickle
+import signal
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+
+import router
+from router.client import heartbeat
+from tests.support.processes import free_port, until
+from tests.support.proxy import Proxy
+
+
+@pytest.fixture
+def proxy(server, cleanup):
+    return cleanup.enter_context(Proxy(server.port))
+
+
+def at(*ports):
+    return SimpleNamespace(port=",".join(map(str, ports)))
+
+
+def drain(jobs):
+    """What a subscription has now, with "gap" where it raises."""
+    seen = []
+    while True:
+        try:
+            seen.append(jobs.receive(0.2).payload.decode())
+        except router.ConnectionLost:
+            seen.append("gap")
+        except TimeoutError:
+            return seen
+
+
+@pytest.mark.parametrize("group", ["g", None])
+def test_a_publish_that_is_cut_at_any_byte_is_stored_once(server, proxy, connect, group):
+    jobs, publisher = connect(server).subscribe("q", group=group, window=500), connect(proxy)
+    # A publish of these is 45 bytes, and its answer 18.
+    cuts = [("up", count) for count in range(46)] + [("down", count) for count in range(18)]
+    for n, (direction, count) in enumerate(cuts):
+        proxy.cut_after(direction, count)
+        publisher.publish("q", f"{n:03}")
+    assert drain(jobs) == [f"{n:03}" for n in range(len(cuts))]
+    assert proxy.cuts >= len(cuts) - 1
+
+
+def test_an_outage_longer_than_the_timeout_says_what_became_of_each(serve, connect, background):
+    server = serve("--group", "q=g")
+    client = connect(server, timeout=1)
+    server.send_signal(signal.SIGSTOP)
+    with pytest.raises(router.ConnectionLost, match="the outcome is unknown") as sent:
+        client.publish("q", "sent")
+    assert not isinstance(sent.value, router.Unreachable)
+    with pytest.raises(router.Unreachable, match="this one was not sent"):
+        client.publish("q", "behind it")
+    server.send_signal(signal.SIGCONT)
+    assert drain(connect(server).subscribe("q", group="g", window=9)) == ["sent"]
+
+
+def test_a_publish_is_not_resent_to_another_store(serve, connect, background):
+    server = serve("--store", "temporary", "--group", "q=g", port=free_port())
+    client = connect(server)
+    server.send_signal(signal.SIGSTOP)
+    publishing = background(client.publish, "q", "x")
+    time.sleep(0.2)
+    server.end()
+    serve("--store", "temporary", "--group", "q=g", port=server.port)
+    with pytest.raises(router.ConnectionLost, match="another store; the outcome is unknown"):
+        publishing.result(30)
+    assert client.stats()["subscriptions"]["backlog"] == 0
+
+
+def test_a_client_whose_old_connection_lingers_has_its_name_at_once(server, proxy, connect):
+    client, other = connect(proxy, name="svc"), connect(server)
+    old = client.id
+    proxy.cut(keep_server_side=True)
+    until(lambda: client.id != old)
+    client.ping()
+    other.send("svc", "hello")
+    assert client.receive(30).payload == b"hello"
+    assert server.snapshot()["disconnects"]["replaced"] == 1
+
+
+def test_a_worker_on_a_connection_that_went_deaf_finds_a_new_one(
+    server, proxy, connect, monkeypatch
+):
+    monkeypatch.setattr(heartbeat, "INTERVAL", 0.1)
+    jobs = connect(proxy).subscribe("q", group="g")
+    proxy.go_deaf()
+    connect(server).publish("q", "x")
+    job = jobs.receive(30)
+    assert (job.payload, job.attempt) == (b"x", 1)
+
+
+def test_a_paused_server_is_not_given_up(serve, connect, monkeypatch):
+    monkeypatch.setattr(heartbeat, "INTERVAL", 0.1)
+    monkeypatch.setattr("router.client.session.LOOK_ELSEWHERE", 0.2)
+    server = serve()
+    client = connect(server, timeout=0.8)
+    id, plain = client.id, client.subscribe("q")
+    server.send_signal(signal.SIGSTOP)
+    time.sleep(1)
+    server.send_signal(signal.SIGCONT)
+    client.publish("q", "x", timeout=30)
+    assert (drain(plain), client.id) == (["x"], id)
+
+
+@pytest.mark.parametrize("settle", ["while offline", "afterwards"])
+def test_a_lone_workers_ack_counts_and_the_job_does_not_come_again(server, proxy, connect, settle):
+    worker, watcher = connect(proxy), connect(server)
+    jobs, old = worker.subscribe("q", group="g"), worker.id
+    watcher.publish_many("q", ["cut", "next"])
+    job = jobs.receive(30)
+    with proxy.down():
+        until(lambda: len(watcher.peers()) == 1)
+        if settle == "while offline":
+            job.ack()
+    until(lambda: worker.id != old)
+    job.ack()
+    assert drain(jobs) == ["next"]
+    assert watcher.stats()["subscriptions"]["backlog"] == 1
+
+
+def test_buffered_jobs_that_went_to_another_member_are_dropped(server, proxy, connect, caplog):
+    jobs, other = connect(proxy).subscribe("q", group="g", window=3), connect(server)
+    other.publish_many("q", ["started", "buffered", "kept"])
+    started = jobs.receive(30)
+    others = other.subscribe("q", group="g", window=2)
+    with proxy.down():
+        others.receive(30).ack()
+        assert others.receive(30).payload == b"buffered"
+        until(lambda: "reconnecting" in caplog.text)
+        assert drain(jobs) == []
+    assert jobs.receive(30).payload == b"kept"
+    started.ack()
+    assert drain(jobs) == []
+
+
+def test_a_close_during_an_outage_sees_its_acks_through(server, proxy, connect, background):
+    worker = connect(proxy)
+    jobs = worker.subscribe("q", group="g")
+    worker.publish("q", "x")
+    job = jobs.receive(30)
+    with proxy.down():
+        job.ack()
+        closing = background(worker.close)
+        time.sleep(0.2)
+        assert not closing.done()
+    closing.result(30)
+    assert server.snapshot()["subscriptions"]["backlog"] == 0
+
+
+@pytest.mark.parametrize("lossy", [False, True])
+def test_each_gap_is_told_where_it_is(server, proxy, connect, lossy):
+    subscriber, publisher = connect(proxy), connect(server)
+    jobs = subscriber.subscribe("q", lossy=lossy)
+    for payload in "abc":
+        until(lambda: publisher.publish("q", payload, optional=True))  # noqa: B023
+        subscriber.ping()
+        if payload != "c":
+            with proxy.down():
+                until(lambda: not server.snapshot()["subscriptions"]["total"])
+    if lossy:
+        assert [(jobs.receive(30).payload, jobs.gaps) for _ in "abc"] == [
+            (b"a", 0),
+            (b"b", 1),
+            (b"c", 2),
+        ]
+    else:
+        assert (drain(jobs), jobs.gaps) == (["a", "gap", "b", "gap", "c"], 2)
+
+
+@pytest.mark.parametrize("lossy", [False, True])
+def test_a_subscription_that_is_dropped_ends(server, connect, lossy):
+    connect(server).subscribe("q", lossy=lossy)
+    gc.collect()
+    until(lambda: not server.snapshot()["subscriptions"]["total"])
+
+
+@pytest.mark.parametrize("how", ["ack", "nack", "reject"])
+def test_settling_after_a_close_says_why_it_cannot(server, connect, how):
+    client = connect(server)
+    jobs = client.subscribe("q", group="g")
+    client.publish("q", "x")
+    job = jobs.receive(30)
+    client.close()
+    with pytest.raises(router.Closed, match="the client is closed"):
+        getattr(job, how)()
+
+
+def test_what_cannot_be_pickled_says_so(server, connect):
+    client = connect(server)
+    jobs = client.subscribe("q")
+    client.publish("q", "x"), client.send(client.id, "x")
+    for thing in (client, jobs, jobs.receive(30), client.receive(30)):
+        with pytest.raises(TypeError, match="belongs to this process's connection"):
+            pickle.dumps(getattr(thing, "_inner", thing))
+
+
+def test_of_several_addresses_it_uses_one_that_answers_and_moves_on(serve, connect):
+    nothing, first, second = free_port(), serve(), serve()
+    client = connect(at(nothing, first.port, second.port), name="me")
+    assert [peer.name for peer in connect(first).peers()] == ["me", None]
+    first.send_signal(signal.SIGSTOP)
+    watcher = connect(second)
+    until(lambda: "me" in [peer.name for peer in watcher.peers()])
+    assert client.stats()["settings"]["listen"].endswith(str(second.port))
+    with pytest.raises(router.Unreachable, match=f"{nothing} .*; no server answers at "):
+        connect(at(nothing, free_port()))
+
+
+def test_a_hosts_second_address_is_tried_when_the_first_is_silent(
+    server, connect, cleanup, monkeypatch
+):
+    def resolve(host, port, *rest, **options):
+        if host != "two.test":
+            return real(host, port, *rest, **options)
+        return real(*silent.getsockname(), 0, socket.SOCK_STREAM) + real(
+            "127.0.0.1", server.port, 0, socket.SOCK_STREAM
+        )
+
+    silent, real = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))), socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    assert connect(SimpleNamespace(port="two.test:1")).ping() > 0
+
+
+def test_a_lazy_client_returns_at_once_and_its_calls_wait(embed, connect, background):
+    port = free_port()
+    client = connect(at(port), lazy=True)
+    with pytest.raises(router.Unreachable, match="not connected: no server"):
+        client.publish("q", "x", timeout=0.2)
+    publishing = background(client.publish, "q", "x")
+    embed(port, groups=["q=g"])
+    assert publishing.result(30)
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["me:hunter2@host:1", "tcp://hunter2@host:1", "host:1/?token=hunter2", "a:hunter2,b@host:1"],
+)
+def test_a_secret_in_an_address_is_not_repeated(connect, address):
+    with pytest.raises(ValueError, match="a token goes in ROUTER_TOKEN") as error:
+        connect(SimpleNamespace(port=address))
+    assert "hunter2" not in str(error.value)

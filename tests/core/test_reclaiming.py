@@ -1,0 +1,196 @@
+"""Receipts, and jobs that are settled or reclaimed across connections."""
+
+import pytest
+
+from router.core.queues.stored import receipts
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Feature, Mode, Resend, Status, Verdict
+from tests.core.rig import EPOCH, Rig, payloads
+from tests.support import raw
+
+
+@pytest.fixture
+def rig():
+    return Rig(groups=["q=g"])
+
+
+def client(rig, id=1, **options):
+    return rig.client(id=id, features=Feature.ANY_ORDER, **options)
+
+
+def worker(rig, id=1, window=4):
+    return rig.member(window, 600, id=id, features=Feature.ANY_ORDER)
+
+
+def resume(rig, *held, id=1):
+    """Reconnect as the worker `id`, reclaim its jobs, and note the numbers that it has lost."""
+    peer = client(rig, id)
+    peer.ask(frames.SUBSCRIBE_WITH, Mode.RESUMING, 4, 600_000, b"q", b"g")
+    peer.write(b"".join(frames.RECLAIM.pack(1, job.number, 1, job.attempt) for job in held))
+    assert peer.ask(frames.RESIZE, 1, 4).status == Status.ACCEPTED
+    peer.lost = [first for _, first, _ in peer.take(frames.LOST)]
+    return peer
+
+
+def publish(peer, serial, resend=Resend.NO, stream=0, queue=b"q", sent_after=EPOCH * 1000):
+    batch = pack_batch([b"%d" % serial])
+    return peer.ask(frames.PUBLISH_WITH, stream, serial, resend, sent_after, queue, batch)
+
+
+def test_a_resend_is_answered_from_its_receipt_even_after_a_crash(rig):
+    publish(client(rig), 6, stream=1)
+    assert publish(client(rig), 6, Resend.SAME_RUN, stream=1).count == 1
+    rig.restart()
+    peer = client(rig)
+    assert publish(peer, 6, Resend.AFTER_RESTART, stream=1).count == 1
+    assert publish(peer, 5, Resend.AFTER_RESTART).count == 1  # a lower serial that never arrived
+    rig.sleep(2.1)
+    assert rig.member().work_off() == [b"6", b"5"]
+
+
+@pytest.mark.parametrize(("is_full", "status"), [(False, Status.ACCEPTED), (True, Status.BUSY)])
+def test_a_resend_during_the_commit_gets_that_commits_outcome(rig, is_full, status):
+    rig.commits, rig.store.disk.is_full = False, is_full
+    for resend in (Resend.NO, Resend.SAME_RUN):
+        peer = client(rig)
+        peer.write(frames.PUBLISH_WITH.pack(1, 0, 5, resend, 1, b"q", pack_batch([b"x"])))
+    assert peer.read() == b""
+    rig.commits = True
+    rig.run()
+    assert (peer.answer().status, rig.row()["backlog"]) == (status, not is_full)
+
+
+def test_without_a_receipt_the_outcome_may_be_unknown(rig, monkeypatch):
+    monkeypatch.setattr(receipts, "MAX_RECEIPTS", 2)
+    peer = client(rig)
+    for stream in range(2):
+        publish(peer, 1, stream=stream)
+    assert publish(peer, 1, Resend.SAME_RUN).count == 1
+    publish(peer, 1, stream=2)
+    rig.restart()
+    peer = client(rig)
+    assert publish(peer, 1, Resend.AFTER_RESTART) == (7, 0, "its receipt may have expired")
+    later = {"sent_after": EPOCH * 1000 + 1}
+    assert publish(peer, 2, Resend.AFTER_RESTART, queue=b"plain", **later).status == Status.UNKNOWN
+    assert publish(peer, 2, Resend.AFTER_RESTART, **later).count == 1
+    assert rig.row()["backlog"] == 4
+
+
+def test_a_new_connection_takes_the_name_and_the_jobs_of_its_ghost(rig):
+    ghost = rig.member(4, 600, id=1, name=b"me")
+    ghost.publish(b"q", b"held", b"never arrived")
+    held, _ = ghost.jobs()
+    other = worker(rig, id=2)
+    client(rig, name=b"me")
+    assert (ghost.closed, other.jobs()) == (True, [])
+    heir = resume(rig, held)
+    assert heir.lost == []
+    assert [(job.payload, job.attempt) for job in other.jobs() + heir.jobs()] == [
+        (b"never arrived", 1)
+    ]
+
+
+def test_jobs_that_an_heir_does_not_reclaim_go_back_after_two_seconds(rig):
+    worker(rig).publish(b"q", b"x")
+    other = worker(rig, id=2)
+    client(rig)
+    rig.sleep(1.9)
+    assert other.jobs() == []
+    rig.sleep(0.2)
+    assert payloads(other.jobs()) == [b"x"]
+
+
+def test_a_reclaim_refunds_the_attempt_unless_another_member_has_the_job(rig):
+    peer = worker(rig)
+    peer.publish(b"q", b"x")
+    (job,) = peer.jobs()
+    for _ in range(6):
+        peer.crash()
+        peer = resume(rig, job)
+        assert (peer.lost, peer.jobs()) == ([], [])
+    peer.crash()
+    assert [retry.attempt for retry in worker(rig, id=2).jobs()] == [2]
+    assert resume(rig, job).lost == [job.number]
+
+
+def test_after_a_start_a_group_waits_two_seconds_for_reclaims(rig):
+    peer = worker(rig)
+    peer.publish(b"q", b"running", b"acked", b"lost on the way")
+    running, acked, _ = peer.jobs()
+    rig.restart()
+    other = worker(rig, id=2, window=9)
+    assert other.publish(b"q", b"new").count == 1
+    rig.sleep(1.8)
+    client(rig).write(frames.ACK_JOBS.pack(peer.identity, acked.number, 1))
+    resume(rig, running).write(frames.UNSUBSCRIBE.pack(9, 99))
+    assert other.jobs() == []
+    rig.sleep(0.3)
+    assert b"running" not in payloads(jobs := other.jobs()) and b"acked" not in payloads(jobs)
+    assert (rig.row()["backlog"], rig.row()["in_flight"]) == (3, 3)
+
+
+@pytest.mark.parametrize("where", ["waiting", "at another member", "dead"])
+def test_a_late_ack_settles_a_job_wherever_it_is(where):
+    rig = Rig(max_subscriber_retries=int(where != "dead"))
+    peer = worker(rig)
+    peer.publish(b"q", b"x")
+    (job,) = peer.jobs()
+    if where == "at another member":
+        worker(rig, id=2)
+    peer.crash()
+    assert rig.row()["backlog"] + rig.row()["dead"] == 1
+    heir = client(rig)
+    heir.write(frames.ACK_JOBS.pack(peer.identity, job.number, 1))
+    heir.ask(frames.SYNC)
+    rig.restart()
+    assert (rig.row()["backlog"], rig.row()["dead"]) == (0, 0)
+
+
+def test_an_ack_cannot_reach_a_group_that_was_made_again(rig):
+    old = worker(rig)
+    old.write(frames.DELETE_GROUP.pack(9, 0, b"q", b"g"))
+    new = worker(rig, id=2)
+    new.publish(b"q", b"number 0 again")
+    old.write(frames.ACK_JOBS.pack(old.identity, 0, 1))
+    assert (new.jobs()[0].number, rig.row()["backlog"]) == (0, 1)
+
+
+def test_numbers_are_not_used_again_after_a_start_that_has_forgotten_some(rig):
+    worker(rig).publish(b"q", b"x")
+    rig.store.disk.execute("UPDATE groups SET next_number = 0")  # as in an older backup
+    rig.restart()
+    peer = worker(rig)
+    peer.publish(b"q", b"y")
+    rig.sleep(2.1)
+    assert len({job.number for job in peer.jobs()}) == 2
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+def test_a_nack_that_is_repeated_counts_once(rig, arrived):
+    peer = worker(rig)
+    peer.publish(b"q", b"x")
+    nack = frames.SETTLE_JOB.pack(peer.identity, peer.jobs()[0].number, 1, Verdict.NACK, 9_000, b"")
+    peer.write(nack * arrived)
+    peer.crash()
+    client(rig).write(nack)
+    peer = resume(rig)
+    rig.sleep(8.8)
+    assert peer.jobs() == []
+    rig.sleep(0.4)
+    assert [job.attempt for job in peer.jobs()] == [2]
+
+
+def test_a_shutdown_is_busy_for_those_who_can_resend_and_unavailable_for_the_rest(rig):
+    new, old = client(rig), rig.client()
+    rig.broker.drain()
+    assert publish(new, 1) == (Status.BUSY, 0, "the server is shutting down")
+    assert old.publish(b"q", b"x") == (Status.UNAVAILABLE, 0, "the server is shutting down")
+
+
+def test_one_frame_names_at_most_1024_jobs(rig):
+    peer = client(rig)
+    peer.write(frames.ACK_JOBS.pack(1, 0, 1_024))
+    assert peer.read() == b""
+    peer.write(frames.ACK_JOBS.pack(1, 0, 1_025))
+    assert peer.read() == raw.error(1)
