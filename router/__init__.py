@@ -21,6 +21,7 @@ from router.client.errors import (
     Unreachable,
 )
 from router.client.queries import DeadLetterInfo, Peer
+from router.client.sending.requests import Reply
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_PAYLOAD
 
@@ -42,6 +43,7 @@ __all__ = [
     "NoReply",
     "Peer",
     "Refused",
+    "Reply",
     "RouterError",
     "RouterId",
     "ServerConfig",

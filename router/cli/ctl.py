@@ -15,7 +15,14 @@ from router.cli.stdout import Quit
     context_settings=SETTINGS,
     commands=[
         *(direct.send, direct.listen, direct.request, direct.reply),
-        *(queues.pub, queues.sub, queues.work, queues.dead, queues.delete_group),
+        *(
+            queues.pub,
+            queues.sub,
+            queues.work,
+            queues.dead,
+            queues.declare_group,
+            queues.delete_group,
+        ),
         *(queries.peers, queries.stats, queries.ping, load),
     ],
 )

@@ -1,5 +1,6 @@
 """`routerctl send`, `listen`, `request` and `reply`."""
 
+import json
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -14,21 +15,29 @@ from router.cli.connecting import (
     shared_option,
     timeout_option,
 )
-from router.cli.consuming import program_argument, run_program, take
+from router.cli.consuming import take
 from router.cli.parsing import say
-from router.cli.stdin import lines_option, pour, read_messages, send_input
+from router.cli.programs import program_argument, run_program
+from router.cli.stdin import (
+    connect_for_input,
+    header_option,
+    lines_option,
+    pour,
+    read_messages,
+    send_input,
+)
 from router.cli.stdout import print_json, print_payload, quit_if_unread
 from router.client.blocking.client import Client
 from router.client.blocking.messages import Message
-from router.client.errors import Busy, ConnectionLost
+from router.client.errors import Busy, ConnectionLost, Refused
 from router.client.options import to_address
-from router.wire.limits import MAX_PAYLOAD
 
 
 @command
 @click.argument("to")
 @click.argument("text", required=False)
 @lines_option
+@header_option
 @name_option
 @timeout_option("Give up after this long of Busy.  [default: never]")
 def send(target: Target, to: str, **options: Any) -> None:
@@ -63,7 +72,9 @@ def listen(
     """
     with target.wait_for_server(name, shared, timeout) as client:
         for message in take(client.receive, _greeting(client), count, timeout, quit_if_unread):
-            print_payload(message.payload, as_json, sender=str(message.sender))
+            print_payload(
+                message.payload, as_json, sender=str(message.sender), headers=message.headers
+            )
             if message.is_request:
                 message.decline()
 
@@ -72,6 +83,7 @@ def listen(
 @click.argument("to")
 @click.argument("text", required=False)
 @lines_option
+@header_option
 @name_option
 @timeout_option("Give up on a request after this long.  [default: never]")
 def request(
@@ -79,6 +91,7 @@ def request(
     to: str,
     text: str | None,
     lines: bool,
+    headers: dict[str, str],
     name: str | None,
     timeout: float | None,
     as_json: bool,
@@ -92,13 +105,13 @@ def request(
 
     def ask(group: list[bytes]) -> int:
         for payload in group:
-            print_payload(client.request(to, payload, timeout=timeout), as_json)
+            print_payload(client.request(to, payload, timeout=timeout, headers=headers), as_json)
         return len(group)
 
     to_address(to)
-    one_by_one = ([payload] for group in read_messages(text, lines) for payload in group)
-    with target.connect(name, timeout=timeout) as client:
-        pour(one_by_one, ask, lines)
+    with connect_for_input(target, text, lines, name, timeout) as client:
+        groups = read_messages(text, lines, client.max_payload)
+        pour(([payload] for group in groups for payload in group), ask, lines)
 
 
 @command
@@ -127,26 +140,29 @@ def reply(
     """
     with target.wait_for_server(name, shared, timeout) as client:
         for message in take(client.receive, _greeting(client), count, timeout):
-            if problem := _answer(message, program):
+            if problem := _answer(message, program, client.max_payload):
                 message.decline()
                 say(f"no reply to {message.sender}: {problem}")
             if as_json:
                 print_json({"sender": str(message.sender), "error": problem})
 
 
-def _answer(message: Message, program: Sequence[str]) -> str | None:
+def _answer(message: Message, program: Sequence[str], limit: int) -> str | None:
     """Reply with the program's output, or say why not."""
     with tempfile.TemporaryFile() as output:
-        environment = {"ROUTER_SENDER": str(message.sender)}
+        environment = {
+            "ROUTER_SENDER": str(message.sender),
+            "ROUTER_HEADERS": json.dumps(message.headers),
+        }
         if problem := run_program(program, message.payload, environment, output.fileno()):
             return problem
         output.seek(0)
-        payload = output.read(MAX_PAYLOAD + 1)
-    if len(payload) > MAX_PAYLOAD:
-        return f"{program[0]} printed more than the limit of {MAX_PAYLOAD:,} bytes"
+        payload = output.read(limit + 1)
+    if len(payload) > limit:
+        return f"{program[0]} printed more than the limit of {limit:,} bytes"
     try:
         return None if message.reply(payload) else "the caller has stopped waiting"
-    except (Busy, ConnectionLost) as error:
+    except (Busy, ConnectionLost, Refused) as error:
         return str(error)
 
 

@@ -1,7 +1,8 @@
 """`routerctl pub`, `sub`, `work`, `dead` and `delete-group`."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -16,17 +17,27 @@ from router.cli.connecting import (
     name_option,
     timeout_option,
 )
-from router.cli.consuming import program_argument, run_program, take
-from router.cli.parsing import TIME, Failure, say
-from router.cli.stdin import lines_option, send_input
-from router.cli.stdout import print_json, print_payload, quit_if_unread
+from router.cli.consuming import take
+from router.cli.parsing import TIME, Failure, Parsed, say
+from router.cli.programs import program_argument, run_program
+from router.cli.stdin import header_option, lines_option, send_input
+from router.cli.stdout import Quit, print_json, print_payload, quit_if_unread
 from router.client.blocking.client import Client
+from router.client.blocking.messages import Job
 from router.client.errors import Refused, Unavailable
 from router.wire.limits import MAX_WINDOW
 from router.wire.names import check_pattern, check_queue
-from router.wire.units import plural
+from router.wire.units import parse_duration, plural
 
 group_option = click.option("--group", help="Share the messages with this group.")
+retries_option = click.option(
+    "--retries", type=int, help="Set how often the group retries a job.  [default: as it is]"
+)
+backoff_option = click.option(
+    "--backoff",
+    type=Parsed("times", lambda text: [parse_duration(step) for step in text.split(",")]),
+    help="Set the group's delays before retries, as in 1s,10s,1min.  [default: as they are]",
+)
 window_option = click.option(
     "--window", type=int, help="Unsettled messages at once.  [default: 1 in a group, else 128]"
 )
@@ -36,6 +47,9 @@ window_option = click.option(
 @click.argument("queue")
 @click.argument("text", required=False)
 @lines_option
+@click.option("--delay", type=TIME, default=0, help="Hand it out only after this long.")
+@click.option("--priority", type=int, default=0, help="0 to 9. Higher ones go first.")
+@header_option
 @name_option
 @click.option("--optional", is_flag=True, help="Skip the messages that no subscription takes.")
 @timeout_option("Give up after this long of Busy, or without a server.  [default: never]")
@@ -50,9 +64,9 @@ def pub(target: Target, queue: str, optional: bool, **options: Any) -> None:
     send_input(target, _publish_optional if optional else Client.publish_many, queue, **options)
 
 
-def _publish_optional(client: Client, queue: str, payloads: list[bytes], timeout: float) -> int:
+def _publish_optional(client: Client, queue: str, payloads: list[bytes], **options: Any) -> int:
     try:
-        return client.publish_many(queue, payloads, timeout=timeout)
+        return client.publish_many(queue, payloads, **options)
     except Unavailable as error:
         return error.accepted
 
@@ -87,8 +101,8 @@ def sub(
         jobs = client.subscribe(pattern, group=group, lossy=lossy, window=window, max_hold=None)
         missed = gaps = 0
         for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
-            with job:
-                print_payload(job.payload, as_json, queue=job.queue, attempt=job.attempt)
+            with _working_on(job):
+                print_payload(job.payload, as_json, **_facts(job), headers=job.headers)
             if jobs.missed > missed:
                 say(f"missed {plural(jobs.missed - missed, 'message')}")
             if lossy and jobs.gaps > gaps:
@@ -96,8 +110,22 @@ def sub(
             missed, gaps = jobs.missed, jobs.gaps
 
 
-class _JobFailed(Exception):
-    pass
+class CommandFailed(Exception):
+    """Its name and its text become the reason of the dead letter."""
+
+
+@contextmanager
+def _working_on(job: Job) -> Iterator[None]:
+    with suppress(CommandFailed), job:
+        try:
+            yield
+        except Quit:  # our own trouble, not the job's
+            job.release()
+            raise
+
+
+def _facts(job: Job) -> dict[str, Any]:
+    return {"queue": job.queue, "attempt": job.attempt, "id": job.id}
 
 
 @command
@@ -108,6 +136,9 @@ class _JobFailed(Exception):
 @click.option(
     "--max-hold", type=TIME, default="1h", help="Let a job time out after this.  [default: 1h]"
 )
+@click.option("--time-limit", type=TIME, help="End COMMAND after this long, and use up a retry.")
+@retries_option
+@backoff_option
 @name_option
 @count_option
 @timeout_option("Give up after this long without a job.  [default: never]")
@@ -118,15 +149,18 @@ def work(
     group: str | None,
     window: int | None,
     max_hold: float,
+    time_limit: float | None,
     name: str | None,
     count: int | None,
     timeout: float | None,
     as_json: bool,
+    **policy: Any,
 ) -> None:
     """Run COMMAND for each job, with the payload as its input.
 
-    Exit 0 acks the job; anything else has it retried after 1, 10, then 60 seconds. COMMAND finds
-    ROUTER_QUEUE and ROUTER_ATTEMPT in its environment. SIGTERM lets the current job finish.
+    Exit 0 acks the job; anything else has it retried later. COMMAND finds ROUTER_QUEUE,
+    ROUTER_ATTEMPT, ROUTER_JOB_ID and ROUTER_HEADERS (as JSON) in its environment. SIGTERM lets
+    the current job finish.
 
     \b
     Example:
@@ -134,18 +168,25 @@ def work(
     """
     check_pattern(pattern)
     with target.wait_for_server(name, False, timeout) as client:
-        jobs = client.subscribe(pattern, group=group, window=window, max_hold=max_hold)
+        jobs = client.subscribe(pattern, group=group, window=window, max_hold=max_hold, **policy)
         for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
-            environment = {"ROUTER_QUEUE": job.queue, "ROUTER_ATTEMPT": str(job.attempt)}
-            with suppress(_JobFailed), job:
+            environment = {
+                "ROUTER_QUEUE": job.queue,
+                "ROUTER_ATTEMPT": str(job.attempt),
+                "ROUTER_JOB_ID": job.id,
+                "ROUTER_HEADERS": json.dumps(job.headers),
+            }
+            with _working_on(job):
                 # With --json, standard output is ours alone.
-                problem = run_program(program, job.payload, environment, 2 if as_json else None)
+                problem = run_program(
+                    program, job.payload, environment, 2 if as_json else None, time_limit
+                )
                 if problem:
                     quit_if_unread()  # then that is why, and not the job
                     say(f"attempt {job.attempt} on {job.queue} failed: {problem}")
-                    raise _JobFailed
+                    raise CommandFailed(problem)
             if as_json:
-                print_json({"queue": job.queue, "attempt": job.attempt, "error": problem})
+                print_json(_facts(job) | {"error": problem})
 
 
 @command
@@ -205,6 +246,24 @@ def _clear_dead(
     if homeless:
         why = f"{plural(homeless, 'dead letter')} stayed: the subscription is gone"
         raise Failure(EXIT_UNAVAILABLE, why)
+
+
+@command
+@click.argument("pattern")
+@click.argument("group")
+@retries_option
+@backoff_option
+def declare_group(target: Target, pattern: str, group: str, as_json: bool, **policy: Any) -> None:
+    """Make a group, so that it collects jobs before any worker is up, or change its policy.
+
+    \b
+    Example:
+      routerctl declare-group 'jobs.*' workers --retries 10 --backoff 1s,10s,1min,10min
+    """
+    with target.connect() as client:
+        client.declare_group(pattern, group, **policy)
+    if as_json:
+        print_json({"pattern": pattern, "group": group})
 
 
 @command

@@ -43,6 +43,7 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
     "directory; temporary on a random port]",
 )
 @click.option("--store-size", type=SIZE, help="The most that groups may hold.  [default: 10GiB]")
+@click.option("--max-payload", type=SIZE, help="The largest message.  [default: 4MiB]")
 @click.option(
     "--max-queued",
     type=int,
@@ -67,7 +68,7 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
 @click.option(
     "--subscriber-retry-timeout",
     type=TIME,
-    help="Send an unsettled message again after this.  [default: 10s]",
+    help="Send an unsettled message again after this.  [default: 30min in a group, else 10s]",
 )
 @click.option(
     "--max-subscriber-retries",

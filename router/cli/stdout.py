@@ -16,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Quit(BaseException):
-    """Ends a command for a reason of its own. Like Ctrl-C, it is not held against a job."""
+    """Ends a command for a reason of its own."""
 
     def __init__(self, exit_code: int = 0) -> None:
         self.exit_code = exit_code

@@ -1,6 +1,8 @@
 """The public calls, as both shells start them. Each checks its arguments and returns at once."""
 
 import json
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from router.client.channel import Question
@@ -8,47 +10,96 @@ from router.client.consuming.consumer import Consumer, ConsumerOptions
 from router.client.consuming.jobs import BaseJob
 from router.client.errors import Refused
 from router.client.inbox import BaseMessage
-from router.client.options import Address, Payload, Timeout, seconds, to_address
+from router.client.options import (
+    Address,
+    Duration,
+    Headers,
+    Payload,
+    Timeout,
+    seconds,
+    to_address,
+    to_policy,
+    to_seconds,
+)
 from router.client.pending import Pending
 from router.client.queries import DeadLetterInfo, Peer, read_dead_letters, read_peers
-from router.client.sending.pending_send import Destination, PendingSend
+from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.session import Session
 from router.wire import frames
-from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
+from router.wire.headers import pack_headers
+from router.wire.limits import (
+    MAX_DELAY,
+    MAX_PRIORITY,
+    MAX_WINDOW,
+    check_count,
+    check_retry_timeout,
+)
 from router.wire.names import DEAD_LETTERS, check_name, check_pattern, check_queue
+from router.wire.policy import Policy
 
 
-def send(session: Session, to: Address, payload: Payload, timeout: Timeout) -> PendingSend:
-    return session.sends.send(_to_client(to), payload, session.options.resolve(timeout))
+def send(
+    session: Session, to: Address, payload: Payload, timeout: Timeout, headers: Headers = None
+) -> PendingSend:
+    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
+    return session.sends.send(_to_client(to, headers), encoding, payload, limit)
 
 
-def send_many(session: Session, to: Address, timeout: Timeout) -> PendingSend:
-    return session.sends.start_bulk(_to_client(to), session.options.resolve(timeout))
+def send_many(
+    session: Session, to: Address, timeout: Timeout, headers: Headers = None
+) -> PendingSend:
+    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
+    return session.sends.start_bulk(_to_client(to, headers), encoding, limit)
 
 
 def publish(
-    session: Session, queue: str, payload: Payload, timeout: Timeout, optional: bool
+    session: Session,
+    queue: str,
+    payload: Payload,
+    timeout: Timeout,
+    optional: bool,
+    delay: Duration = 0,
+    priority: int = 0,
+    headers: Headers = None,
 ) -> PendingSend:
-    return session.sends.send(_to_queue(queue), payload, session.options.resolve(timeout), optional)
+    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
+    destination = _to_queue(queue, delay, priority, headers)
+    return session.sends.send(destination, encoding, payload, limit, optional)
 
 
-def publish_many(session: Session, queue: str, timeout: Timeout) -> PendingSend:
-    return session.sends.start_bulk(_to_queue(queue), session.options.resolve(timeout))
+def publish_many(
+    session: Session,
+    queue: str,
+    timeout: Timeout,
+    delay: Duration = 0,
+    priority: int = 0,
+    headers: Headers = None,
+) -> PendingSend:
+    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
+    return session.sends.start_bulk(_to_queue(queue, delay, priority, headers), encoding, limit)
 
 
-def request(session: Session, to: Address, payload: Payload, timeout: Timeout) -> PendingSend:
-    limit = session.options.resolve(timeout)
-    return session.requests.start(to_address(to), str(to), payload, limit)
+def request(
+    session: Session, to: Address, payload: Payload, timeout: Timeout, headers: Headers = None
+) -> PendingSend:
+    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
+    layout = frames.REQUEST_WITH if headers else frames.REQUEST
+    destination = Destination(layout, (to_address(to),), str(to), next(session.channel.tags))
+    return session.requests.start(destination, encoding, payload, limit)
 
 
-def reply(session: Session, message: BaseMessage, payload: Payload) -> Pending[Any]:
+def reply(
+    session: Session, message: BaseMessage, payload: Payload, headers: Headers = None
+) -> Pending[Any]:
+    limit, encoding = session.options.timeout, _encoding(session, headers)
     if message._call is None:
-        destination = _to_client(message.sender)
+        destination = _to_client(message.sender, headers)
     elif message._epoch is session.channel.epoch:
-        destination = Destination(frames.REPLY, (message._sender, message._call), "the caller")
+        layout = frames.REPLY_WITH if headers else frames.REPLY
+        destination = Destination(layout, (message._sender, message._call), "the caller")
     else:
         return Pending[int]().succeed(0)  # the caller was told that we went away
-    return session.sends.send(destination, payload, session.options.timeout, optional=True)
+    return session.sends.send(destination, encoding, payload, limit, optional=True)
 
 
 def decline(session: Session, message: BaseMessage) -> None:
@@ -62,7 +113,19 @@ def requeue(session: Session, letter: BaseJob, timeout: Timeout) -> PendingSend:
         raise Refused("this dead letter is no longer held: it was settled, or the connection ended")
     label = f"the home of this dead letter on {letter.queue}"
     destination = Destination(frames.REQUEUE, (holder.tag, letter._number), label)
-    return session.sends.send(destination, b"", session.options.resolve(timeout))
+    return session.sends.send(destination, Encoding(), b"", session.options.resolve(timeout))
+
+
+def declare_group(
+    session: Session,
+    pattern: str,
+    group: str,
+    retries: int | None,
+    backoff: Sequence[Duration] | Duration | None,
+) -> Pending[None]:
+    policy = to_policy(retries, backoff).pack()
+    fields = check_pattern(pattern), check_name(group, "group name"), policy
+    return Question(session.channel, lambda *_: None, frames.DECLARE_GROUP, *fields)
 
 
 def subscribe(
@@ -73,9 +136,13 @@ def subscribe(
     window: int | None,
     retry_timeout: float | None,
     max_hold: float | None,
+    retries: int | None = None,
+    backoff: Sequence[Duration] | Duration | None = None,
 ) -> Consumer[Any]:
     if lossy and group is not None:
         raise ValueError("a subscription is either lossy or in a group, not both")
+    if (policy := to_policy(retries, backoff)) != Policy() and group is None:
+        raise ValueError("retries and backoff are a group's policy: give a group")
     if retry_timeout is not None:
         check_retry_timeout("the retry timeout", retry_timeout)
     options = ConsumerOptions(
@@ -84,12 +151,18 @@ def subscribe(
         round((retry_timeout or 0) * 1000),
         check_pattern(pattern),
         b"" if group is None else check_name(group, "group name"),
+        policy.pack(),
     )
     return session.consumers.open(session.shell.job, options, seconds(max_hold, "max_hold"))
 
 
+def resize(session: Session, consumer: Consumer[Any], window: int) -> Pending[None]:
+    check_count("the window", window, 0, MAX_WINDOW)
+    return consumer.resize(window)
+
+
 def dead_letters(session: Session, window: int | None) -> Consumer[Any]:
-    options = ConsumerOptions(False, _window(window), 0, DEAD_LETTERS, DEAD_LETTERS)
+    options = ConsumerOptions(False, _window(window), 0, DEAD_LETTERS, DEAD_LETTERS, b"")
     return session.consumers.open(session.shell.dead_letter, options, 0)
 
 
@@ -123,14 +196,20 @@ def ping(session: Session) -> Pending[None]:
     return Question(session.channel, lambda *_: None, frames.PING)
 
 
-def _to_client(to: Address) -> Destination:
-    address = to_address(to)
-    return Destination(frames.SEND_BATCH, (address,), address.decode())
+def _encoding(session: Session, headers: Headers) -> Encoding:
+    return Encoding(pack_headers(headers) if headers else b"", session.channel.server.max_payload)
 
 
-def _to_queue(queue: str) -> Destination:
-    name = check_queue(queue)
-    return Destination(frames.PUBLISH_WITH, (name,), name.decode())
+def _to_client(to: Address, headers: Headers) -> Destination:
+    layout, address = frames.SEND_WITH if headers else frames.SEND_BATCH, to_address(to)
+    return Destination(layout, (address,), address.decode())
+
+
+def _to_queue(queue: str, delay: Duration, priority: int, headers: Headers) -> Destination:
+    name, delay_ms = check_queue(queue), math.ceil(to_seconds("the delay", delay, MAX_DELAY) * 1000)
+    check_count("the priority", priority, 0, MAX_PRIORITY)
+    fields = delay_ms, priority, bool(headers), name
+    return Destination(frames.PUBLISH_WITH, fields, name.decode())
 
 
 def _window(window: int | None) -> int:

@@ -1,13 +1,15 @@
 """Frames on their way out, and the questions that await their answers."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
 from router.client.pending import Pending
 from router.wire.errors import Malformed
 from router.wire.frames import Layout, Status
+from router.wire.limits import MAX_CLIENT_BODY, MAX_LARGE_PAYLOAD
+from router.wire.parts import PART_BYTES, split_frame
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ class ServerInfo(NamedTuple):
     store: str = ""  # the same for as long as the server's store is
     run: str = ""  # the same until it restarts
     time: int = 0  # the last that it told us, in milliseconds
+    max_payload: int = MAX_LARGE_PAYLOAD
 
 
 class Channel:
@@ -38,6 +41,8 @@ class Channel:
         self.tags = itertools.count(1)
         self._asked: dict[int, Callbacks] = {}
         self._offline: dict[int, tuple[bytes, Callbacks, float]] = {}  # with a deadline each
+        self._uploads: dict[int, Iterator[bytes]] = {}  # large frames, which go one at a time
+        self.uploaded_at = 0.0  # when a part of one was last written
         self.server = ServerInfo()
         self.silence = 0.0  # seconds since the server last sent anything
         self._timed = 0  # the questions that are asked and timed
@@ -52,6 +57,10 @@ class Channel:
     def written(self, count: int) -> None:
         """Note that the shell has written the first `count` bytes of `outgoing`."""
         del self.outgoing[:count]
+        if self._uploads:
+            # The server cannot answer a large frame before it has it all, but it is taking it.
+            self.silence, self._unanswered_for, self.uploaded_at = 0.0, 0.0, self.now
+            self._add_part()
 
     def ask(self, tag: int, frame: bytes, callbacks: Callbacks) -> None:
         """Send a question now, or else if a connection comes within the timeout."""
@@ -66,8 +75,13 @@ class Channel:
                 self._unanswered_for = -min(self.now - self._ticked_at, LONGEST_STEP)
             self._timed += 1
         self._asked[tag] = callbacks
-        if not self._sealed:
+        if self._sealed:
+            return
+        if len(frame) - 4 <= MAX_CLIENT_BODY:
             self.outgoing += frame
+        else:
+            self._uploads[tag] = split_frame(tag, frame[:4], memoryview(frame)[4:])
+            self._add_part()
 
     def tell(self, frame: bytes) -> None:
         """Send a statement. It is about this connection, so without one it is dropped."""
@@ -86,6 +100,9 @@ class Channel:
         callbacks = self._asked.pop(tag, None)
         if callbacks is None:
             raise Malformed(f"an Answer has the unknown tag {tag}")
+        if tag in self._uploads:  # it is answered before its end
+            del self._uploads[tag]
+            self._add_part()
         if callbacks.timed:
             self._timed, self._unanswered_for = self._timed - 1, 0.0
         try:
@@ -126,6 +143,7 @@ class Channel:
     def drop_connection(self) -> None:
         self.epoch = None
         self.outgoing.clear()
+        self._uploads.clear()
         self._timed, self._sealed = 0, False
         asked, self._asked = self._asked, {}
         for callbacks in asked.values():
@@ -150,6 +168,15 @@ class Channel:
     def is_overdue(self) -> bool:
         """Whether the server has owed an answer for the whole timeout."""
         return self._timed > 0 and self._unanswered_for >= self.timeout
+
+    def _add_part(self) -> None:
+        """Only a little waits in `outgoing`, so that other frames can get in between the parts."""
+        while self._uploads and len(self.outgoing) < PART_BYTES:
+            tag, parts = next(iter(self._uploads.items()))
+            if part := next(parts, None):
+                self.outgoing += part
+            else:
+                del self._uploads[tag]
 
 
 class Question(Pending[T], Generic[T]):

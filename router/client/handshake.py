@@ -11,7 +11,7 @@ from router.wire.errors import Malformed
 from router.wire.frames import Feature, Status
 from router.wire.tcp import Endpoint
 
-FEATURES = Feature.ANY_ORDER
+FEATURES = Feature.ANY_ORDER | Feature.HEADERS | Feature.LARGE
 NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
 REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]
@@ -78,4 +78,5 @@ class Handshake:
             why = detail.decode(errors="replace")
             raise Refused(f"{self._endpoint} refused the connection: {why}")
         facts = json.loads(detail)
-        self._on_accepted(ServerInfo(facts["store"], facts["run"], int(facts["time"]) % 2**64))
+        time, max_payload = int(facts["time"]) % 2**64, int(facts["max_payload"])
+        self._on_accepted(ServerInfo(facts["store"], facts["run"], time, max_payload))

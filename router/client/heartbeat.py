@@ -21,13 +21,16 @@ class Heartbeat:
         self._sent_at = channel.now
         self._silence_before: float | None = None  # as of the heartbeat that is unanswered
 
-    def tick(self) -> None:
+    def tick(self, retry_timeout: float) -> None:
+        """A member that has let a job time out gets no more until it is heard from."""
         channel = self._channel
         if self._silence_before is not None:
             self._silence_before = min(self._silence_before, channel.silence)
             return
         is_eager = self._has_other_servers or (channel.has_asked() and channel.silence > 0.5)
-        if channel.now - self._sent_at >= (EAGER_INTERVAL if is_eager else INTERVAL):
+        if channel.now - self._sent_at >= min(
+            retry_timeout, EAGER_INTERVAL if is_eager else INTERVAL
+        ):
             self._sent_at, self._silence_before = channel.now, channel.silence
             tag = next(channel.tags)
             channel.ask_now(tag, frames.HEARTBEAT.pack(tag), Callbacks(self._answered, timed=False))

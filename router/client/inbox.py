@@ -8,6 +8,7 @@ from router.client.errors import Closed
 from router.client.local import Local
 from router.client.pending import Signal
 from router.wire import frames
+from router.wire.headers import read_headers, unpack_message
 from router.wire.ids import RouterId
 
 INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
@@ -16,16 +17,29 @@ INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
 class BaseMessage(Local):
     """What the two shells' messages have in common."""
 
-    __slots__ = ("_call", "_driver", "_epoch", "_sender", "payload")
+    __slots__ = ("_call", "_driver", "_epoch", "_headers", "_sender", "payload")
 
-    def __init__(self, driver: Any, payload: bytes, sender: bytes, call: int | None, epoch: object):
-        self.payload = payload
+    def __init__(
+        self,
+        driver: Any,
+        payload: bytes,
+        sender: bytes,
+        call: int | None,
+        epoch: object,
+        headers: bytes,
+    ):
+        self.payload, self._headers = payload, headers
         self._driver, self._sender, self._call, self._epoch = driver, sender, call, epoch
 
     @property
     def sender(self) -> RouterId:
         """Who sent it, as the server's slot table says."""
         return RouterId.unpack(self._sender)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers that it was sent with."""
+        return read_headers(self._headers)
 
     @property
     def is_request(self) -> bool:
@@ -58,14 +72,15 @@ class Inbox(Signal, Generic[M]):
         self._allowed = max(self._arrived, self._taken + INBOX_BYTES * (not self._dormant))
         return self._allowed - self._arrived
 
-    def deliver(self, sender: bytes, payload: memoryview) -> None:
-        message = self._message_type(self._driver, bytes(payload), sender, None, None)
-        self._put(message, frames.DELIVER.head_size + len(payload))
+    def deliver(self, sender: bytes, body: memoryview, has_headers: bool = False) -> None:
+        headers, payload = unpack_message(body, has_headers)
+        message = self._message_type(self._driver, payload, sender, None, None, headers)
+        self._put(message, frames.DELIVER.head_size + len(body))
 
-    def call(self, sender: bytes, call: int, payload: memoryview) -> None:
-        epoch = self._channel.epoch
-        message = self._message_type(self._driver, bytes(payload), sender, call, epoch)
-        self._put(message, frames.CALL.head_size + len(payload))
+    def call(self, sender: bytes, call: int, body: memoryview, has_headers: bool = False) -> None:
+        (headers, payload), epoch = unpack_message(body, has_headers), self._channel.epoch
+        message = self._message_type(self._driver, payload, sender, call, epoch, headers)
+        self._put(message, frames.CALL.head_size + len(body))
 
     def take(self) -> M | None:
         if self._closed:

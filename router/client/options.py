@@ -2,17 +2,22 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from types import EllipsisType
 from typing import Self, TypeAlias
 
 from router.wire.ids import ID_TEXT, RouterId
-from router.wire.limits import check_payload, check_range
+from router.wire.limits import MAX_SECONDS, check_payload, check_range
 from router.wire.names import check_name, check_token
+from router.wire.policy import Policy
 from router.wire.tcp import DEFAULT_ADDRESS, Endpoint
 
 Payload: TypeAlias = bytes | bytearray | memoryview | str
 Address: TypeAlias = RouterId | str
+Headers: TypeAlias = Mapping[str, str] | None
+Duration: TypeAlias = float | timedelta  # a number is seconds
 Timeout: TypeAlias = float | EllipsisType | None  # `...` is the timeout given to `connect`
 
 
@@ -69,14 +74,28 @@ def seconds(timeout: float | None, what: str = "the timeout") -> float:
     return timeout
 
 
-def to_bytes(payload: Payload) -> bytes:
+def to_seconds(what: str, duration: Duration, most: float) -> float:
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    check_range(what, value, 0, most, " s")
+    return value
+
+
+def to_policy(retries: int | None, backoff: Sequence[Duration] | Duration | None) -> Policy:
+    steps = [] if backoff is None else backoff if isinstance(backoff, Sequence) else [backoff]
+    if backoff is not None and not steps:
+        raise ValueError("the backoff is empty; give [0] for retries at once")
+    what = "a step of the backoff"
+    return Policy(retries, tuple(to_seconds(what, step, MAX_SECONDS) for step in steps)).check()
+
+
+def to_bytes(payload: Payload, limit: int) -> bytes:
     if isinstance(payload, str):
         payload = payload.encode()
     elif isinstance(payload, bytearray | memoryview):
         payload = bytes(payload)
     elif not isinstance(payload, bytes):
         raise TypeError(f"a payload must be bytes or str, not {type(payload).__name__}")
-    check_payload(len(payload))
+    check_payload(len(payload), limit)
     return payload
 
 

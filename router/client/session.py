@@ -14,6 +14,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from router.client.channel import Channel, ServerInfo
@@ -32,7 +33,8 @@ from router.wire import frames
 from router.wire.errors import Malformed
 from router.wire.frames import Reason
 from router.wire.ids import RouterId
-from router.wire.limits import MAX_SERVER_BODY
+from router.wire.limits import MAX_LARGE_PAYLOAD, MAX_OVERHEAD, MAX_SERVER_BODY
+from router.wire.parts import Assembly
 from router.wire.tcp import Endpoint
 from router.wire.units import plural
 
@@ -63,6 +65,7 @@ class Session:
         self._heartbeat: Heartbeat | None = None
         self._handshake: Handshake | None = None  # of the socket that is open, if any
         self._incoming = b""
+        self._assembly: Assembly | None = None
         self._is_news = options.lazy  # whether the log is to hear of connections coming and going
         self._close_wanted: list[BaseException | None] = []
         self._close_by = math.inf
@@ -74,8 +77,13 @@ class Session:
             frames.ENDED: self._ended,
             frames.DELIVER: self.inbox.deliver,
             frames.CALL: self.inbox.call,
-            frames.JOBS: self.consumers.jobs,
-            frames.DEAD_LETTER: self.consumers.dead_letter,
+            frames.DELIVER_WITH: partial(self.inbox.deliver, has_headers=True),
+            frames.CALL_WITH: partial(self.inbox.call, has_headers=True),
+            frames.RETURN_WITH: partial(self.requests.replied, has_headers=True),
+            frames.JOBS_WITH: self.consumers.jobs,
+            frames.DEAD_LETTER_WITH: self.consumers.dead_letter,
+            frames.LARGE: self._large,
+            frames.PART: self._part,
             frames.LOST: self.consumers.jobs_lost,
             frames.REGISTER: self._register,
             frames.PROTOCOL_ERROR: self._protocol_error,
@@ -110,7 +118,7 @@ class Session:
         return ConnectionLost(f"the connection to {self.endpoint} fell silent")
 
     def connected(self) -> None:
-        self._incoming = b""
+        self._incoming, self._assembly = b"", None
         self._handshake = Handshake(
             self.options,
             self._client_id,
@@ -152,7 +160,7 @@ class Session:
         if self._handshake:
             self._handshake.tick()
         if self._heartbeat and not self.closing:
-            self._heartbeat.tick()
+            self._heartbeat.tick(self.consumers.shortest_retry_timeout())
         if channel.now >= self._close_by and not self.closed.done:
             raise ConnectionLost("the client was closed")
         if channel.is_overdue():
@@ -307,6 +315,23 @@ class Session:
         if self.channel.epoch:
             return ConnectionLost(f"lost the server at {self.endpoint} ({describe(cause)})")
         return self._dialer.dial.explain(cause)
+
+    def _large(self, _: int, size: int, start: memoryview) -> None:
+        """It takes the place of one that is unfinished. One of size 0 does no more than that."""
+        if size > MAX_LARGE_PAYLOAD + MAX_OVERHEAD:
+            raise Malformed(f"a large frame declares {size:,} bytes")
+        self._assembly = Assembly(size) if size else None
+        if size:
+            self._part(start)
+
+    def _part(self, data: memoryview) -> None:
+        assembly = self._assembly
+        if assembly is None:
+            raise Malformed("a Part belongs to no large frame")
+        if assembly.add(data):
+            self._assembly = None
+            layout, handler = self._handlers[assembly.body[0]]
+            handler(*layout.unpack(assembly.body))
 
     def _register(self, id: bytes) -> None:
         assert self._handshake is not None

@@ -12,9 +12,11 @@ from router.core.connections.directory import Directory
 from router.core.connections.handshake import Handshake, HandshakeError
 from router.core.connections.output import Output
 from router.core.connections.slots import SlotTable
+from router.core.connections.uploads import Uploads
 from router.core.counters import Cause, Counters, Disconnect, Log
 from router.core.direct.messages import DirectMessages
 from router.core.direct.sends import route_sends
+from router.core.large_memory import LargeMemory
 from router.core.queues.member import Ending
 from router.core.queues.publishing import Publishing
 from router.core.queues.reclaiming import Reclaiming
@@ -45,6 +47,13 @@ class Step(Enum):
 
 MORE, FLUSH, READ, WAIT, PAUSE, CLOSE = Step
 _ENDINGS = {Cause.SHUTDOWN: Ending.CLEAN, Cause.REPLACED: Ending.REPLACED}
+_MAY_BE_LARGE = {
+    layout.type
+    for layout in (
+        *(frames.SEND_BATCH, frames.REQUEST, frames.REPLY, frames.PUBLISH),
+        *(frames.SEND_WITH, frames.REQUEST_WITH, frames.REPLY_WITH, frames.PUBLISH_WITH),
+    )
+}
 _SEND = frames.SEND.type
 
 
@@ -76,14 +85,22 @@ class Broker:
         self.slots = SlotTable(settings.slots, first_generation)
         self.dirty: dict[Output, None] = {}  # have something to write; the server empties it
         self.draining = False
+        self.large_memory = large = LargeMemory(settings.large_memory, scheduler)
+        self._uploads = Uploads(
+            settings.max_payload, large, scheduler, counters, self._handle_large
+        )
         self._directory = Directory()
         self._handshake = Handshake(settings.token, self._directory, self._describe, self._replace)
         self._identity = {"store": str(stored.store_id), "run": str(random.getrandbits(63))}
-        self._direct = direct = DirectMessages(self._directory, counters)
-        self.queues = queues = Queues(settings, self.region, scheduler, counters, stored, random)
+        self._direct = direct = DirectMessages(self._directory, settings.max_payload, counters)
+        self.queues = queues = Queues(
+            settings, self.region, large, scheduler, counters, stored, random
+        )
         self.journal = queues.journal  # the server runs its transactions
         self.subscribing = subscribing = Subscribing(settings, queues, scheduler, counters)
-        self._publishing = publishing = Publishing(queues, subscribing, scheduler, counters)
+        self._publishing = publishing = Publishing(
+            settings.max_payload, queues, subscribing, scheduler, counters
+        )
         for pattern, name in settings.declared_groups():
             if (pattern, name) not in queues.groups:
                 queues.create_group(pattern, name)
@@ -121,6 +138,19 @@ class Broker:
             Handler(frames.RECLAIM, reclaiming.reclaim),
             Handler(frames.RESIZE, reclaiming.resize),
             Handler(frames.SYNC, reclaiming.sync),
+            Handler(frames.DECLARE_GROUP, subscribing.declare_group),
+            Handler(frames.NACK_WITH, subscribing.nack),
+            Handler(
+                frames.SEND_WITH, partial(direct.send_batch, has_headers=True), direct.needs_flush
+            ),
+            Handler(
+                frames.REQUEST_WITH, partial(direct.request, has_headers=True), direct.needs_flush
+            ),
+            Handler(
+                frames.REPLY_WITH, partial(direct.reply, has_headers=True), direct.reply_needs_flush
+            ),
+            Handler(frames.LARGE, self._uploads.large),
+            Handler(frames.PART, self._uploads.part),
         ]
         self._handlers = {handler.layout.type: handler for handler in handlers}
 
@@ -178,6 +208,7 @@ class Broker:
         """Let time pass. To be called every `scheduler.tick_interval`; it may add tasks."""
         self.scheduler.set_clocks(now, wall)
         self.scheduler.tick()
+        self._uploads.tick()
         self.queues.tick()
         self.subscribing.tick()
         self._publishing.tick()
@@ -214,12 +245,18 @@ class Broker:
         """Whether nothing is left that anyone is there to receive or to answer."""
         return not (
             any(len(s) for s in self.queues.subscriptions.values() if not s.group)
-            or any(connection.output.queued or connection.answers_owed for connection in self.slots)
+            or any(
+                connection.output.unwritten_direct or connection.answers_owed
+                for connection in self.slots
+            )
             or self._direct.requests
         )
 
-    def _describe(self) -> dict[str, object]:
-        return {**self._identity, "time": int(self.scheduler.wall * 1000)}
+    def _describe(self, client: Connection) -> dict[str, object]:
+        facts: dict[str, object] = {}
+        if client.client_id:
+            facts = {**self._identity, "time": int(self.scheduler.wall * 1000)}
+        return facts | {"max_payload": self.settings.max_payload} if client.takes_large else facts
 
     def _replace(self, ghost: Connection) -> None:
         self.close(ghost, Cause.REPLACED, "the same client has connected again")
@@ -227,10 +264,17 @@ class Broker:
 
     def _new_connection(self, peer: str, id: RouterId) -> Connection:
         region, scheduler, max_queued = self.region, self.scheduler, self.settings.max_queued
-        output = Output(region, id.slot, max_queued, self.dirty, scheduler, self.counters)
+        output = Output(
+            region, id.slot, max_queued, self.dirty, self.large_memory, scheduler, self.counters
+        )
         return Connection(id, peer, region, output, scheduler.now)
 
-    def _handle(self, connection: Connection, body: memoryview) -> bool:
+    def _handle_large(self, connection: Connection, body: memoryview) -> None:
+        if not body or body[0] not in _MAY_BE_LARGE:
+            raise Malformed("only a message can be sent in parts")
+        self._handle(connection, body, may_wait=False)
+
+    def _handle(self, connection: Connection, body: memoryview, may_wait: bool = True) -> bool:
         """Return False, having changed nothing, if the frame must wait for a flush."""
         handler = self._handlers.get(body[0] if body else 0)
         is_hello = handler is not None and handler.layout in (frames.HELLO, frames.HELLO_WITH)
@@ -245,7 +289,8 @@ class Broker:
                     else "a frame is empty"
                 )
             fields = handler.layout.unpack(body)
-            if self.dirty and handler.needs_flush and handler.needs_flush(connection, *fields):
+            needs_flush = handler.needs_flush if self.dirty and may_wait else None
+            if needs_flush and needs_flush(connection, *fields):
                 return False
             handler.handle(connection, *fields)
         except Refusal as refusal:
@@ -270,6 +315,7 @@ class Broker:
         connection.set_cause(cause, detail)
         self.subscribing.disconnect(connection, _ENDINGS.get(cause, Ending.BROKEN))
         self._direct.disconnect(connection)
+        self._uploads.disconnect(connection)
 
     def _record(self, peer: str, connection: Connection | None, cause: Cause, detail: str) -> None:
         client = str(connection) if connection else None

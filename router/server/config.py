@@ -18,11 +18,13 @@ class ServerConfig(Settings):
         store: A folder for the groups, or `"temporary"`. By default it is a folder in the user's
             state directory that is named after the port, or on a random port a temporary store.
         store_size: The most that the groups' messages and dead letters may take.
+        max_payload: The largest payload that a client may send.
         max_queued: How many direct messages may wait for one client; by default, all that fit.
         first_generation: By default the start time in nanoseconds, so that ids never repeat.
         groups: Groups that exist from the start, each as `"PATTERN=NAME"`.
         subscriber_window_size: The window of a subscriber that is in no group and asks for none.
-        subscriber_retry_timeout: How long a message may stay unsettled before it is sent again.
+        subscriber_retry_timeout: How long a message may stay unsettled before it is sent again:
+            by default 30 minutes in a group, and else 10 seconds.
         max_subscriber_retries: How often it is sent again before it becomes a dead letter.
         token: The secret that clients and readers of the status page must give.
         allow_anonymous: Allow listening beyond loopback without a token.

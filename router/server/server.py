@@ -278,7 +278,7 @@ class Server:
         for subscription in self._broker.queues.subscriptions.values():
             if not subscription.group and (left := len(subscription)):
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
-        if left := sum(c.output.queued for c in self._broker.slots):
+        if left := sum(c.output.unwritten_direct for c in self._broker.slots):
             self._log(logging.WARNING, f"left {plural(left, 'direct message')} unwritten")
         if left := self._direct_in_transit():
             self._log(logging.WARNING, f"left {plural(left, 'client')} with messages unread")

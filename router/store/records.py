@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-ROW_BYTES = 128  # about what a row and its index entries take beside its messages
+ROW_BYTES = 160  # about what a row and its index entries take beside its messages
 
 Position = tuple[float, int]  # of a batch in its lane: its due time, and then its id
 
@@ -22,6 +22,21 @@ class GroupRow(NamedTuple):
     dead_size: int = 0
     delayed: int = 0  # its messages that fall due after `delayed_after`
     delayed_after: float = 0.0
+    policy: bytes = b""  # as on the wire
+
+
+class Envelope(NamedTuple):
+    """What the messages of one publish share, and keep through retries and requeues."""
+
+    queue: bytes
+    id: int  # of the first message, in 128 bits. Each of the others has the next
+    published_at: float
+    priority: int = 0
+    has_headers: bool = False
+
+    def from_index(self, index: int) -> "Envelope":
+        """That of a later message."""
+        return Envelope(self.queue, self.id + index, *self[2:]) if index else self
 
 
 class DeadLetterMetadata(NamedTuple):
@@ -44,10 +59,9 @@ class BatchRow(NamedTuple):
     lane: int
     due: float  # wall-clock time, or 0 for at once
     first: int  # the first message's number
-    published_at: float
     attempt: int
     failed_by: int  # the member that had the last attempt, or 0
-    queue: bytes
+    envelope: Envelope
     lengths: tuple[int, ...]
     death: DeadLetterMetadata | None = None
 
@@ -58,7 +72,9 @@ class BatchRow(NamedTuple):
     @property
     def size(self) -> int:
         texts = sum(map(len, self.death[3:])) if self.death else 0
-        return ROW_BYTES + len(self.queue) + texts + 4 * len(self.lengths) + sum(self.lengths)
+        return (
+            ROW_BYTES + len(self.envelope.queue) + texts + 4 * len(self.lengths) + sum(self.lengths)
+        )
 
 
 class ReceiptRow(NamedTuple):
@@ -75,7 +91,7 @@ class ReceiptRow(NamedTuple):
 
 class Found(NamedTuple):
     row: BatchRow
-    payloads: bytes | None  # None if the row fails its checksum
+    payloads: bytes | memoryview | None  # None if the row fails its checksum
     unsettled: int  # a bit for each message, lowest first
 
 
@@ -121,7 +137,7 @@ class Transaction:
     """Writes that are committed together, and then queries that see them."""
 
     groups: list[GroupRow] = field(default_factory=list)
-    published: list[tuple[BatchRow, bytes]] = field(default_factory=list)
+    published: list[tuple[BatchRow, bytes | memoryview]] = field(default_factory=list)
     receipts: dict[int, ReceiptRow] = field(default_factory=dict)  # of those, by id
     copies: list[Copy] = field(default_factory=list)
     unsettled: dict[int, int] = field(default_factory=dict)  # by batch; with none left it goes

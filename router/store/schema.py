@@ -4,7 +4,7 @@ import struct
 from typing import Any
 from zlib import crc32
 
-from router.store.records import BatchRow, DeadLetterMetadata, Found
+from router.store.records import BatchRow, DeadLetterMetadata, Envelope, Found
 from router.wire.frames import Layout
 from router.wire.limits import MAX_BATCH
 
@@ -18,14 +18,17 @@ _BATCH = """
     lane INTEGER NOT NULL,
     due DOUBLE PRECISION NOT NULL,
     first BIGINT NOT NULL,
-    published_at DOUBLE PRECISION NOT NULL,
     attempt INTEGER NOT NULL,
     failed_by BIGINT NOT NULL,
+    published_at DOUBLE PRECISION NOT NULL,
+    priority INTEGER NOT NULL,
+    has_headers INTEGER NOT NULL,
     count INTEGER NOT NULL,
     size INTEGER NOT NULL,
     origin BIGINT,
     origin_number BIGINT,
     checksum BIGINT NOT NULL,
+    message_id {bytes} NOT NULL,
     queue {bytes} NOT NULL,
     death {bytes},
     lengths {bytes} NOT NULL,
@@ -43,7 +46,8 @@ TABLES = (
     dead BIGINT NOT NULL,
     dead_size BIGINT NOT NULL,
     delayed BIGINT NOT NULL,
-    delayed_after DOUBLE PRECISION NOT NULL
+    delayed_after DOUBLE PRECISION NOT NULL,
+    policy {bytes} NOT NULL
 )""",
     "CREATE TABLE deleted_groups (id {key})",  # whose batches have yet to be deleted
     f"CREATE TABLE batches ({_BATCH})",
@@ -70,33 +74,34 @@ TABLES = (
 )
 BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())
 
-_NUMBERS = struct.Struct(">qqidqdiq")  # the first eight columns
+_NUMBERS = struct.Struct(">qqidqiqdii")  # the first ten columns
 _DEATH = Layout(0, "QQd", texts=3)
 
 
-def encode_batch(row: BatchRow, payloads: bytes | None) -> tuple[Any, ...]:
+def encode_batch(row: BatchRow, payloads: bytes | memoryview | None) -> tuple[Any, ...]:
     """The values of BATCH_COLUMNS. Without payloads, it makes a row that fails its checksum."""
-    numbers, count = row[:8], len(row.lengths)
+    queue, id, published_at, priority, has_headers = row.envelope
+    numbers, count = (*row[:7], published_at, priority, int(has_headers)), len(row.lengths)
     death = _DEATH.pack(*row.death)[4:] if row.death else None
     lengths = struct.pack(f">{count}I", *row.lengths)
-    if payloads is None:
-        payloads, checksum = bytes(sum(row.lengths)), -1
-    else:
-        checksum = _checksum(numbers, row.queue, death, lengths, payloads)
+    blobs = id.to_bytes(16), queue, death, lengths, payloads or bytes(sum(row.lengths))
+    checksum = -1 if payloads is None else _checksum(numbers, blobs)
     origin = row.death[:2] if row.death else (None, None)
-    return *numbers, count, row.size, *origin, checksum, row.queue, death, lengths, payloads
+    return *numbers, count, row.size, *origin, checksum, *blobs
 
 
 def decode_batch(values: tuple[Any, ...]) -> Found:
     """Read BATCH_COLUMNS, and then the column `unsettled` of its progress."""
-    numbers, (*_, checksum, queue, death, lengths, payloads, marks) = values[:8], values[8:]
+    numbers, checksum, blobs, marks = values[:10], values[14], values[15:20], values[20]
+    id, queue, death, lengths, payloads = blobs
     try:
-        is_sound = checksum == _checksum(numbers, queue, death, lengths, payloads)
+        is_sound = checksum == _checksum(numbers, blobs)
     except (TypeError, struct.error):  # the damage has changed a column's type
         is_sound = False
     if is_sound:
+        envelope = Envelope(queue, int.from_bytes(id), *numbers[7:])
         sizes = struct.unpack(f">{len(lengths) // 4}I", lengths)
-        row = BatchRow._make((*numbers, queue, sizes, death and _decode_death(death)))
+        row = BatchRow._make((*numbers[:7], envelope, sizes, death and _decode_death(death)))
     else:
         row, payloads = _salvage(values), None
     everything = (1 << len(row.lengths)) - 1
@@ -107,10 +112,11 @@ def encode_progress(batch_id: int, unsettled: int) -> tuple[int, int, bytes]:
     return batch_id, unsettled.bit_count(), unsettled.to_bytes((unsettled.bit_length() + 7) // 8)
 
 
-def _checksum(
-    numbers: tuple[Any, ...], queue: bytes, death: bytes | None, lengths: bytes, payloads: bytes
-) -> int:
-    return crc32(payloads, crc32(_NUMBERS.pack(*numbers) + queue + (death or b"") + lengths))
+def _checksum(numbers: tuple[Any, ...], blobs: tuple[Any, ...]) -> int:
+    checksum = crc32(_NUMBERS.pack(*numbers))
+    for blob in blobs:
+        checksum = crc32(blob or b"", checksum)
+    return checksum
 
 
 def _decode_death(packed: bytes) -> DeadLetterMetadata:
@@ -119,9 +125,9 @@ def _decode_death(packed: bytes) -> DeadLetterMetadata:
 
 def _salvage(values: tuple[Any, ...]) -> BatchRow:
     """Enough of a damaged row to take it off its group's totals."""
-    id, group_id, lane, due, first, _, _, _, count, size, origin, *_ = values
+    (id, group_id, lane, due, first), (count, size, origin) = values[:5], values[10:13]
     count = max(1, min(count, MAX_BATCH)) if isinstance(count, int) else 1
     death = DeadLetterMetadata(origin, 0, 0, b"", b"", b"") if origin else None
-    row = BatchRow(id, group_id, lane, due, first, 0, 1, 0, b"", (0,) * count, death)
+    row = BatchRow(id, group_id, lane, due, first, 1, 0, Envelope(b"", 0, 0), (0,) * count, death)
     rest = size - row.size if isinstance(size, int) else 0
     return row._replace(lengths=(rest, *row.lengths[1:]))

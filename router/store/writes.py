@@ -10,11 +10,11 @@ from typing import Any
 
 from router.store.database import Database
 from router.store.reads import Reads
-from router.store.records import Copy, GroupRow, ReceiptRow, Transaction
+from router.store.records import BatchRow, Copy, GroupRow, ReceiptRow, Transaction
 from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress
 
 ROWS_AT_ONCE = 64
-BYTES_AT_ONCE = 2**20  # of copied payloads
+BYTES_AT_ONCE = 2**18  # SQLite copies the values, and a cached statement keeps its last ones
 SWEPT_ROWS, SWEPT_BYTES = 10_000, 16 * 2**20  # of a deleted group, in one go
 
 
@@ -38,10 +38,8 @@ class Writes:
 
     def apply(self, changes: Transaction) -> None:
         """Copies come before deletions, which may remove what they copy from."""
-        self._each(_INSERT_BATCHES, [encode_batch(*batch) for batch in changes.published])
+        self._insert_batches(chain(changes.published, self._copy(changes.copies)))
         self._each(_UPSERT_RECEIPTS, list(changes.receipts.values()))
-        for rows in self._copy(changes.copies):
-            self._each(_INSERT_BATCHES, rows)
         self._each(_KEEP_ASIDE, [(id,) for id in changes.damaged])
         unsettled = changes.unsettled.items()
         self._each(_UPSERT_PROGRESS, [encode_progress(id, bits) for id, bits in unsettled if bits])
@@ -63,19 +61,26 @@ class Writes:
         if size < SWEPT_BYTES and len(ids) < SWEPT_ROWS:
             self._execute("DELETE FROM deleted_groups WHERE id = ?", (group_id,))
 
-    def _copy(self, copies: Iterable[Copy]) -> Iterator[list[tuple[Any, ...]]]:
-        rows, size = [], 0
+    def _insert_batches(
+        self, batches: Iterable[tuple[BatchRow, bytes | memoryview | None]]
+    ) -> None:
+        rows: list[tuple[Any, ...]] = []
+        size = 0
+        for batch in batches:
+            row = encode_batch(*batch)
+            if size + len(row[-1]) > BYTES_AT_ONCE:
+                self._each(_INSERT_BATCHES, rows)
+                rows, size = [], 0
+            rows.append(row)
+            size += len(row[-1])
+        self._each(_INSERT_BATCHES, rows)
+
+    def _copy(self, copies: Iterable[Copy]) -> Iterator[tuple[BatchRow, bytes | memoryview | None]]:
         for source_id, from_it in groupby(copies, lambda copy: copy.source_id):
             source = self._reads.read_batch(source_id)
             payloads = source.payloads if source else None
             for row, _, offset in from_it:
-                length = sum(row.lengths)
-                rows.append(encode_batch(row, payloads and payloads[offset : offset + length]))
-                size += length
-            if size >= BYTES_AT_ONCE:
-                yield rows
-                rows, size = [], 0
-        yield rows
+                yield row, payloads and payloads[offset : offset + sum(row.lengths)]
 
     def _each(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         """Run it with the rows in place of its `{}`."""

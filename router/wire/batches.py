@@ -1,25 +1,50 @@
 """Many payloads in one frame: a count, every length, then every payload.
 
 With the lengths apart, a run of messages is two slices, and moves without a step per message.
+A large message is alone in its batch, and its count is written as 0, with no length.
 """
 
 import io
 import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from router.wire.errors import BadValue, Malformed
-from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, check_payload
+from router.wire.headers import read_headers, split_headers
+from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_PAYLOAD, check_payload
 
 
 def pack_lengths(lengths: Sequence[int]) -> bytes:
     """The part of a batch that comes before its payloads."""
+    if lengths[0] > MAX_PAYLOAD:
+        return bytes(2)
     return struct.pack(f">{len(lengths) + 1}H", len(lengths), *lengths)
 
 
 def pack_batch(payloads: Sequence[bytes]) -> bytes:
     return pack_lengths(list(map(len, payloads))) + b"".join(payloads)
+
+
+def strip_headers(
+    lengths: Sequence[int], messages: memoryview
+) -> tuple[tuple[int, ...], memoryview]:
+    """The lengths and the payloads of messages that have headers, without those."""
+    payloads = [split_headers(message)[1] for message in slices(lengths, messages)]
+    joined = payloads[0] if len(payloads) == 1 else memoryview(b"".join(payloads))
+    return tuple(map(len, payloads)), joined
+
+
+def slices(lengths: Sequence[int], messages: memoryview) -> Iterator[memoryview]:
+    return (messages[start:end] for start, end in pairwise(accumulate(lengths, initial=0)))
+
+
+def check_message(message: memoryview, has_headers: bool, max_payload: int) -> None:
+    """Raise BadValue if it is past a limit."""
+    if has_headers:
+        headers, message = split_headers(message)
+        read_headers(bytes(headers))
+    check_payload(len(message), max_payload)
 
 
 def fitting(lengths: Sequence[int], room: int, overhead: int = 2) -> int:
@@ -50,23 +75,31 @@ class Batch:
 
     def __init__(self, data: memoryview) -> None:
         count = int.from_bytes(data[:2])
+        self.payloads = data[2 + 2 * count :]
+        self.lengths: tuple[int, ...]
+        if not count and len(self.payloads) > MAX_PAYLOAD:
+            self.lengths = (len(self.payloads),)
+            return
         if not count or len(data) < 2 + 2 * count:
             raise Malformed("a batch is empty or too short for its count")
-        self.lengths: tuple[int, ...] = struct.unpack_from(f">{count}H", data, 2)
-        self.payloads = data[2 + 2 * count :]
+        self.lengths = struct.unpack_from(f">{count}H", data, 2)
         if sum(self.lengths) != len(self.payloads):
             raise Malformed("a batch's lengths do not add up to its size")
 
-    def check(self) -> None:
+    def check(self, has_headers: bool, max_payload: int) -> None:
         """Raise BadValue if it is past a limit."""
         count = len(self.lengths)
         size = len(self.payloads) + 2 * count
-        if count > MAX_BATCH or size > MAX_BATCH_BYTES:
-            check_payload(max(self.lengths))
+        if count > MAX_BATCH or (size > MAX_BATCH_BYTES and count > 1):
             raise BadValue(
                 f"the batch is {count:,} messages in {size:,} bytes; "
                 f"the limits are {MAX_BATCH:,} and {MAX_BATCH_BYTES:,}"
             )
+        if has_headers or size > MAX_BATCH_BYTES:
+            for message in slices(self.lengths, self.payloads):
+                check_message(message, has_headers, max_payload)
 
     def __iter__(self) -> Iterator[bytes]:
+        if len(self.lengths) == 1:
+            return iter((bytes(self.payloads),))
         return map(io.BytesIO(self.payloads).read, self.lengths)

@@ -35,6 +35,8 @@ class Feature(IntFlag):
     """The additions to the protocol that a client says it takes."""
 
     ANY_ORDER = 1  # an answer may pass earlier ones that wait for the disk
+    HEADERS = 2  # it takes the frames that carry headers, ids and times
+    LARGE = 4  # it takes frames in parts
 
 
 class Resend(IntEnum):
@@ -51,6 +53,7 @@ class Verdict(IntEnum):
     RELEASE = 0
     NACK = 1
     REJECT = 2
+    FAIL = 3  # a Nack with the delay that the group's backoff gives
 
 
 class Mode(IntFlag):
@@ -131,10 +134,15 @@ STATS = Layout(28, "Q")  # tag
 HELLO_WITH = Layout(29, "8sHIBI16s", texts=2)
 HEARTBEAT = Layout(30, "Q")  # tag
 SYNC = Layout(31, "Q")  # tag
-# tag, stream, serial, resend, sent after; queue; batch
-PUBLISH_WITH = Layout(64, "QIQBQ", texts=1, tail=True)
-SUBSCRIBE_WITH = Layout(65, "QBII", texts=2)  # tag, mode, window, retry timeout; pattern, group
+# tag, stream, serial, resend, sent after, delay, priority, has headers; queue; batch
+PUBLISH_WITH = Layout(64, "QIQBQQBB", texts=1, tail=True)
+# tag, mode, window, retry timeout; pattern, group; policy
+SUBSCRIBE_WITH = Layout(65, "QBII", texts=2, tail=True)
 RESIZE = Layout(66, "QQI")  # tag, subscriber, window
+SEND_WITH = Layout(67, "Q", texts=1, tail=True)  # as SendBatch, with headers in each message
+REQUEST_WITH = Layout(68, "Q", texts=1, tail=True)  # likewise
+REPLY_WITH = Layout(69, "Q12sQ", tail=True)  # likewise
+DECLARE_GROUP = Layout(70, "Q", texts=2, tail=True)  # tag; pattern, group; policy
 
 # Statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes
@@ -148,6 +156,11 @@ DECLINE = Layout(39, "12sQ")  # caller, call
 ACK_JOBS = Layout(40, "QQH")  # group identity, first number, count
 SETTLE_JOB = Layout(41, "QQIBI", texts=1)  # group identity, number, attempt, verdict, delay; reason
 RECLAIM = Layout(42, "QQHI")  # subscriber, first number, count, attempt
+NACK_WITH = Layout(43, "QQI", texts=1)  # subscriber, number, delay; reason
+
+# In both directions.
+LARGE = Layout(44, "QI", tail=True)  # the tag of a question, the size of a body; its start
+PART = Layout(45, tail=True)  # more of that body
 
 # From the server.
 ANSWER = Layout(48, "QBI", tail=True)  # tag, status, count; detail
@@ -159,3 +172,10 @@ JOBS = Layout(53, "QQI", texts=1, tail=True)  # subscriber, first number, attemp
 # subscriber, number, attempts, origin; queue, pattern, group, reason; payload
 DEAD_LETTER = Layout(54, "QQIQ", texts=4, tail=True)
 LOST = Layout(55, "QQH")  # subscriber, first number, count
+DELIVER_WITH = Layout(56, "12s", tail=True)  # as Deliver, with headers in the message
+CALL_WITH = Layout(57, "12sQ", tail=True)  # likewise
+RETURN_WITH = Layout(58, "Q", tail=True)  # likewise
+# subscriber, first number, attempt, first id, published at, has headers; queue; batch
+JOBS_WITH = Layout(59, "QQI16sQB", texts=1, tail=True)
+# as DeadLetter, with id, published at, died at and has headers after the origin
+DEAD_LETTER_WITH = Layout(60, "QQIQ16sQQB", texts=4, tail=True)

@@ -2,7 +2,10 @@
 
 from router.wire.errors import BadValue, OutOfRange
 
-MAX_PAYLOAD = 65_523
+MAX_PAYLOAD = 65_523  # in one frame, headers included. A larger message travels in parts
+DEFAULT_LARGE_PAYLOAD = 4 * 2**20
+MAX_LARGE_PAYLOAD = 64 * 2**20
+MAX_OVERHEAD = 68_000  # what a large frame may have beside its payload: its fields and headers
 MAX_TEXT = 255  # bytes in a name, a pattern, a token or a reason
 
 MIN_SEND_BODY = 13
@@ -15,11 +18,15 @@ MAX_BATCH_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for 
 
 MAX_NUMBER = 2**62  # of a job, and of a serial
 MAX_WINDOW = 4_096
+MAX_WINDOW_BYTES = 16 * 2**20
 MAX_CALLS = 256  # requests that one connection may await replies to
 MAX_WAITS = 256  # refused batches that one connection may await room for
 
 MIN_RETRY_TIMEOUT = 0.01
-MAX_SECONDS = 86_400  # of a retry timeout or a delay
+MAX_SECONDS = 86_400  # of a retry timeout, or of a retry's delay
+MAX_DELAY = 366 * 86_400  # of a publish
+MAX_PRIORITY = 9
+MAX_RETRIES = 1_000_000
 
 
 def check_range(what: str, value: float, low: float, high: float, unit: str = "") -> None:
@@ -41,6 +48,6 @@ def check_retry_timeout(what: str, seconds: float) -> None:
     check_range(what, seconds, MIN_RETRY_TIMEOUT, MAX_SECONDS, " s")
 
 
-def check_payload(size: int) -> None:
-    if size > MAX_PAYLOAD:
-        raise BadValue(f"the payload is {size:,} bytes; the limit is {MAX_PAYLOAD:,}")
+def check_payload(size: int, limit: int) -> None:
+    if size > limit:
+        raise BadValue(f"the payload is {size:,} bytes; the limit is {limit:,}")

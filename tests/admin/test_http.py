@@ -99,7 +99,7 @@ def test_metrics_pass_promtool_and_their_labels_are_bounded(embed, connect):
     assert len(families["router_group_backlog_messages"]) == 50
     assert families["router_group_backlog_messages"][0][1:3] == ({"pattern": odd, "group": odd}, 1)
     assert families["router_subscriptions"][0].value == 51
-    assert families["router_store_used_bytes"][0].value == 128 + len(odd.encode()) + 4 + 1
+    assert families["router_store_used_bytes"][0].value == 160 + len(odd.encode()) + 4 + 1
     assert families["router_store_commit_seconds"][-2].value >= 2
     checked = subprocess.run(
         [tool("promtool"), "check", "metrics"], input=text.encode(), capture_output=True

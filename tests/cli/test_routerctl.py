@@ -5,6 +5,7 @@ import pty
 import signal
 import time
 
+import psutil
 import pytest
 
 from router.cli.ctl import routerctl
@@ -39,8 +40,9 @@ def test_every_byte_survives(ctl, ready):
     assert ctl("pub", "q").finish(LARGEST) == ctl("pub", "q", b"\xff").finish() == OK
     assert ctl("pub", "q").finish("\0é\r\n".encode()) == OK
     assert plain.finish()[1] == LARGEST + b"\n\xff\n\0\xc3\xa9\r\n\n"
-    facts = {"queue": "q", "attempt": 1}
-    assert records(encoded.finish()) == [
+    facts, printed = {"queue": "q", "attempt": 1, "headers": {}}, records(encoded.finish())
+    assert len({record.pop("id") for record in printed}) == 3
+    assert printed == [
         facts | {"payload_base64": base64.b64encode(LARGEST).decode()},
         facts | {"payload_base64": "/w=="},
         facts | {"payload": "\0é\r\n"},
@@ -54,15 +56,15 @@ def test_every_byte_survives(ctl, ready):
         (b"\xef\xbb\xbfa\r\n\r\n b \r\n", [b"a", b"", b" b "]),
         (b"\n\n", [b"", b""]),
         (b"", []),
-        (b"x" * 65_523 + b"\r\ny\n", [b"x" * 65_523, b"y"]),
+        (b"x" * 2**22 + b"\r\ny\n", [b"x" * 2**22, b"y"]),
     ],
     ids=["no-final-lf", "windows", "blank", "empty", "longest"],
 )
-def test_lines_are_messages(ctl, server, connect, text, messages):
+def test_lines_are_messages(ctl, server, connect, background, text, messages):
     sink = connect(server, name="sink")
-    outcome = ctl("send", "sink", "--lines", "--json").finish(text)
-    assert records(outcome) == [{"accepted": len(messages)}]
+    sending = background(ctl("send", "sink", "--lines", "--json").finish, text)
     assert [sink.receive(30).payload for _ in messages] == messages
+    assert records(sending.result()) == [{"accepted": len(messages)}]
 
 
 def test_a_slow_source_is_not_held_back_and_a_long_line_fails_by_number(ctl, server, connect):
@@ -70,8 +72,8 @@ def test_a_slow_source_is_not_held_back_and_a_long_line_fails_by_number(ctl, ser
     for line in (b"one", b"two"):
         publisher.stdin.write(line + b"\n")
         assert jobs.receive(30).payload == line
-    line = one_line(publisher.finish(b"three\n" + b"x" * 65_524 + b"\nfive\n"), 2)
-    assert line == "routerctl: line 4 is over the limit of 65,523 bytes; lines accepted: 3\n"
+    line = one_line(publisher.finish(b"three\n" + b"x" * (2**22 + 1) + b"\nfive\n"), 2)
+    assert line == "routerctl: line 4 is over the limit of 4,194,304 bytes; lines accepted: 3\n"
     assert server.snapshot()["messages"]["accepted"] == 3
 
 
@@ -79,7 +81,7 @@ def test_endless_input_is_refused_at_the_limit(ctl):
     for options in ((), ("--lines",)):
         with open("/dev/zero", "rb") as zeros:
             outcome = ctl("send", "a", *options, stdin=zeros).finish()
-        assert "over the limit of 65,523 bytes" in one_line(outcome, 2)
+        assert "over the limit of 4,194,304 bytes" in one_line(outcome, 2)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,10 @@ def test_endless_input_is_refused_at_the_limit(ctl):
         (["ping", "--server", "a:b:c"], 2, "'a:b:c' is not an address"),
         (["reply", "--name", "a"], 2, "COMMAND is missing"),
         (["work", "q", "--", "no-such-program"], 2, "'no-such-program' is not found"),
+        (["pub", "q", "x", "--priority", 10], 2, "the priority is 10; it must be 0 to 9"),
+        (["pub", "q", "x", "--header", "a"], 2, "write a header as NAME=VALUE"),
+        (["pub", "q", "x", "--delay", "1d"], 5, "a delayed message needs a group"),
+        (["declare-group", "q", "g", "--backoff", "1,soon"], 2, "'soon' is not a time"),
         (["send", "nobody", "x"], 5, "nobody is unavailable"),
         (["pub", "q", "x"], 5, "no subscription takes it"),
         (["delete-group", "q", "g"], 1, "there is no group g on q"),
@@ -299,3 +305,55 @@ def test_pub_optional_goes_on_with_no_subscriber(ctl):
     assert records(ctl("pub", "q", "--lines", "--optional", "--json").finish(b"a\nb\n")) == [
         {"accepted": 0}
     ]
+
+
+def test_pub_takes_a_priority_and_headers_and_work_passes_them_on(ctl, ready):
+    assert ctl("declare-group", "q", "g", "--retries", 0, "--backoff", "1s, 2 MIN").finish() == OK
+    assert ctl("pub", "q", "low").finish() == OK
+    assert ctl("pub", "q", "high", "--priority", 1, "--header", "a=$(b)=c").finish() == OK
+    script = 'echo "$(cat) $ROUTER_HEADERS ${#ROUTER_JOB_ID}"; exit 7'
+    worker = ready("work", "q", "--group", "g", "--count", 2, "--", "sh", "-c", script)
+    assert worker.finish()[1] == b'high {"a": "$(b)=c"} 32\nlow {} 32\n'
+    reasons = [letter["reason"] for letter in records(ctl("dead", "--json").finish())]
+    assert reasons == ["CommandFailed: sh exited with 7"] * 2
+
+
+def test_a_time_limit_ends_a_command_that_hangs_and_uses_a_retry(ready, server, connect):
+    script = 'read word; [ "$word" = next ] || { sleep 600 & echo $!; wait; }; echo "$word"'
+    options = "--group", "g", "--time-limit", "1s", "--retries", 0, "--count", 2
+    worker, client = ready("work", "q", *options, "--", "sh", "-c", script), connect(server)
+    client.publish_many("q", ["hangs", "next"])
+    grandchild, last = worker.finish()[1].split()
+    assert last == b"next"
+    until(lambda: has_ended(int(grandchild)))
+    assert [letter.reason for letter in client.list_dead_letters()] == [
+        "CommandFailed: sh was ended after its time limit of 1 s"
+    ]
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_command_and_its_children_die_with_work(ready, server, connect, number):
+    worker = ready("work", "q", "--group", "g", "--", "sh", "-c", "sleep 600 & echo $$ $!; wait")
+    connect(server).publish("q", "x")
+    pids = list(map(int, worker.line().split()))
+    worker.send_signal(number)
+    until(lambda: all(map(has_ended, pids)))
+
+
+def test_sigterm_to_the_whole_process_group_lets_the_job_finish(ready, server, connect, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    command = "sh", "-c", 'cat; cat "$0"', gate
+    worker = ready("work", "q", "--group", "g", "--", *command, process_group=0)
+    connect(server).publish("q", "started\n")
+    worker.line()
+    os.killpg(worker.pid, signal.SIGTERM)
+    gate.write_text("finished")
+    assert worker.finish() == (0, b"finished", "")
+    assert server.snapshot()["messages"]["acked"] == 1

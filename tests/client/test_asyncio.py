@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from contextlib import suppress
 
 import pytest
 
@@ -57,18 +58,24 @@ def test_a_cancelled_wait_for_room_sends_nothing_later(server):
     assert asyncio.run(main()) == b"next"
 
 
-def test_a_cancelled_job_goes_back_at_no_cost(server):
-    async def main():
-        async with router.aio.connect(server.addr) as client:
-            jobs = await client.subscribe("q", group="g")
-            await client.publish("q", "x")
-            job = await jobs.receive(30)
-            with pytest.raises(TimeoutError):
-                async with asyncio.timeout(0.01), job:
-                    await asyncio.sleep(30)
-            return (await jobs.receive(30)).attempt
+def test_a_job_that_always_hangs_uses_its_retries_and_those_behind_it_run(server):
+    async def handle(job):
+        async with job:
+            await asyncio.sleep(30 * (job.payload == b"hangs"))
 
-    assert asyncio.run(main()) == 1
+    async def main():
+        async with (
+            router.aio.connect(server.addr) as client,
+            client.subscribe("q", group="g", backoff=0) as jobs,
+        ):
+            await client.publish_many("q", ["hangs", "behind"])
+            for _ in range(5):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(handle(await jobs.receive(30)), 0.05)
+            return [(d.attempt, d.reason) async for d in client.list_dead_letters()]
+
+    assert asyncio.run(main()) == [(4, "CancelledError")]
+    assert server.snapshot()["messages"]["acked"] == 1
 
 
 def test_a_slow_async_iterable_is_not_held_back(server):

@@ -36,7 +36,11 @@ def test_an_address_is_an_id_its_text_or_a_name(server, connect):
 def test_bad_arguments_are_refused_before_anything_is_sent(server, connect):
     client = connect(server)
     for kind, words, call in [
-        (ValueError, "65,524 bytes; the limit is 65,523", lambda: client.send("a", LARGEST + b"!")),
+        (
+            ValueError,
+            "5,000,000 bytes; the limit is 4,194,304",
+            lambda: client.send("a", bytes(5_000_000)),
+        ),
         (TypeError, "must be bytes or str, not int", lambda: client.send("a", 5)),
         (TypeError, "not one payload", lambda: client.send_many("a", b"abc")),
         (ValueError, "has a space", lambda: client.send("a b", b"")),
@@ -52,8 +56,8 @@ def test_bad_arguments_are_refused_before_anything_is_sent(server, connect):
 
 def test_a_bulk_call_says_how_many_got_through(server, connect):
     a, b = connect(server), connect(server)
-    with pytest.raises(ValueError, match="the limit is 65,523") as error:
-        a.send_many(b.id, [b"one", b"two", LARGEST * 2, b"four"])
+    with pytest.raises(ValueError, match="the limit is 4,194,304") as error:
+        a.send_many(b.id, [b"one", b"two", LARGEST * 65, b"four"])
     assert error.value.accepted == 2
     with pytest.raises(router.Unavailable) as error:
         a.send_many("nobody", [b"x"])

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import router
-from router.client.consuming import jobs as client_jobs
+from router.client.consuming import consumer_session
 from tests.support.processes import until
 from tests.support.raw import LARGEST
 
@@ -101,11 +101,14 @@ def test_holding_stops_after_max_hold(server, connect):
         assert other.subscribe("q", group="g").receive(30).attempt == 2
 
 
-def test_an_exception_in_a_with_block_retries_later_and_is_raised(server, connect, monkeypatch):
-    assert client_jobs.RETRY_DELAYS == (1, 10, 60)
-    monkeypatch.setattr(client_jobs, "RETRY_DELAYS", (0.05, 0.1, 0.2))
+@pytest.mark.parametrize("group", ["g", None])
+def test_an_exception_in_a_with_block_retries_later_and_is_raised(
+    server, connect, monkeypatch, group
+):
+    assert consumer_session.DEFAULT_BACKOFF == (1, 10, 60)
+    monkeypatch.setattr(consumer_session, "DEFAULT_BACKOFF", (0.05, 0.1, 0.2))
     client = connect(server)
-    jobs = client.subscribe("q", group="g")
+    jobs = client.subscribe("q", group=group, backoff=group and [0.05, 0.1, 0.2])
     client.publish("q", "x")
     began = time.monotonic()
     for attempt in (1, 2, 3, 4):
@@ -113,7 +116,7 @@ def test_an_exception_in_a_with_block_retries_later_and_is_raised(server, connec
             raise KeyError
         assert job.attempt == attempt
     assert time.monotonic() - began >= 0.35
-    assert [letter.reason for letter in client.list_dead_letters()] == ["nacked"]
+    assert [letter.reason for letter in client.list_dead_letters()] == ["KeyError"]
 
 
 def test_only_the_first_settling_counts(server, connect):

@@ -14,7 +14,9 @@ from router.core.settings import Settings
 from router.core.status.snapshot import Query, snapshot
 from router.wire import frames
 from router.wire.batches import Batch, pack_batch
-from router.wire.frames import Status
+from router.wire.frames import Feature, Status
+from router.wire.limits import MAX_CLIENT_BODY
+from router.wire.parts import split_frame
 from tests.support import raw
 from tests.support.stores import QuickStore
 
@@ -89,14 +91,14 @@ class Rig:
             self.broker.tick(self.now, EPOCH + self.now)
             self.run()
 
-    def member(self, window=0, timeout=0, **options):
+    def member(self, window=0, timeout=10, **options):
         """A client in the group g on q."""
         peer = self.client(**options)
         peer.subscriber = peer.subscribe(b"q", b"g", window, timeout)
         return peer
 
     def dead_letters(self):
-        peer, found = self.client(), []
+        peer, found = self.client(features=Feature.HEADERS | Feature.LARGE), []
         while True:
             peer.write(frames.LIST_DEAD.pack(1, found[-1].number + 1 if found else 0))
             ((*_, detail),) = peer.take(frames.ANSWER)
@@ -180,10 +182,21 @@ class Peer:
 
     def take(self, layout):
         """Remove the frames of one type from what has come, and return their fields."""
-        whole = raw.split(self.got)
+        arrived = raw.split(self.got)
+        whole = [frame for frame in map(self._assemble, arrived) if frame]
         kept = [frame for frame in whole if frame[4] != layout.type]
-        self.got[: sum(map(len, whole))] = b"".join(kept)
+        self.got[: sum(map(len, arrived))] = b"".join(kept)
         return [layout.unpack(memoryview(f)[4:]) for f in whole if f[4] == layout.type]
+
+    def _assemble(self, frame):
+        """A frame as it is, or a large one at its last part."""
+        if frame[4] == frames.LARGE.type:
+            self._size, self._body = int.from_bytes(frame[13:17]), bytearray(frame[17:])
+        elif frame[4] == frames.PART.type:
+            self._body += frame[5:]
+        else:
+            return frame
+        return raw.frame(bytes(self._body)) if 0 < self._size == len(self._body) else None
 
     def answer(self):
         ((_, status, count, detail),) = self.take(frames.ANSWER)
@@ -191,7 +204,10 @@ class Peer:
 
     def ask(self, layout, *fields, tag=None):
         self.tag = tag or next(self.tags)
-        self.write(layout.pack(self.tag, *fields))
+        frame = layout.pack(self.tag, *fields)
+        if len(frame) > 4 + MAX_CLIENT_BODY:
+            frame = b"".join(split_frame(self.tag, frame[:4], frame[4:]))
+        self.write(frame)
         return self.answer()
 
     def send(self, to, *payloads, tag=None):
@@ -199,6 +215,10 @@ class Peer:
 
     def publish(self, queue, *payloads, tag=None):
         return self.ask(frames.PUBLISH, queue, pack_batch(payloads), tag=tag)
+
+    def publish_with(self, queue, *messages, delay=0, priority=0, has_headers=False):
+        options = delay * 1000, priority, has_headers, queue, pack_batch(messages)
+        return self.ask(frames.PUBLISH_WITH, 0, 1, 0, 0, *options)
 
     def fill(self, queue, payload=raw.LARGEST):
         """Publish until Busy, and return the count accepted."""

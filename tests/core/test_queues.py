@@ -46,7 +46,7 @@ def test_a_members_window_counts_and_is_one_by_default(rig, publisher):
 @pytest.mark.parametrize("reason", ["nacked", "timed out"])
 def test_an_unsettled_message_comes_four_times_and_then_dies(rig, publisher, group, reason):
     reader = rig.client()
-    reader.subscribe(b"q.*", group, window=1)
+    reader.subscribe(b"q.*", group, window=1, timeout=10)
     publisher.publish(b"q.a", b"bad", b"good")
     for attempt in (1, 2, 3, 4):
         (job,) = reader.jobs()
@@ -58,7 +58,9 @@ def test_an_unsettled_message_comes_four_times_and_then_dies(rig, publisher, gro
             assert reader.jobs() == []
             rig.sleep(0.5)
     assert [(job.payload, job.attempt) for job in reader.jobs()] == [(b"good", 1)]
-    assert rig.dead_letters() == [(0, "q.a", "q.*", group.decode() or None, 4, reason, b"bad")]
+    assert [letter[:7] for letter in rig.dead_letters()] == [
+        (0, "q.a", "q.*", group.decode() or None, 4, reason, b"bad")
+    ]
 
 
 def test_a_hold_puts_off_the_timeout(rig, publisher):

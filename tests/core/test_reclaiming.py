@@ -26,7 +26,7 @@ def worker(rig, id=1, window=4):
 def resume(rig, *held, id=1):
     """Reconnect as the worker `id`, reclaim its jobs, and note the numbers that it has lost."""
     peer = client(rig, id)
-    peer.ask(frames.SUBSCRIBE_WITH, Mode.RESUMING, 4, 600_000, b"q", b"g")
+    peer.ask(frames.SUBSCRIBE_WITH, Mode.RESUMING, 4, 600_000, b"q", b"g", b"")
     peer.write(b"".join(frames.RECLAIM.pack(1, job.number, 1, job.attempt) for job in held))
     assert peer.ask(frames.RESIZE, 1, 4).status == Status.ACCEPTED
     peer.lost = [first for _, first, _ in peer.take(frames.LOST)]
@@ -35,7 +35,7 @@ def resume(rig, *held, id=1):
 
 def publish(peer, serial, resend=Resend.NO, stream=0, queue=b"q", sent_after=EPOCH * 1000):
     batch = pack_batch([b"%d" % serial])
-    return peer.ask(frames.PUBLISH_WITH, stream, serial, resend, sent_after, queue, batch)
+    return peer.ask(frames.PUBLISH_WITH, stream, serial, resend, sent_after, 0, 0, 0, queue, batch)
 
 
 def test_a_resend_is_answered_from_its_receipt_even_after_a_crash(rig):
@@ -54,7 +54,7 @@ def test_a_resend_during_the_commit_gets_that_commits_outcome(rig, is_full, stat
     rig.commits, rig.store.disk.is_full = False, is_full
     for resend in (Resend.NO, Resend.SAME_RUN):
         peer = client(rig)
-        peer.write(frames.PUBLISH_WITH.pack(1, 0, 5, resend, 1, b"q", pack_batch([b"x"])))
+        peer.write(frames.PUBLISH_WITH.pack(1, 0, 5, resend, 1, 0, 0, 0, b"q", pack_batch([b"x"])))
     assert peer.read() == b""
     rig.commits = True
     rig.run()

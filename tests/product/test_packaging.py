@@ -171,3 +171,10 @@ def test_a_users_own_admin_module_is_left_alone(tmp_path, spawn):
             print(admin.OWNER, urllib.request.urlopen(f"http://{server.admin_addr}/").status)
     """
     assert spawn(python(source), cwd=tmp_path).finish() == (0, b"the user 200\n", "")
+
+
+def test_a_type_checker_sees_a_misspelt_name(tmp_path, spawn):
+    source = "import router; router.conect(); router.start_server(':0').addr"
+    command = [BIN / "mypy", "--cache-dir", tmp_path, "--follow-imports=silent", "-c", source]
+    code, output, _ = spawn(command, cwd=tmp_path, env={"MYPYPATH": str(ROOT)}).finish(patience=80)
+    assert (code, output.count(b"error:"), b'no attribute "conect"' in output) == (1, 1, True)

@@ -117,7 +117,7 @@ def test_a_job_that_crashes_its_program_dies_alone(embed, program, connect, sour
     client = connect(server)
     client.publish_many("q", ["1", "poison", "2"])
     outcomes = [program(server, source).finish()[:2] for _ in range(5)]
-    assert outcomes == [(1, b"1\n"), (1, b""), (1, b""), (1, b""), (0, b"2\n")]
+    assert sorted(outcomes) == [(0, b"2\n"), (1, b""), (1, b""), (1, b""), (1, b"1\n")]
     assert [letter.payload for letter in client.list_dead_letters()] == [b"poison"]
 
 
@@ -372,3 +372,32 @@ def test_a_subscriptions_close_is_safe_in_a_signal_handler(embed, program):
         print(client.id == id)
     """
     assert program(embed(groups=["q=g"]), source).finish() == (0, b"True\n", "")
+
+
+def test_by_default_jobs_that_hold_the_gil_or_wait_in_a_pool_run_once(embed, program, connect):
+    """Each takes longer than a plain subscriber's timeout, which was once a group's too."""
+    holds_the_gil = """
+        import ctypes
+        for job in router.connect().subscribe("gil", group="g"):
+            with job:
+                print(job.attempt, flush=True); ctypes.PyDLL(None).sleep(11)
+    """
+    pool = """
+        from concurrent.futures import ThreadPoolExecutor
+        def handle(job):
+            with job:
+                os.write(1, b"%d\\n" % job.attempt); time.sleep(3)
+        with ThreadPoolExecutor(2) as pool:
+            for job in router.connect().subscribe("pool", group="g", window=10):
+                pool.submit(handle, job)
+    """
+    server = embed(groups=["gil=g", "pool=g"])
+    workers, client = (
+        [program(server, s) for s in (holds_the_gil, holds_the_gil, pool)],
+        connect(server),
+    )
+    client.publish("gil", "x"), client.publish_many("pool", ["x"] * 10)
+    until(lambda: not server.snapshot()["subscriptions"]["backlog"], patience=60)
+    for worker in workers:
+        worker.kill()
+    assert b"".join(worker.finish()[1] for worker in workers) == b"1\n" * 11

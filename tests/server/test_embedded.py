@@ -53,7 +53,7 @@ def test_the_config_is_fixed_reads_no_environment_and_hides_its_token(monkeypatc
     config = router.ServerConfig(token="hunter2")
     assert config.slots == 1_024
     assert config.subscriber_window_size == 128
-    assert (config.subscriber_retry_timeout, config.max_subscriber_retries) == (10, 3)
+    assert (config.subscriber_retry_timeout, config.max_subscriber_retries) == (None, 3)
     assert "hunter2" not in repr(config)
     with pytest.raises(AttributeError):
         config.slots = 4

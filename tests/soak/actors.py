@@ -95,7 +95,7 @@ class BaseClient(Actor):
     def send(self, ids):
         if self.wire and not self.wire.half_closed and len(self.wire.up) < 100_000:
             for id in ids:
-                (payload,) = self.world.model.make(1, str(id), self.wire)
+                (payload,) = self.world.model.make(1, str(id), self.wire, self.world.now)
                 self.wire.up += raw.send(id.pack(), payload)
                 self._unanswered.append(payload)
 
@@ -113,13 +113,13 @@ class BaseClient(Actor):
 class Message(BaseMessage):
     def __init__(self, actor, *rest):
         super().__init__(actor, *rest)
-        actor.world.model.delivered(self.payload, actor.wire, actor.name, self.sender)
+        actor.world.model.delivered(self.payload, actor.wire, actor.name, self.sender, self.headers)
 
 
 class Job(BaseJob):
     def __init__(self, delivery, number, payload):
         super().__init__(delivery, number, payload)
-        delivery.driver.world.model.handed_out(payload, delivery, number)
+        delivery.driver.world.model.handed_out(self, delivery.driver.world.now)
 
 
 class Client(Actor):
@@ -177,30 +177,35 @@ class Client(Actor):
     def flush(self):
         """After each step: write, and tell the model of every call that has ended."""
         outgoing = self.session.channel.outgoing
-        if self.wire and not self.wire.half_closed:
+        if outgoing and self.wire and not self.wire.half_closed:
             self.wire.up += outgoing
-        outgoing.clear()
+        self.session.channel.written(len(outgoing))
         for entry in [entry for entry in self.sends if entry[0].done]:
             self.sends.remove(entry)
             self.world.model.concluded(*entry)
             entry[0].abandon()
 
-    def pour(self, call, to, count, timeout):
+    def pour(self, call, to, count, timeout, **options):
         if len(self.sends) < 6:
-            payloads = self.world.model.make(count, to, self.wire, call is calls.publish_many)
-            send = call(self.session, to, timeout)
-            send.staged += payloads
+            world, is_publish = self.world, call is calls.publish_many
+            payloads = world.model.make(count, to, self.wire, world.now, options, is_publish)
+            send = call(self.session, to, timeout, **options)
+            for payload in payloads:
+                send.stage(payload)
             self.sends.append((self.session.sends.flush(send), payloads))
 
-    def request(self, to, timeout):
+    def request(self, to, timeout, **options):
         if len(self.sends) < 6:
-            payloads = self.world.model.make(1, to, self.wire, is_request=True)
-            self.sends.append((calls.request(self.session, to, payloads[0], timeout), payloads))
+            payloads = self.world.model.make(
+                1, to, self.wire, self.world.now, options, is_request=True
+            )
+            request = calls.request(self.session, to, payloads[0], timeout, **options)
+            self.sends.append((request, payloads))
 
     def take_message(self):
         message = self.session.inbox.take()
         if message and message.is_request:
-            calls.reply(self.session, message, message.payload[::-1])
+            calls.reply(self.session, message, message.payload[::-1], message.headers)
         return message
 
     def take_job(self, consumer):
@@ -219,7 +224,7 @@ class Client(Actor):
         if isinstance(job, Job):
             self.world.model.done.add((self.group_of(job._delivery), job.payload[:4]))
         else:
-            self.world.model.done.add((job._delivery.group.encode(), job.payload[:4]))
+            self.world.model.done.add(((job.group or "").encode(), job.payload[:4]))
         job._ack()
 
     def group_of(self, delivery):

@@ -17,12 +17,13 @@ from router.wire.batches import pack_batch
 from router.wire.frames import Status
 from router.wire.tcp import Endpoint
 from tests.core.rig import Rig
-from tests.soak.invariants import check_broker
+from tests.soak.invariants import Run, check_broker
 from tests.support import raw
 
 LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]
 TEXTS = [b"", b"q", b"q", b"q", b"g", b"q.*", b"_dead", b"me", b"2:1", b"\xff", b"a b", b"x" * 255]
 TAILS = [
+    *(b"\0\5\0\1a\0\0x", pack_batch([b"\0\5\0\1a\0\0", b"\0\0"]), bytes(8), b"\xff" * 12),
     *(b"", b"x", raw.LARGEST + b"!", b"\0\0", b"[]", b"[1]", b"null", b"[" * 5_000),
     *(pack_batch(batch) for batch in ([b""], [b"a", b"bc"], [raw.LARGEST], [b""] * 1_025)),
     *(
@@ -33,7 +34,7 @@ TAILS = [
     b'[{"id": 5, "name": null, "shared": 0}]',
 ]
 
-SERVER_INFO = b'{"store": "1", "run": "1", "time": 1}'
+SERVER_INFO = b'{"store": "1", "run": "1", "time": 1, "max_payload": 70000}'
 
 
 def garbage(rng, layouts):
@@ -69,13 +70,14 @@ FROM_CLIENT = [
     *(layout for layout in LAYOUTS if 17 <= layout.type < 48 or layout.type >= 64),
 ]
 BY_IDENTITY = {bytes([layout.type]) for layout in (frames.ACK_JOBS, frames.SETTLE_JOB)}
-FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if 48 <= x.type < 64)]
+FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if 44 <= x.type < 64)]
 
 
 @given(streams(FROM_CLIENT), st.booleans(), st.integers(1, 70_000))
 def server_parser(pieces, greets, step):
     """Nothing escapes, and a bystander with a job in flight and half a frame sent is untouched."""
     rig = Rig(pages=12, subscriber_retry_timeout=0.1)
+    run = Run(rig.broker)
     bystander, partner = rig.client(), rig.client()
     bystander.subscribe(b"own", b"own", timeout=60)
     partner.publish(b"own", b"job")
@@ -83,7 +85,7 @@ def server_parser(pieces, greets, step):
     message = raw.send(partner.id, b"whole")
     bystander.write(message[:10])
 
-    stranger = rig.client(b"me", features=1, id=1) if greets else rig.base()
+    stranger = rig.client(b"me", features=7, id=1) if greets else rig.base()
     stranger.step = max(step, 500)
     if greets:
         stranger.subscribe(b"q", window=2)
@@ -94,7 +96,7 @@ def server_parser(pieces, greets, step):
             piece = piece[:5] + stranger.identity.to_bytes(8) + piece[13:]
         stranger.write(piece)
         rig.sleep(0.03)
-        check_broker(rig.broker)
+        check_broker(rig.broker, run)
     stranger.half_close()
     assert stranger.closed
     assert b"".join(raw.split(stranger.got)) == stranger.got

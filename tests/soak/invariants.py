@@ -1,38 +1,41 @@
 """What must hold in the server's own books, between any two calls into the core."""
 
-from typing import NamedTuple
-
 from router.core.counters import Discard
 from router.core.queues.memory.lossy import Lossy
 from router.core.queues.memory.plain import Plain
 
 
-class Loaded(NamedTuple):
-    """What a start found in the store."""
+class Run:
+    """What the checks remember of one run of the server. Make it just after the start."""
 
-    messages: int = 0
-    dead_letters: int = 0
+    def __init__(self, broker):
+        self.messages = sum(map(len, broker.queues.groups.values()))
+        self.dead_letters = len(broker.queues.dead_letters)
+        self._widest = {}
 
-    @classmethod
-    def at_start_of(cls, broker):
-        return cls(sum(map(len, broker.queues.groups.values())), len(broker.queues.dead_letters))
+    def widest(self, member):
+        """A window that has shrunk still has what it was sent before."""
+        self._widest[member] = max(member.window, self._widest.get(member, 0))
+        return self._widest[member]
 
 
-def check_broker(broker, loaded=Loaded()):  # noqa: B008
+def check_broker(broker, run):
     queues = broker.queues
     groups = [*queues.groups.values(), queues.dead_letters]
     paged = [s for s in queues.subscriptions.values() if not s.group]
-    _check_counters(broker, loaded)
+    _check_counters(broker, run)
     _check_pages(queues.pool, paged)
     in_flight = sum(len(s.unacked) for s in paged if isinstance(s, Plain))
     assert broker.counters.in_flight == in_flight + sum(g.leases.weight for g in groups)
     assert queues.journal.used == sum(group.backlog.size for group in groups)
     heads = [lane for group in groups for lane in group.backlog.lanes]
     assert queues.cache.used == sum(lane.size for lane in heads if lane.head), "the cache miscounts"
+    large = broker.large_memory
+    assert 0 <= large.in_transfer <= large.limit and large.held >= 0, "large messages are unbounded"
     for subscription in paged:
-        _check_paged(subscription)
+        _check_paged(subscription, run.widest)
     for group in groups:
-        _check_group(group)
+        _check_group(group, run.widest)
 
 
 def check_store(store):
@@ -56,18 +59,18 @@ def check_store(store):
     return total
 
 
-def _check_counters(broker, loaded):
+def _check_counters(broker, run):
     counters, letters = broker.counters, broker.queues.dead_letters
     discards = counters.discards
-    unwritten = sum(connection.output.queued for connection in broker.slots)
+    unwritten = sum(connection.output.unwritten_direct for connection in broker.slots)
     direct = unwritten + counters.written + discards[Discard.RECEIVER_LEFT]
     assert counters.accepted == counters.published + direct, "the direct messages do not add up"
     left, overflowed = discards[Discard.RECEIVER_LEFT], discards[Discard.DEAD_LETTERS_FULL]
     ended = counters.acked + counters.dead + sum(discards.values()) - left - overflowed
     held = sum(map(len, broker.queues.subscriptions.values()))
-    assert loaded.messages + counters.copies == held + ended, "the copies do not add up"
+    assert run.messages + counters.copies == held + ended, "the copies do not add up"
     dead = letters.backlog.messages + letters.acked + overflowed
-    assert loaded.dead_letters + counters.dead == dead, "the dead do not add up"
+    assert run.dead_letters + counters.dead == dead, "the dead do not add up"
 
 
 def _check_pages(pool, subscriptions):
@@ -80,22 +83,22 @@ def _check_pages(pool, subscriptions):
     assert 0 <= pool.shared_free <= pool.shared - shared, "the shared pages do not add up"
 
 
-def _check_paged(s):
+def _check_paged(s, widest):
     assert sum(page.live for page in s.backlog.pages) == len(s), "a page miscounts"
     (member,) = s.members
     if isinstance(s, Lossy):
-        assert s.in_flight() <= member.window, "a window is exceeded"
+        assert s.in_flight() <= widest(member), "a window is exceeded"
         return
     used = s.backlog.next_number - min(s.unacked, default=s.backlog.next_number)
-    assert used <= member.window, "a window is exceeded"
+    assert used <= widest(member), "a window is exceeded"
     places = [*s.redeliveries, *(number for _, number in s.delays), *member.unacked]
     assert sorted(places) == list(s.unacked), "a message is in two places, or in none"
 
 
-def _check_group(group):
+def _check_group(group, widest):
     for member in group.members:
         sent = [n for n in member.unacked if not group.leases.by_number[n].reclaimed]
-        assert len(sent) <= member.window, "a window is exceeded"
+        assert len(sent) <= widest(member), "a window is exceeded"
     departures = group.departures
     holders = [*group.members, *departures.replaced, *(gone.member for gone in departures.leavers)]
     places = sorted(number for member in holders for number in member.unacked)

@@ -11,7 +11,7 @@ import router
 from router.core.region import region_bytes
 from router.server.preflight import reserve_descriptors
 from router.store.location import open_store
-from router.store.records import BatchRow, GroupRow, Transaction
+from router.store.records import BatchRow, Envelope, GroupRow, Transaction
 from router.wire import frames
 from router.wire.batches import pack_batch
 from router.wire.frames import Status
@@ -25,6 +25,7 @@ def documented_sum(slots, queue_memory):
     """The row "The process" in docs/operations.md."""
     outside = 64 * MIB + slots * 400 * 1024 + 256 * MIB + 0.03 * queue_memory
     outside += max(4 * MIB, queue_memory / 8) + 96 * MIB
+    outside += max(17 * MIB, queue_memory / 4)
     return region_bytes(slots, queue_memory) + outside
 
 
@@ -134,10 +135,10 @@ def long_backlog(count=10_000_000):
     """A start with a backlog in which every job has a row of its own."""
     with tempfile.TemporaryDirectory() as folder:
         with closing(open_store(folder, 0)) as store:
-            size = 0
+            size, envelope = 0, Envelope(b"q", 0, 1.0)
             for first in range(0, count, 50_000):
                 numbers = range(first, min(first + 50_000, count))
-                rows = [BatchRow(n + 1, 1, 0, 0.0, n, 1.0, 1, 0, b"q", (1,)) for n in numbers]
+                rows = [BatchRow(n + 1, 1, 0, 0.0, n, 1, 0, envelope, (1,)) for n in numbers]
                 size += len(rows) * rows[0].size
                 group = GroupRow(1, b"q", b"g", numbers.stop, numbers.stop, size)
                 store.run(Transaction([group], [(row, b"x") for row in rows]))

@@ -9,7 +9,8 @@ from router.client.sending.requests import Request
 from router.wire import frames
 from router.wire.limits import MAX_PAYLOAD
 
-SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD)
+LARGEST = 150_000
+SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD, 65_600, LARGEST)
 LASTING_GROUPS = {b"all": ("a.x", "a.y", "b"), b"ax": ("a.x",)}  # declared, and never deleted
 
 
@@ -20,6 +21,8 @@ class Sent:
     wire: object  # the sender's at the time, if it had one
     published: bool
     is_request: bool
+    options: dict  # its headers, delay and priority
+    made_at: float
     accepted: bool | None = None  # None is unknown
     arrived: bool = False
 
@@ -28,18 +31,28 @@ class Model:
     def __init__(self, rng, only_restarts):
         """With `only_restarts`, no publish may fail and no job may run twice."""
         self._only_restarts, self._started = only_restarts, set()
-        self._stored = set()
-        self._rng, self._noise = rng, rng.randbytes(MAX_PAYLOAD + 256)
+        self._stored, self._ids = set(), {}
+        self._rng, self._noise = rng, rng.randbytes(LARGEST + 256)
         self.sent = []
         self.done = set()  # (group, serial) of what a client has acked, as a job or a dead letter
         self.requeued = set()
         self._latest = {}
         self._numbered = defaultdict(dict)  # for each membership, the serial of each number
 
-    def make(self, count, to, wire, published=False, is_request=False):
-        first, largest = len(self.sent), self._rng.randrange(len(SIZES)) + 1
+    def make(self, count, to, wire, now, options=None, published=False, is_request=False):
+        """Without `options` they are for a base client, which sends nothing large."""
+        sizes = len(SIZES) - (2 if options is None else 0)
+        first, largest = len(self.sent), self._rng.randrange(sizes) + 1
         self.sent += [
-            Sent(self._rng.choice(SIZES[:largest]), to, wire, published, is_request)
+            Sent(
+                self._rng.choice(SIZES[:largest]),
+                to,
+                wire,
+                published,
+                is_request,
+                options or {},
+                now,
+            )
             for _ in range(count)
         ]
         return [self._payload(serial) for serial in range(first, first + count)]
@@ -61,17 +74,23 @@ class Model:
             assert error or send.value == payloads[0][::-1], "a reply went to the wrong call"
             assert send.accepted or not isinstance(error, NoReply)
 
-    def delivered(self, payload, wire, name, sender):
+    def delivered(self, payload, wire, name, sender, headers=None):
         serial, sent = self._arrived(payload, twice=False)
         assert sent.to in (name, str(wire.connection.id)), "a message reached the wrong holder"
+        if sent.to == name:  # an id can be sent to before its Hello has asked for headers
+            assert headers == sent.options.get("headers", {}), "the headers are wrong"
         if sent.is_request:  # concurrent requests are pipelined, and have no order
             return
-        stream = sender, sent.to, wire
+        stream = sender, sent.to, wire, "headers" in sent.options
         assert serial > self._latest.get(stream, -1), "direct messages are out of order"
         self._latest[stream] = serial
 
-    def handed_out(self, payload, delivery, number):
-        serial, sent = self._arrived(payload, twice=True)
+    def handed_out(self, job, now):
+        delivery, number = job._delivery, job._number
+        serial, sent = self._arrived(job.payload, twice=True)
+        assert job.headers == sent.options.get("headers", {}), "the headers are wrong"
+        assert now + 1e-6 >= sent.made_at + sent.options.get("delay", 0), "a delayed job came early"
+        assert self._ids.setdefault(serial, job.id) == job.id, "a job's id changed"
         assert sent.to == delivery.queue, "a message changed its queue"
         numbers = self._numbered[delivery.session]
         if not delivery.driver.group_of(delivery) and number not in numbers:
@@ -97,13 +116,13 @@ class Model:
             row, payloads, before = reads.read_batch(id)
             for index, at in enumerate(_starts(row)):
                 if row.group_id and (before & ~unsettled) >> index & 1 and (id, at) not in moved:
-                    job = names[row.group_id], payloads[at : at + 4]
+                    job = names[row.group_id], _serial(row, payloads, at)
                     assert job in self.done, "a job was removed that nobody had acked"
 
     def committed(self, transaction):
         for row, payloads in transaction.published:
             for at in _starts(row) if row.group_id else ():
-                stored = row.group_id, payloads[at : at + 4]
+                stored = row.group_id, _serial(row, payloads, at)
                 assert stored not in self._stored, "a message was stored twice"
                 self._stored.add(stored)
 
@@ -114,8 +133,9 @@ class Model:
             for _, serial in sorted(numbers.items()):
                 sent = self.sent[serial]
                 if sent.wire and sent.accepted and serial not in self.requeued:
-                    assert serial > latest.get((sent.wire, sent.to), -1), "a queue is out of order"
-                    latest[sent.wire, sent.to] = serial
+                    stream = sent.wire, sent.to, str(sent.options)
+                    assert serial > latest.get(stream, -1), "a queue is out of order"
+                    latest[stream] = serial
         missing = 0
         for serial, sent in enumerate(self.sent):
             if sent.accepted and sent.published:
@@ -140,3 +160,9 @@ class Model:
 
 def _starts(row, offset=0):
     return list(accumulate(row.lengths[:-1], initial=offset))
+
+
+def _serial(row, payloads, at):
+    if row.envelope.has_headers:
+        at += 2 + int.from_bytes(payloads[at : at + 2])
+    return bytes(payloads[at : at + 4])

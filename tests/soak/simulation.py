@@ -13,8 +13,8 @@ from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
 from router.wire.frames import Verdict
 from tests.soak.actors import BaseClient, Client
-from tests.soak.invariants import Loaded, check_broker, check_store
-from tests.soak.model import LASTING_GROUPS, Model
+from tests.soak.invariants import Run, check_broker, check_store
+from tests.soak.model import LARGEST, LASTING_GROUPS, Model
 from tests.support.stores import QuickStore
 
 STEPS = 5_000  # of faults in one run; the draining comes after
@@ -46,6 +46,7 @@ class World:
             slots=7,
             queue_memory=rng.choice((9, 12, 20)) * PAGE_BYTES,
             store_size=rng.choice((1, 1, 64)) * 2**20,
+            max_payload=LARGEST,
             max_queued=rng.choice((None, None, 1, 3)),
             groups=[f"{PATTERNS[group]}={group.decode()}" for group in LASTING_GROUPS],
             subscriber_retry_timeout=3_600 if self.only_restarts else 1,
@@ -68,7 +69,7 @@ class World:
             lambda *_: None,
         )
         self.transaction = self.outcome = None
-        self.loaded = Loaded.at_start_of(self.broker)
+        self.server_run = Run(self.broker)
         # So small that what groups have read ahead is often dropped.
         self.broker.queues.cache.limit = self.rng.choice((2_000, 100_000, 2**22))
 
@@ -83,10 +84,11 @@ class World:
             **dict.fromkeys((self.cut, self.crash, self.half_close), 0.4),
             **dict.fromkeys((self.pause, self.crash_server, self.stop_server), 0.2),
             self.delete_group: 1,
+            self.resize: 1,
         }
         if self.only_restarts:
             faults = self.stall, self.unsubscribe, self.cut, self.crash, self.half_close, self.pause
-            moves |= dict.fromkeys((*faults, self.delete_group, self.fill_disk), 0)
+            moves |= dict.fromkeys((*faults, self.delete_group, self.fill_disk, self.resize), 0)
             moves |= {self.crash_server: 0.7, self.stop_server: 0.5, self.tick: 60}
         weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
         for move in self.rng.choices(list(moves), weights, k=STEPS):
@@ -102,8 +104,10 @@ class World:
         for client in self.clients:
             client.flush()
             inbox = client.session.inbox
-            assert inbox._arrived - inbox._taken <= INBOX_BYTES, "a client was sent too much"
-        check_broker(self.broker, self.loaded)
+            assert inbox._arrived - inbox._taken <= INBOX_BYTES + LARGEST, (
+                "a client was sent too much"
+            )
+        check_broker(self.broker, self.server_run)
 
     def drain(self):
         """With no more faults, every call must end, and all room come free."""
@@ -115,6 +119,7 @@ class World:
             if not (
                 self.broker.queues.pool.used
                 or self.broker.journal.used
+                or self.broker.large_memory.held + self.broker.large_memory.in_transfer
                 or not self.broker.journal.is_idle()
                 or any(client.session.consumers.settlements for client in self.clients)
                 or any(client.sends or client.holding for client in self.clients)
@@ -180,6 +185,9 @@ class World:
     def address(self):
         """A name, or the id of a connection that may be long gone."""
         return self.rng.choice([*list(self.every_wire)[-8:], "ann", "bob", "pool"])
+
+    def headers(self):
+        return {"headers": {"é": "x" * 300}} if self.rng.random() < 0.3 else {}
 
     def timeout(self):
         return self.rng.choice((0, 0.3, 2, None))
@@ -266,7 +274,13 @@ class World:
         client.restart()
 
     def send(self, client):
-        client.pour(calls.send_many, self.address(), self.rng.choice((1, 3, 30)), self.timeout())
+        client.pour(
+            calls.send_many,
+            self.address(),
+            self.rng.choice((1, 3, 30)),
+            self.timeout(),
+            **self.headers(),
+        )
 
     def send_raw(self, _):
         ids = [wire.connection.id for wire in list(self.every_wire.values())[-8:]]
@@ -274,12 +288,18 @@ class World:
             self.base.send(self.rng.choices(self.rng.choices(ids, k=2), k=self.rng.randint(1, 12)))
 
     def request(self, client):
-        client.request(self.address(), self.rng.choice((0.3, 2, 10)))
+        client.request(self.address(), self.rng.choice((0.3, 2, 10)), **self.headers())
 
     def publish(self, client):
         count = self.rng.choice((1, 1, 3, 20))
+        options = self.headers()
+        if self.rng.random() < 0.3:
+            options |= {
+                "delay": self.rng.choice((0, 0.3, 2)),
+                "priority": self.rng.choice((0, 1, 9)),
+            }
         timeout = None if self.only_restarts else self.timeout()
-        client.pour(calls.publish_many, self.rng.choice(QUEUES), count, timeout)
+        client.pour(calls.publish_many, self.rng.choice(QUEUES), count, timeout, **options)
 
     def abandon(self, client):
         if client.sends:
@@ -301,6 +321,16 @@ class World:
     def unsubscribe(self, client):
         if client.session.consumers:
             self.rng.choice(list(client.session.consumers)).close()
+
+    def resize(self, client):
+        if consumers := [c for c in client.session.consumers if c.live and not c._stopping]:
+            consumer = self.rng.choice(consumers)
+            if self.rng.random() < 0.2:
+                consumer.stop()
+            else:
+                calls.resize(
+                    client.session, consumer, self.rng.choice((1, consumer.options.window))
+                )
 
     def delete_group(self, client):
         calls.delete_group(client.session, "a.*", "brief", False)
@@ -324,6 +354,8 @@ class World:
                 self.requeue(client, job)
             elif luck < 0.8:
                 job._nack(self.rng.choice((0, 0, 0.5)))
+            elif luck < 0.82 and job.attempt == 1:
+                job._fail(KeyError())
             elif luck < 0.85:
                 job._reject("no")
             elif luck < 0.9:

@@ -14,12 +14,13 @@ from router.store.schema import FORMAT
 
 def fill(client):
     client.subscribe("nothing", group="empty").close()
-    with client.subscribe("jobs.*", group="workers", window=4) as jobs:
+    with client.subscribe("jobs.*", group="workers", window=4, retries=1, backoff=[0]) as jobs:
         client.publish_many("jobs.é", ["done", "rejected", "delayed", "retried"])
         done, rejected, delayed, retried = (jobs.receive() for _ in range(4))
         done.ack(), rejected.reject("no good"), delayed.nack(delay=1), retried.nack()
     client.publish_many("jobs.é", [b"", b"\0\xff"])
-    client.publish("jobs.large", bytes(range(256)) * 100)
+    client.publish("jobs.large", bytes(range(256)) * 300, priority=3, headers={"a": "é"})
+    client.publish("jobs.later", "due", delay=0.5)
 
 
 if __name__ == "__main__":

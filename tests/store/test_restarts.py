@@ -45,7 +45,9 @@ def test_by_default_every_job_attempt_dead_letter_and_group_outlasts_it(serve, c
 
     client = connect(serve(port=server.port))
     assert {row["group"] for row in client.stats()["subscriptions"]["rows"]} == {"empty", "g"}
-    assert list(client.list_dead_letters()) == [(0, "q.a", "q.*", "g", 1, "why", b"rejected")]
+    assert [letter[:7] for letter in client.list_dead_letters()] == [
+        (0, "q.a", "q.*", "g", 1, "why", b"rejected")
+    ]
     jobs = client.subscribe("q.*", group="g", window=9)
     assert {job.payload: job.attempt for job in take(jobs, 2)} == {b"retried": 2, b"untouched": 1}
     assert client.stats()["subscriptions"]["backlog"] == 2
@@ -141,18 +143,23 @@ def test_the_sample_of_each_format_opens_whole(embed, connect, tmp_path, sample)
     client = connect(embed(store=tmp_path))
     rows = {row["group"]: row for row in client.stats()["subscriptions"]["rows"]}
     facts = {name: (row["backlog"], row["dead"]) for name, row in rows.items()}
-    assert facts == {"workers": (5, 1), "empty": (0, 0)}
-    assert list(client.list_dead_letters()) == [
+    assert facts == {"workers": (6, 1), "empty": (0, 0)}
+    assert [letter[:7] for letter in client.list_dead_letters()] == [
         (0, "jobs.é", "jobs.*", "workers", 1, "no good", b"rejected")
     ]
     jobs = client.subscribe("jobs.*", group="workers", window=9)
-    assert [(job.queue, job.payload, job.attempt) for job in take(jobs, 5)] == [
+    taken = take(jobs, 6)
+    assert [(job.queue, job.payload, job.attempt) for job in taken] == [
+        ("jobs.large", bytes(range(256)) * 300, 1),
         ("jobs.é", b"retried", 2),
+        ("jobs.later", b"due", 1),
         ("jobs.é", b"delayed", 2),
         ("jobs.é", b"", 1),
         ("jobs.é", b"\0\xff", 1),
-        ("jobs.large", bytes(range(256)) * 100, 1),
     ]
+    assert (taken[0].headers, len({job.id for job in taken})) == ({"a": "é"}, 6)
+    taken[1].nack()  # its group allows one retry
+    assert len(list(client.list_dead_letters())) == 2
 
 
 def test_todays_format_has_a_sample_with_the_same_tables(embed, tmp_path):

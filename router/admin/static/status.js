@@ -135,7 +135,8 @@ function drawQueues(queues) {
 }
 
 function setting(key, value) {
-  if (key === "queue_memory" || key === "store_size") return size(value);
+  if (["queue_memory", "store_size", "max_payload"].includes(key)) return size(value);
+  if (key === "subscriber_retry_timeout" && value === null) return "30 min in a group, else 10 s";
   if (key.endsWith("_timeout")) return `${value} s`;
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (Array.isArray(value)) return value.join(", ") || "none";

@@ -2,18 +2,26 @@
 
 import time
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Sequence,
+)
 from typing import Any, Self
 
 from router.client import calls
 from router.client.aio.driver import AsyncDriver
 from router.client.aio.messages import DeadLetter, Job, Message, Subscription
+from router.client.aio.opening import Opening
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
-from router.client.options import Address, Options, Payload, Timeout, seconds
+from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
 from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
+from router.client.sending.requests import Reply
 from router.client.shell import Shell
 from router.wire.ids import RouterId
 
@@ -28,9 +36,9 @@ def connect(
     token: str | None = None,
     timeout: float | None = 5,
     lazy: bool = False,
-) -> "_Connecting":
+) -> "Opening[Client]":
     """Connect as `router.connect` does. Either await the result, or use it in `async with`."""
-    return _Connecting(_open_client(Options.read(addr, name, shared, token, timeout, lazy)))
+    return Opening(_open_client(Options.read(addr, name, shared, token, timeout, lazy)))
 
 
 class Client(Local):
@@ -53,13 +61,24 @@ class Client(Local):
         """The name that this client holds."""
         return self._driver.session.options.name.decode() or None
 
-    async def send(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> None:
-        """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
-        await self._driver.run(calls.send, to, payload, timeout)
+    @property
+    def max_payload(self) -> int:
+        """The server's limit on a payload, in bytes."""
+        return self._driver.session.channel.server.max_payload
 
-    async def send_many(self, to: Address, payloads: Payloads, *, timeout: Timeout = ...) -> int:
+    async def send(
+        self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None
+    ) -> None:
+        """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
+        await self._driver.run(calls.send, to, payload, timeout, headers)
+
+    async def send_many(
+        self, to: Address, payloads: Payloads, *, timeout: Timeout = ..., headers: Headers = None
+    ) -> int:
         """Send an iterable, async or not, and return the count. An error has `.accepted`."""
-        return await self._send_all(payloads, self._driver.start(calls.send_many, to, timeout))
+        return await self._send_all(
+            payloads, self._driver.start(calls.send_many, to, timeout, headers)
+        )
 
     async def receive(self, timeout: float | None = None) -> Message:
         """Take the next direct message or request. Raises TimeoutError after `timeout`."""
@@ -76,24 +95,70 @@ class Client(Local):
                 return
             yield message
 
-    async def request(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> bytes:
+    async def request(
+        self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None
+    ) -> Reply:
         """Send, and return the reply. NoReply means that it was delivered but not answered."""
-        reply: bytes = await self._driver.run(calls.request, to, payload, timeout)
+        reply: Reply = await self._driver.run(calls.request, to, payload, timeout, headers)
         return reply
 
     async def publish(
-        self, queue: str, payload: Payload, *, timeout: Timeout = ..., optional: bool = False
+        self,
+        queue: str,
+        payload: Payload,
+        *,
+        timeout: Timeout = ...,
+        optional: bool = False,
+        delay: Duration = 0,
+        priority: int = 0,
+        headers: Headers = None,
     ) -> bool:
-        """Publish to all matching subscriptions. With none, `optional` makes it return False."""
-        return bool(await self._driver.run(calls.publish, queue, payload, timeout, optional))
+        """Publish to all matching subscriptions. With none, `optional` makes it return False.
 
-    async def publish_many(self, queue: str, payloads: Payloads, *, timeout: Timeout = ...) -> int:
-        """Publish an iterable, async or not, and return the count. An error has `.accepted`."""
-        return await self._send_all(
-            payloads, self._driver.start(calls.publish_many, queue, timeout)
+        Args:
+            delay: Seconds, or a timedelta. A delayed message goes only to groups.
+            priority: 0 to 9. A group hands out higher ones first.
+            headers: Text by name, of up to 8 KiB in all.
+        """
+        return bool(
+            await self._driver.run(
+                calls.publish, queue, payload, timeout, optional, delay, priority, headers
+            )
         )
 
-    async def subscribe(
+    async def publish_many(
+        self,
+        queue: str,
+        payloads: Payloads,
+        *,
+        timeout: Timeout = ...,
+        delay: Duration = 0,
+        priority: int = 0,
+        headers: Headers = None,
+    ) -> int:
+        """Publish an iterable, async or not, and return the count. An error has `.accepted`."""
+        return await self._send_all(
+            payloads,
+            self._driver.start(calls.publish_many, queue, timeout, delay, priority, headers),
+        )
+
+    async def declare_group(
+        self,
+        pattern: str,
+        group: str,
+        *,
+        retries: int | None = None,
+        backoff: Sequence[Duration] | Duration | None = None,
+    ) -> None:
+        """Make a group if there is none, and set its policy. A value that is left out stays.
+
+        Args:
+            retries: How often a job is sent again before it becomes a dead letter.
+            backoff: The delay after each exception in `with job:`. The last one repeats.
+        """
+        await self._driver.run(calls.declare_group, pattern, group, retries, backoff)
+
+    def subscribe(
         self,
         pattern: str,
         *,
@@ -102,14 +167,16 @@ class Client(Local):
         window: int | None = None,
         retry_timeout: float | None = None,
         max_hold: float | None = 3600,
-    ) -> Subscription[Job]:
-        """Subscribe to the queues that match, as `router.Client.subscribe` does."""
-        options = (pattern, group, lossy, window, retry_timeout, max_hold)
-        return await self._open(self._driver.start(calls.subscribe, *options))
+        retries: int | None = None,
+        backoff: Sequence[Duration] | Duration | None = None,
+    ) -> Opening[Subscription[Job]]:
+        """Subscribe as `router.Client.subscribe` does. Await it, or use `async with`."""
+        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff)
+        return Opening(self._open(calls.subscribe, *options))
 
-    async def dead_letters(self, *, window: int | None = None) -> Subscription[DeadLetter]:
+    def dead_letters(self, *, window: int | None = None) -> Opening[Subscription[DeadLetter]]:
         """Join the group of dead letters, to requeue or to delete them."""
-        return await self._open(self._driver.start(calls.dead_letters, window))
+        return Opening(self._open(calls.dead_letters, window))
 
     async def list_dead_letters(self) -> AsyncIterator[DeadLetterInfo]:
         """Read the dead letters with `async for`, oldest first, and leave them where they are."""
@@ -150,7 +217,8 @@ class Client(Local):
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         await self._driver.close(error)
 
-    async def _open(self, consumer: Consumer[Any]) -> Subscription[Any]:
+    async def _open(self, call: Callable[..., Consumer[Any]], *arguments: Any) -> Subscription[Any]:
+        consumer = self._driver.start(call, *arguments)
         await self._driver.finish(consumer.opening)
         return Subscription(self, self._driver, consumer)
 
@@ -177,29 +245,3 @@ async def _open_client(options: Options) -> Client:
     )
     await driver.open()
     return Client(driver)
-
-
-class _Connecting(Coroutine[Any, Any, Client]):
-    """A coroutine that is an async context manager too."""
-
-    def __init__(self, opening: Coroutine[Any, Any, Client]) -> None:
-        self._opening = opening
-
-    def __await__(self) -> Generator[Any, Any, Client]:
-        return self._opening.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._opening.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._opening.throw(*error)
-
-    def close(self) -> None:
-        self._opening.close()
-
-    async def __aenter__(self) -> Client:
-        self._client = await self._opening
-        return self._client
-
-    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        await self._client.__aexit__(_, error, __)

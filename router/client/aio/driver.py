@@ -28,6 +28,7 @@ class AsyncDriver:
         self.clock = self._loop.time
         self.session = Session(options, shell(self))
         self._transport: asyncio.Transport | None = None
+        self._is_paused = False  # the transport has enough to write
         self._dialling: asyncio.Task[None] | None = None
         self._keeper = self._loop.create_task(self._keep(), name="router client")
 
@@ -50,7 +51,7 @@ class AsyncDriver:
         channel.set_time(self.clock())
         result = action(*args, **kwargs)
         if transport := self._transport:
-            if channel.outgoing:
+            while channel.outgoing and not (self._is_paused or transport.is_closing()):
                 transport.write(bytes(channel.outgoing))
                 channel.written(len(channel.outgoing))
             if session.closing and session.take_eof():
@@ -142,7 +143,7 @@ class AsyncDriver:
             return transport.abort()
         if self._transport:
             self._disconnect(self.session.replaced())
-        self._transport = transport
+        self._transport, self._is_paused = transport, False
         self.step(self.session.connected)
         return self.data_received(greeting)
 
@@ -151,6 +152,11 @@ class AsyncDriver:
             self.step(self.session.receive, data)
         except RouterError as error:
             self._disconnect(error)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        if not is_paused:
+            self.soon(lambda: None)  # any step writes
 
     def connection_lost(self, transport: asyncio.Transport, error: Exception | None) -> None:
         if transport is self._transport:
@@ -210,6 +216,12 @@ class _Protocol(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._driver.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._driver.set_paused(True)
+
+    def resume_writing(self) -> None:
+        self._driver.set_paused(False)
 
     def connection_lost(self, error: Any) -> None:
         self._driver.connection_lost(self._transport, error)

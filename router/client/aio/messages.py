@@ -10,7 +10,7 @@ from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.consuming.subscription import BaseSubscription
 from router.client.errors import Closed
 from router.client.inbox import BaseMessage
-from router.client.options import Payload, Timeout, seconds
+from router.client.options import Duration, Headers, Payload, Timeout, seconds
 
 
 class Message(BaseMessage):
@@ -18,9 +18,9 @@ class Message(BaseMessage):
 
     __slots__ = ()
 
-    async def reply(self, payload: Payload) -> bool:
+    async def reply(self, payload: Payload, *, headers: Headers = None) -> bool:
         """Answer a request, or else send to the sender. Return False if nobody is there for it."""
-        return bool(await self._driver.run(calls.reply, self, payload))
+        return bool(await self._driver.run(calls.reply, self, payload, headers))
 
     async def decline(self) -> None:
         """If it is a request, have its caller raise NoReply now."""
@@ -36,9 +36,20 @@ class Job(BaseJob):
         """Settle it as done."""
         self._ack()
 
-    async def nack(self, delay: float = 0) -> None:
-        """Have it sent again, after `delay` seconds. That uses up one of its retries."""
-        self._delivery.driver.step(self._nack, delay)
+    async def nack(self, delay: Duration = 0, reason: str = "nacked") -> None:
+        """Have it sent again, after `delay` seconds. That uses up a retry.
+
+        If it was the last, `reason` is the dead letter's.
+        """
+        self._delivery.driver.step(self._nack, delay, reason)
+
+    async def release(self) -> None:
+        """Give it back, to be sent again at once. That uses up nothing."""
+        self._delivery.driver.step(self._release)
+
+    async def hold(self) -> None:
+        """Keep it from timing out until it is settled, for up to the subscription's `max_hold`."""
+        self._delivery.driver.step(self._hold)
 
     async def reject(self, reason: str = "rejected") -> None:
         """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
@@ -93,6 +104,10 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
             finally:
                 held.discard(job)
         await self._driver.finish(self._driver.step(consumer.wind_down))
+
+    async def resize(self, window: int) -> None:
+        """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""
+        await self._driver.run(calls.resize, self._consumer, window)
 
     async def close(self) -> None:
         """Unsubscribe now. What is unsettled goes back to its group, and costs no attempt."""

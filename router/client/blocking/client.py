@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from router.client import calls
@@ -11,9 +11,10 @@ from router.client.blocking.messages import DeadLetter, Job, Message, Subscripti
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
-from router.client.options import Address, Options, Payload, Timeout, seconds
+from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
 from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
+from router.client.sending.requests import Reply
 from router.client.shell import Shell
 from router.wire.ids import RouterId
 
@@ -69,13 +70,29 @@ class Client(Local):
         """The name that this client holds."""
         return self._driver.own_session().options.name.decode() or None
 
-    def send(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> None:
-        """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
-        self._driver.run(calls.send, to, payload, timeout)
+    @property
+    def max_payload(self) -> int:
+        """The server's limit on a payload, in bytes."""
+        return self._driver.session.channel.server.max_payload
 
-    def send_many(self, to: Address, payloads: Iterable[Payload], *, timeout: Timeout = ...) -> int:
+    def send(
+        self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None
+    ) -> None:
+        """Send to a RouterId, its text form, or a name. A `str` payload is sent as UTF-8."""
+        self._driver.run(calls.send, to, payload, timeout, headers)
+
+    def send_many(
+        self,
+        to: Address,
+        payloads: Iterable[Payload],
+        *,
+        timeout: Timeout = ...,
+        headers: Headers = None,
+    ) -> int:
         """Send in order and in batches, and return the count. An error has `.accepted`."""
-        return self._send_all(iterate(payloads), self._driver.start(calls.send_many, to, timeout))
+        return self._send_all(
+            iterate(payloads), self._driver.start(calls.send_many, to, timeout, headers)
+        )
 
     def receive(self, timeout: float | None = None) -> Message:
         """Take the next direct message or request. Raises TimeoutError after `timeout`."""
@@ -92,24 +109,68 @@ class Client(Local):
                 return
             yield message
 
-    def request(self, to: Address, payload: Payload, *, timeout: Timeout = ...) -> bytes:
+    def request(
+        self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None
+    ) -> Reply:
         """Send, and return the reply. NoReply means that it was delivered but not answered."""
-        reply: bytes = self._driver.run(calls.request, to, payload, timeout)
+        reply: Reply = self._driver.run(calls.request, to, payload, timeout, headers)
         return reply
 
     def publish(
-        self, queue: str, payload: Payload, *, timeout: Timeout = ..., optional: bool = False
+        self,
+        queue: str,
+        payload: Payload,
+        *,
+        timeout: Timeout = ...,
+        optional: bool = False,
+        delay: Duration = 0,
+        priority: int = 0,
+        headers: Headers = None,
     ) -> bool:
-        """Publish to all matching subscriptions. With none, `optional` makes it return False."""
-        return bool(self._driver.run(calls.publish, queue, payload, timeout, optional))
+        """Publish to all matching subscriptions. With none, `optional` makes it return False.
+
+        Args:
+            delay: Seconds, or a timedelta. A delayed message goes only to groups.
+            priority: 0 to 9. A group hands out higher ones first.
+            headers: Text by name, of up to 8 KiB in all.
+        """
+        return bool(
+            self._driver.run(
+                calls.publish, queue, payload, timeout, optional, delay, priority, headers
+            )
+        )
 
     def publish_many(
-        self, queue: str, payloads: Iterable[Payload], *, timeout: Timeout = ...
+        self,
+        queue: str,
+        payloads: Iterable[Payload],
+        *,
+        timeout: Timeout = ...,
+        delay: Duration = 0,
+        priority: int = 0,
+        headers: Headers = None,
     ) -> int:
         """Publish in order and in batches, and return the count. An error has `.accepted`."""
         return self._send_all(
-            iterate(payloads), self._driver.start(calls.publish_many, queue, timeout)
+            iterate(payloads),
+            self._driver.start(calls.publish_many, queue, timeout, delay, priority, headers),
         )
+
+    def declare_group(
+        self,
+        pattern: str,
+        group: str,
+        *,
+        retries: int | None = None,
+        backoff: Sequence[Duration] | Duration | None = None,
+    ) -> None:
+        """Make a group if there is none, and set its policy. A value that is left out stays.
+
+        Args:
+            retries: How often a job is sent again before it becomes a dead letter.
+            backoff: The delay after each exception in `with job:`. The last one repeats.
+        """
+        self._driver.run(calls.declare_group, pattern, group, retries, backoff)
 
     def subscribe(
         self,
@@ -120,6 +181,8 @@ class Client(Local):
         window: int | None = None,
         retry_timeout: float | None = None,
         max_hold: float | None = 3600,
+        retries: int | None = None,
+        backoff: Sequence[Duration] | Duration | None = None,
     ) -> Subscription[Job]:
         """Subscribe to the queues that match. The subscription is live when this returns.
 
@@ -128,10 +191,12 @@ class Client(Local):
             group: Share the messages with this group, which collects them until it is deleted.
             lossy: Skip old messages when behind, and never slow a publisher. It needs no Acks.
             window: How many messages may be unsettled: by default 1 in a group, and else 128.
-            retry_timeout: Seconds after which a message that is not held is sent again.
+            retry_timeout: Seconds after which a message that is not held is sent again: by
+                default 30 minutes in a group, and else 10 seconds.
             max_hold: Seconds without a message taken or settled, after which none is held.
+            retries, backoff: The group's policy, as for `declare_group`.
         """
-        options = (pattern, group, lossy, window, retry_timeout, max_hold)
+        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff)
         return self._open(self._driver.start(calls.subscribe, *options))
 
     def dead_letters(self, *, window: int | None = None) -> Subscription[DeadLetter]:

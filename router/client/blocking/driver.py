@@ -271,7 +271,7 @@ class BlockingDriver:
     def _write(self) -> None:
         session, sock = self.session, self._socket
         try:
-            if sock and session.channel.outgoing:
+            while sock and session.channel.outgoing:
                 session.channel.written(sock.send(session.channel.outgoing))
             if sock and session.closing and session.take_eof():
                 sock.shutdown(socket.SHUT_WR)

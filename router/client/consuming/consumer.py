@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from router.client.channel import Callbacks, Channel, Question
 from router.client.consuming.consumer_session import ConsumerSession
 from router.client.consuming.group_session import GroupSession
-from router.client.consuming.jobs import BaseJob, Delivery
+from router.client.consuming.jobs import BaseJob, Delivery, describe_error
 from router.client.consuming.settlements import Settlements
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
 from router.client.pending import Pending, Signal
@@ -31,10 +31,11 @@ class ConsumerOptions(NamedTuple):
     retry_ms: int
     pattern: bytes
     group: bytes
+    policy: bytes
 
 
 class Consumer(Signal, Generic[J]):
-    """`take`, `stop`, `close_soon` and `drop` are called without the shell's lock."""
+    """`take`, `stop` and `close_soon` are called without the shell's lock."""
 
     def __init__(
         self,
@@ -54,7 +55,8 @@ class Consumer(Signal, Generic[J]):
         self.missed = self.gaps = 0
         self.ended: tuple[type[RouterError], str] | None = None
         self._current: J | None = None  # the last one taken
-        self._stopping = self._dropped = self._close_wanted = False
+        self._stopping = self._close_wanted = False
+        self._window: int | None = None  # if it has been resized
         self._reclaiming = False  # its buffered jobs may have gone to other members
         self._before_gaps: deque[deque[J]] = deque()  # what each lost connection had brought
         self._progress = (0, 0)  # the jobs taken and settled, as of the last tick
@@ -63,7 +65,7 @@ class Consumer(Signal, Generic[J]):
 
     def subscribe(self) -> None:
         lossy, *rest = self.options
-        mode = Mode.LOSSY * lossy | Mode.RESUMING * self._reclaiming
+        mode = Mode.LOSSY * lossy | Mode.RESUMING * self._is_resuming()
         frame = frames.SUBSCRIBE_WITH.pack(self.tag, mode, *rest)
         self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
 
@@ -79,18 +81,25 @@ class Consumer(Signal, Generic[J]):
         return job
 
     def stop(self) -> None:
-        """Hand out no more, and unsubscribe once the current job is settled."""
+        """Hand out no more, and unsubscribe once the jobs that were taken are settled."""
         self._stopping = True
+        self.session.stop()
 
     def close_soon(self) -> None:
         """Close at the next tick."""
         self._stopping = self._close_wanted = True
 
-    def drop(self) -> None:
-        """Nothing can take its jobs any more. Unsubscribe once those taken are settled."""
-        self._dropped = True
+    def resize(self, window: int) -> Pending[None]:
+        if self._stopping:
+            raise Closed(self.ended[1] if self.ended else "the subscription was stopped")
+        self._window = window
+        if not self.live:  # the next connection will ask for it
+            return Pending[None]().succeed(None)
+        self.session.resize(window)
+        return _Change(self._channel, self._resized, frames.RESIZE, self.tag, window)
 
-    def deliver(self, delivery: Delivery, first: int, payloads: Iterable[bytes]) -> None:
+    def deliver(self, delivery: Delivery, payloads: Iterable[bytes]) -> None:
+        first = delivery.first
         if self.options.lossy:
             self.missed += first - self.session.next_number
         jobs = list(map(self._job_type, repeat(delivery), count(first), payloads))
@@ -104,33 +113,37 @@ class Consumer(Signal, Generic[J]):
             self._progress, self._active_at = progress, now
         if self._close_wanted:
             self.close()
-        has_timed_out = self._idle_for(session.retry_timeout)
-        if self._dropped and (has_timed_out or not session.unsettled()):
-            self.wind_down()
+        session.forget_settled()
         if self._stopping:
             self.notify()
-            if has_timed_out or not self._current or self._current._settled:
-                self.wind_down()
+            self.wind_down()
         is_due = now - self._held_at >= session.retry_timeout / 4
         if is_due and self.live and not self.options.lossy and not self._idle_for(self._max_hold):
             self._held_at = now
             session.hold()
 
     def wind_down(self) -> Pending[None]:
-        """After `stop`: unsubscribe, unless another thread or task is still at work."""
-        is_at_work = self.session.in_loop or self.session.in_block
-        return Pending[None]().succeed(None) if is_at_work else self.close()
+        """After `stop`: give back the buffer, and unsubscribe unless jobs are still being done."""
+        session = self.session
+        session.stop()
+        session.send_acks()
+        has_taken = session.unsettled() > 0 and not self._idle_for(session.retry_timeout)
+        if not (session.is_at_work() or has_taken):
+            return self.close()
+        if self.options.group:
+            session.release_excess()
+        return Pending[None]().succeed(None)
 
     def close(self, error: BaseException | None = None) -> Pending[None]:
         """Unsubscribe. If `error` ends the program, the job that it was working on is to blame."""
         if isinstance(error, Exception) and self._current:
             with suppress(Closed):
-                self._current._nack(0)
+                self._current._nack(0, describe_error(error))
         self.session.send_acks()
         was_live = self.live
         self.end(Closed, "the subscription is closed")
         if was_live:
-            return _Leaving(self._channel, lambda *_: None, frames.UNSUBSCRIBE, self.tag)
+            return _Change(self._channel, lambda *_: None, frames.UNSUBSCRIBE, self.tag)
         self._channel.withdraw(self.tag)
         return Pending[None]().succeed(None)
 
@@ -157,6 +170,10 @@ class Consumer(Signal, Generic[J]):
                 gaps.append(buffer)
             self.session = ConsumerSession(self._channel, self._driver.clock)
             self.notify()
+
+    def _is_resuming(self) -> bool:
+        """Whether its window is to stay shut until it has had its say."""
+        return self._reclaiming or self._stopping or self._window is not None
 
     def _idle_for(self, seconds: float) -> bool:
         return self._channel.now - self._active_at >= seconds
@@ -189,7 +206,9 @@ class Consumer(Signal, Generic[J]):
         self.opening.succeed(None)
         if self.ended:  # it was closed while the question was on its way
             self.close()
-        elif self._reclaiming:
+        elif self._is_resuming():
+            if self._stopping or self._window is not None:
+                self.session.resize(0 if self._stopping else self._window or 0)
             tag = next(self._channel.tags)
             frame = frames.RESIZE.pack(tag, self.tag, self.session.window)
             self._channel.ask(tag, frame, Callbacks(self._reclaimed))
@@ -208,8 +227,14 @@ class Consumer(Signal, Generic[J]):
             check_count("the identity", int(identity), 0, 2**64 - 1)
             self.session = GroupSession(*terms, retry_timeout, int(identity), self._settlements)
 
+    def _resized(self, *_: object) -> None:
+        """No job that was sent under the old window can still come."""
+        if self.options.group:
+            self.session.release_excess()
+
     def _reclaimed(self, *_: object) -> None:
         self._reclaiming = False
+        self._resized()
         self.notify()
 
     def _unanswered(self, error: RouterError) -> None:
@@ -230,6 +255,8 @@ class _Opening(Pending[None]):
         self._consumer.close()
 
 
-class _Leaving(Question[None]):
+class _Change(Question[None]):
+    """If the connection is lost first, the next one begins as if it had been made."""
+
     def fail(self, error: Exception) -> None:
-        self.succeed(None)  # a lost connection ends the subscription just as well
+        self.succeed(None)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from router.client.channel import Channel
+from router.client.channel import Callbacks, Channel
 from router.wire import frames
 from router.wire.batches import ranges
 from router.wire.frames import Verdict
+from router.wire.policy import DEFAULT_BACKOFF, Policy
 
 ACK_DELAY = 0.001  # Acks that follow each other this closely travel together
 
@@ -29,14 +30,16 @@ class ConsumerSession:
     ) -> None:
         self._channel, self._clock, self._epoch = channel, clock, channel.epoch
         self.tag, self.window, self.retry_timeout = tag, window, retry_timeout
-        # The server replaces overdue jobs with new ones, so what overflows is no longer ours.
-        self.buffer: deque[Any] = deque(maxlen=2 * window)
+        self.buffer: deque[Any] = deque()
+        self._widest = window
+        self.is_stopping = False  # the program will take no more, so the window is to be shut
         # What is held for the program. A job that a loop hands to a thread can be in both.
         self.in_loop: set[Any] = set()
         self.in_block: set[Any] = set()
+        self._on_request: set[Any] = set()
         self.next_number = self.received = self.settled = 0
         self._acks: list[int] = []
-        self._acks_at_once = window // 2 if window >= 32 else 1
+        self._acks_at_once = _acks_at_once(window)
         self._acks_due = 0.0
 
     def unsettled(self) -> int:
@@ -44,7 +47,7 @@ class ConsumerSession:
         return self.received - self.settled - len(self.buffer)
 
     def is_current(self) -> bool:
-        return self._epoch is self._channel.epoch
+        return self._epoch is self._channel.epoch is not None
 
     def add(self, first: int, jobs: list[Any], attempt: int) -> None:
         if attempt > 1:  # it replaces any copy that timed out in the buffer
@@ -52,6 +55,35 @@ class ConsumerSession:
         self.buffer.extend(jobs)
         self.received += len(jobs)
         self.next_number = first + len(jobs)
+        # The server replaces overdue jobs with new ones, so the oldest are no longer ours.
+        with suppress(IndexError):
+            while len(self.buffer) > 2 * self._widest:
+                self.buffer.popleft()
+                self.received -= 1
+
+    def resize(self, window: int) -> None:
+        self.window, self._widest = window, max(window, self._widest)
+        self._acks_at_once = _acks_at_once(window)
+
+    def stop(self) -> None:
+        self.is_stopping = True
+
+    def _shut_window(self) -> None:
+        """This must come before an Ack, which would bring another job."""
+        if self.window and self.is_current():
+            self.resize(0)
+            tag = next(self._channel.tags)
+            self._channel.ask_now(tag, frames.RESIZE.pack(tag, self.tag, 0), Callbacks(_ignore))
+
+    def release_excess(self) -> None:
+        """Give back the buffered jobs that the window no longer has room for."""
+        excess: list[Any] = []
+        with suppress(IndexError):
+            while len(self.buffer) > max(0, self.window - self.unsettled() + len(excess)):
+                excess.append(self.buffer.pop())
+        self.received -= len(excess)
+        for job in reversed(excess):
+            self._send_verdict(job._number, job.attempt, Verdict.RELEASE, 0, b"")
 
     def clear_buffer(self) -> None:
         self.received -= len(self.buffer)
@@ -70,6 +102,8 @@ class ConsumerSession:
             self.send_acks()
 
     def send_acks(self) -> None:
+        if self.is_stopping:
+            self._shut_window()
         if numbers := self._acks[:]:
             for first, count in ranges(numbers):
                 self._send_ack_range(first, count)
@@ -85,8 +119,20 @@ class ConsumerSession:
         self.send_acks()
         self._send_verdict(number, attempt, verdict, delay_ms, reason)
 
+    def hold_until_settled(self, job: Any) -> None:
+        self._channel.check_open()
+        self._on_request.add(job)
+        self._tell(frames.HOLD, job._number, 1)
+
+    def forget_settled(self) -> None:
+        if self._on_request:
+            self._on_request = {job for job in self._on_request if not job._settled}
+
+    def is_at_work(self) -> bool:
+        return bool(self.in_loop or self.in_block)
+
     def hold(self) -> None:
-        held = [*self.in_loop, *self.in_block, *self.buffer]
+        held = [*self.in_loop, *self.in_block, *self._on_request, *self.buffer]
         for first, count in ranges(job._number for job in held):
             self._tell(frames.HOLD, first, count)
 
@@ -96,8 +142,10 @@ class ConsumerSession:
     def _send_verdict(
         self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
     ) -> None:
-        if verdict is Verdict.NACK:
-            self._tell(frames.NACK, number, delay_ms)
+        if verdict is Verdict.FAIL:
+            delay_ms = round(1000 * Policy(backoff=DEFAULT_BACKOFF).delay_after(max(1, attempt)))
+        if verdict in (Verdict.NACK, Verdict.FAIL):
+            self._tell(frames.NACK_WITH, number, delay_ms, reason)
         elif verdict is Verdict.REJECT:
             self._tell(frames.REJECT, number, reason)
         else:
@@ -112,3 +160,11 @@ class ConsumerSession:
     def _tell(self, layout: frames.Layout, *fields: object) -> None:
         if self.is_current():
             self._channel.tell(layout.pack(self.tag, *fields))
+
+
+def _acks_at_once(window: int) -> int:
+    return window // 2 if window >= 32 else 1
+
+
+def _ignore(*_: object) -> None:
+    pass

@@ -1,7 +1,7 @@
 """A client's consumers, and the frames that are for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from router.client.channel import Channel
@@ -11,7 +11,8 @@ from router.client.consuming.jobs import BaseJob, Delivery
 from router.client.consuming.settlements import Settlements
 from router.client.errors import Refused
 from router.client.queries import read_dead_letter
-from router.wire.batches import Batch
+from router.wire.batches import Batch, slices
+from router.wire.headers import pack_headers, unpack_message
 
 
 class Consumers:
@@ -36,17 +37,38 @@ class Consumers:
         consumer.subscribe()
         return consumer
 
-    def jobs(self, tag: int, first: int, attempt: int, queue: bytes, batch: memoryview) -> None:
+    def jobs(
+        self,
+        tag: int,
+        first: int,
+        attempt: int,
+        id: bytes,
+        published_at: int,
+        has_headers: int,
+        queue: bytes,
+        data: memoryview,
+    ) -> None:
         if consumer := self._live(tag):
-            delivery = Delivery(self._driver, consumer.session, queue.decode(), attempt)
-            consumer.deliver(delivery, first, Batch(batch))
+            batch = Batch(data)
+            headers: Sequence[bytes] = ()
+            payloads: Iterable[bytes] = batch
+            if has_headers:
+                messages = slices(batch.lengths, batch.payloads)
+                headers, payloads = zip(*(unpack_message(m, True) for m in messages), strict=True)
+            facts = attempt, first, int.from_bytes(id), published_at / 1e6, headers
+            consumer.deliver(
+                Delivery(self._driver, consumer.session, queue.decode(), *facts), payloads
+            )
 
     def dead_letter(self, tag: int, *fields: Any) -> None:
         if consumer := self._live(tag):
             letter = read_dead_letter(*fields)
-            facts = letter.queue, letter.attempt, letter.pattern, letter.group or "", letter.reason
-            delivery = Delivery(self._driver, consumer.session, *facts)
-            consumer.deliver(delivery, letter.number, [letter.payload])
+            facts = letter.attempt, letter.number, int(letter.id, 16), letter.published_at
+            headers = [pack_headers(letter.headers)[2:]]
+            delivery = Delivery(
+                self._driver, consumer.session, letter.queue, *facts, headers, letter
+            )
+            consumer.deliver(delivery, [letter.payload])
 
     def jobs_lost(self, tag: int, first: int, count: int) -> None:
         if (consumer := self._live(tag)) and isinstance(consumer.session, GroupSession):

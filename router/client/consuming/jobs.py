@@ -1,5 +1,7 @@
 """Queue messages in the client."""
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +9,11 @@ from typing import Any
 from router.client.consuming.consumer_session import ConsumerSession
 from router.client.errors import Closed
 from router.client.local import Local
+from router.client.options import Duration, to_seconds
+from router.client.queries import DeadLetterInfo
 from router.wire.frames import Verdict
-from router.wire.limits import MAX_SECONDS, MAX_TEXT, check_range
-
-RETRY_DELAYS = (1, 10, 60)
+from router.wire.headers import read_headers
+from router.wire.limits import MAX_SECONDS, MAX_TEXT
 
 
 @dataclass(slots=True)
@@ -21,9 +24,11 @@ class Delivery:
     session: ConsumerSession
     queue: str
     attempt: int
-    pattern: str = ""
-    group: str = ""
-    reason: str = ""
+    first: int  # the number of the first message, which has `id`; the others follow on
+    id: int
+    published_at: float
+    headers: Sequence[bytes] = ()  # of each message, packed; or none at all
+    death: DeadLetterInfo | None = None
 
 
 class BaseJob(Local):
@@ -46,6 +51,22 @@ class BaseJob(Local):
     def attempt(self) -> int:
         """Which delivery this is, from 1. For a dead letter, the last that it had."""
         return self._delivery.attempt
+
+    @property
+    def id(self) -> str:
+        """It is the same in every group, and over retries, requeues and restarts."""
+        return f"{self._delivery.id + self._number - self._delivery.first:032x}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers that it was published with."""
+        packed = self._delivery.headers
+        return read_headers(packed[self._number - self._delivery.first]) if packed else {}
+
+    @property
+    def published_at(self) -> float:
+        """When the server took it, in seconds since 1970 as `time.time()` gives them."""
+        return self._delivery.published_at
 
     def __repr__(self) -> str:
         kind = type(self).__name__
@@ -77,20 +98,27 @@ class BaseJob(Local):
 
     # What follows runs in a step of the driver.
 
-    def _nack(self, delay: float) -> None:
-        check_range("the delay", delay, 0, MAX_SECONDS, " s")
-        self._settle(Verdict.NACK, round(delay * 1000), b"nacked")
+    def _nack(self, delay: Duration, reason: object = "nacked") -> None:
+        delay_ms = math.ceil(to_seconds("the delay", delay, MAX_SECONDS) * 1000)
+        self._settle(Verdict.NACK, delay_ms, _cut(reason))
 
     def _reject(self, reason: object) -> None:
-        text = str(reason).encode(errors="replace")[:MAX_TEXT]
-        self._settle(Verdict.REJECT, 0, text.decode(errors="ignore").encode())
+        self._settle(Verdict.REJECT, 0, _cut(reason))
+
+    def _release(self) -> None:
+        self._settle(Verdict.RELEASE)
+
+    def _hold(self) -> None:
+        if not self._settled:
+            self._delivery.session.hold_until_settled(self)
 
     def _fail(self, error: BaseException) -> None:
         """Settle it after its `with` block has raised `error`."""
-        if isinstance(error, Exception | SystemExit):
-            self._nack(RETRY_DELAYS[min(self.attempt, len(RETRY_DELAYS)) - 1])
-        else:  # Ctrl-C or a cancelled task is not the job's fault
-            self._settle(Verdict.RELEASE)
+        is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+        if is_clean_exit or isinstance(error, KeyboardInterrupt):
+            self._release()
+        else:
+            self._settle(Verdict.FAIL, 0, _cut(describe_error(error)))
 
     def _settle(self, verdict: Verdict, delay_ms: int = 0, reason: bytes = b"") -> None:
         if not self._settled:
@@ -106,14 +134,37 @@ class BaseDeadLetter(BaseJob):
     @property
     def pattern(self) -> str:
         """The pattern of the subscription that it died in."""
-        return self._delivery.pattern
+        return self._death.pattern
 
     @property
     def group(self) -> str | None:
         """The group that it died in, or None for a plain subscription."""
-        return self._delivery.group or None
+        return self._death.group
 
     @property
     def reason(self) -> str:
-        """What was given to `reject`, or else "nacked", "timed out" or "connection lost"."""
-        return self._delivery.reason
+        """Why its last attempt failed: an exception, a reason that was given, or "timed out"."""
+        return self._death.reason
+
+    @property
+    def died_at(self) -> float:
+        """When it became a dead letter, in seconds since 1970."""
+        return self._death.died_at
+
+    @property
+    def _death(self) -> DeadLetterInfo:
+        assert self._delivery.death is not None
+        return self._delivery.death
+
+
+def describe_error(error: BaseException) -> str:
+    """Its type and its text."""
+    try:
+        text = str(error)
+    except Exception:  # the job must be settled all the same
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _cut(reason: object) -> bytes:
+    return str(reason).encode(errors="replace")[:MAX_TEXT].decode(errors="ignore").encode()

@@ -16,7 +16,7 @@ class BaseSubscription(Local, Generic[J, D]):
         self._client = client  # kept alive, since a client that is dropped closes
         self._driver, self._consumer = driver, consumer
         # Left open, it would take jobs from the other members, or make its queues Busy.
-        weakref.finalize(self, consumer.drop).atexit = False
+        weakref.finalize(self, consumer.stop).atexit = False
 
     @property
     def missed(self) -> int:
@@ -32,7 +32,7 @@ class BaseSubscription(Local, Generic[J, D]):
         return self._consumer.gaps
 
     def stop(self) -> None:
-        """End the loop after the current job; the rest go back. Safe in a signal handler."""
+        """End the loop after the current job, giving back the buffer. Safe in a signal handler."""
         self._consumer.stop()
 
     def __repr__(self) -> str:

@@ -22,6 +22,16 @@ class Destination(NamedTuple):
     tag: int = 0  # only a request has its own, and so a send queue to itself
 
 
+class Encoding(NamedTuple):
+    """How one call's payloads become messages."""
+
+    headers: bytes = b""  # packed
+    max_payload: int = MAX_PAYLOAD
+
+    def apply(self, payload: Payload) -> bytes:
+        return self.headers + to_bytes(payload, self.max_payload)
+
+
 class PendingSend(Pending[Any]):
     """Messages for one destination. Its value is the count accepted.
 
@@ -39,26 +49,28 @@ class PendingSend(Pending[Any]):
     def __init__(
         self,
         destination: Destination,
+        encoding: Encoding,
         timeout: float,
         on_abandon: Callable[[Any], None],
         optional: bool = False,
     ) -> None:
         super().__init__()
-        self.destination, self.timeout = destination, timeout
+        self.destination, self._encoding, self.timeout = destination, encoding, timeout
         self._on_abandon, self._optional = on_abandon, optional
         self.staged: list[bytes] = []
         self.value, self.done = 0, True  # until something is staged, there is nothing to wait for
 
     def stage(self, payload: Payload) -> None:
-        self.staged.append(to_bytes(payload))
+        self.staged.append(self._encoding.apply(payload))
 
     def fill(self, payloads: Iterator[Payload]) -> bool:
         """Stage about a batch. Return whether there may be more; `finish` tells of any error."""
-        size, stage = 0, self.staged.append
+        size, stage, encoding = 0, self.staged.append, self._encoding
+        as_it_is = -1 if encoding.headers else MAX_PAYLOAD  # the longest that needs no encoding
         try:
             for payload in payloads:
-                if type(payload) is not bytes or len(payload) > MAX_PAYLOAD:
-                    payload = to_bytes(payload)
+                if type(payload) is not bytes or len(payload) > as_it_is:
+                    payload = encoding.apply(payload)
                 stage(payload)
                 size += len(payload) + _WEIGHT
                 if size >= _FULL_BATCH or self.error:

@@ -57,8 +57,11 @@ class PublishQueue(SendQueue):
     def tick(self) -> None:
         super().tick()
         if self._outstanding and self._channel.epoch:
+            since_upload = self._channel.now - self._channel.uploaded_at
             for send in list(self._sends):
-                if self._waited(send) >= (timeout := max(send.timeout, self._channel.timeout)):
+                if min(self._waited(send), since_upload) >= (
+                    timeout := max(send.timeout, self._channel.timeout)
+                ):
                     why = f"the server did not answer a publish within {timeout:g} s"
                     if send in self._outstanding:
                         self._end(send, ConnectionLost(f"{why}; the outcome is unknown"))

@@ -6,20 +6,45 @@ from collections.abc import Callable
 from router.client.channel import Channel
 from router.client.errors import Busy, NoReply
 from router.client.options import Payload
-from router.client.sending.pending_send import Destination, PendingSend
+from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.sending.send_queues import SendQueues
 from router.wire import frames
+from router.wire.headers import read_headers, split_headers
 from router.wire.limits import MAX_CALLS
+
+
+class Reply(bytes):
+    """The payload that a request was answered with. It is bytes, with `headers` too."""
+
+    _headers = b""
+
+    @classmethod
+    def _read(cls, body: memoryview, has_headers: bool) -> "Reply":
+        if not has_headers:
+            return cls(body)
+        headers, payload = split_headers(body)
+        reply = cls(payload)
+        reply._headers = bytes(headers)
+        return reply
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers that it was sent with."""
+        return read_headers(self._headers)
 
 
 class Request(PendingSend):
     """Its value is the reply."""
 
     def __init__(
-        self, destination: Destination, timeout: float, on_change: Callable[["Request"], None]
+        self,
+        destination: Destination,
+        encoding: Encoding,
+        timeout: float,
+        on_change: Callable[["Request"], None],
     ) -> None:
         """`on_change` is called when it is delivered, when it fails and when it is abandoned."""
-        super().__init__(destination, timeout, on_change)
+        super().__init__(destination, encoding, timeout, on_change)
         self._on_change = on_change
 
     def all_accepted(self) -> None:
@@ -38,9 +63,10 @@ class PendingRequests:
         self._active: dict[int, Request] = {}  # being sent, or awaiting their replies
         self._waiting: OrderedDict[Request, None] = OrderedDict()
 
-    def start(self, address: bytes, label: str, payload: Payload, timeout: float) -> Request:
-        destination = Destination(frames.REQUEST, (address,), label, next(self._channel.tags))
-        request = Request(destination, timeout, self._changed)
+    def start(
+        self, destination: Destination, encoding: Encoding, payload: Payload, timeout: float
+    ) -> Request:
+        request = Request(destination, encoding, timeout, self._changed)
         request.stage(payload)
         request.begin(self._channel.now)
         if len(self._active) < MAX_CALLS and not self._waiting:
@@ -49,9 +75,10 @@ class PendingRequests:
             self._waiting[request] = None
         return request
 
-    def replied(self, tag: int, payload: memoryview) -> None:
-        if request := self._active.pop(tag, None):
-            request.succeed(bytes(payload))
+    def replied(self, tag: int, body: memoryview, has_headers: bool = False) -> None:
+        if request := self._active.get(tag):
+            request.succeed(Reply._read(body, has_headers))
+            del self._active[tag]
             self._send_waiting()
 
     def callee_left(self, tag: int) -> None:

@@ -14,6 +14,8 @@ from router.wire.errors import Malformed
 from router.wire.frames import Status
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
 
+_BATCHED = frames.SEND_BATCH, frames.SEND_WITH, frames.PUBLISH_WITH
+
 
 class SendQueue:
     """It has one frame outstanding at a time, so that no message overtakes one that got Busy."""
@@ -98,13 +100,13 @@ class SendQueue:
         for send in self._sends:
             staged = send.staged[: MAX_BATCH - len(batch)]
             lengths = list(map(len, staged))
-            if count := fitting(lengths, room):
+            if count := fitting(lengths, room) or (0 if batch else 1):  # a large one goes alone
                 self._outstanding[send] = count
                 batch += staged[:count]
                 room -= sum(lengths[:count]) + 2 * count
             if count < len(send.staged) or not self.merges:
                 break
-        return pack_batch(batch) if layout in (frames.SEND_BATCH, frames.PUBLISH_WITH) else batch[0]
+        return pack_batch(batch) if layout in _BATCHED else batch[0]
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         sent = self._outstanding

@@ -3,7 +3,7 @@
 from router.client.channel import Channel
 from router.client.errors import Closed, RouterError
 from router.client.options import Payload
-from router.client.sending.pending_send import Destination, PendingSend
+from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.sending.publish_queue import PublishQueue, Soon
 from router.client.sending.send_queue import SendQueue
 from router.wire import frames
@@ -20,15 +20,22 @@ class SendQueues:
         self._closed = False
 
     def send(
-        self, destination: Destination, payload: Payload, timeout: float, optional: bool = False
+        self,
+        destination: Destination,
+        encoding: Encoding,
+        payload: Payload,
+        timeout: float,
+        optional: bool = False,
     ) -> PendingSend:
-        send = PendingSend(destination, timeout, self.abandon, optional)
+        send = PendingSend(destination, encoding, timeout, self.abandon, optional)
         send.stage(payload)
         return self.flush(send)
 
-    def start_bulk(self, destination: Destination, timeout: float) -> PendingSend:
+    def start_bulk(
+        self, destination: Destination, encoding: Encoding, timeout: float
+    ) -> PendingSend:
         """The caller fills it and flushes it in turn, and abandons it at the end."""
-        self._bulk.add(send := PendingSend(destination, timeout, self.abandon))
+        self._bulk.add(send := PendingSend(destination, encoding, timeout, self.abandon))
         return send
 
     def flush(self, send: PendingSend) -> PendingSend:

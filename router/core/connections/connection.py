@@ -10,8 +10,9 @@ from router.core.wait_queue import Waiter, WaitQueue
 from router.wire import frames
 from router.wire.errors import Refusal
 from router.wire.frames import Feature, Status
+from router.wire.headers import split_headers
 from router.wire.ids import RouterId
-from router.wire.limits import MAX_WAITS
+from router.wire.limits import MAX_PAYLOAD, MAX_WAITS
 
 MAX_ANSWERS_OWED = 256
 
@@ -44,6 +45,8 @@ class Connection:
         "shared",
         "stamp",
         "start",
+        "takes_headers",
+        "takes_large",
         "waiters",
     )
 
@@ -61,7 +64,7 @@ class Connection:
         self.extended = False  # its Hello was accepted
         self.client_id = b""  # the same on all of a client's connections; never to be shown
         self.name = b""
-        self.shared = False
+        self.shared = self.takes_headers = self.takes_large = False
         self.search_text = f"{id} {peer}"  # what the status page's filter looks in
         self.cause: Cause | None = None  # set from the moment that it is closing
         self.detail = ""
@@ -97,12 +100,24 @@ class Connection:
     ) -> None:
         self.client_id = client_id
         self.extended = self.authenticated = True
+        self.takes_headers = Feature.HEADERS in features
+        self.takes_large = Feature.LARGE in features
         self.output.set_credit(credit)
         if Feature.ANY_ORDER in features:
             self._max_owed = MAX_ANSWERS_OWED
         if name:
             self.name, self.shared = name, shared
             self.search_text += " " + name.decode().casefold()
+
+    def payload_limit(self, max_payload: int) -> int:
+        """The largest that it may send. A client that takes no large messages sends none."""
+        return max_payload if self.takes_large else MAX_PAYLOAD
+
+    def can_take(self, message: memoryview, has_headers: bool) -> bool:
+        """Whether a message is not too large for it, in the form in which it would be sent."""
+        if has_headers and not self.takes_headers:
+            message = split_headers(message)[1]
+        return self.takes_large or len(message) <= MAX_PAYLOAD
 
     def is_same_client(self, other: "Connection") -> bool:
         return other is self or other.client_id == self.client_id != b""

@@ -37,10 +37,10 @@ class Handshake:
         self,
         token: str | None,
         directory: Directory,
-        describe: Callable[[], dict[str, object]],
+        describe: Callable[[Connection], dict[str, object]],
         replace: Callable[[Connection], None],
     ) -> None:
-        """`describe` gives what a client with an id is told; `replace` ends its old connection."""
+        """`describe` gives more for the answer; `replace` ends its old connection."""
         self._directory, self._describe, self._replace = directory, describe, replace
         self._token = check_token(token) if token else None
 
@@ -98,6 +98,4 @@ class Handshake:
 
         source.accept_hello(name, bool(shared), credit, Feature(features), client_id)
         self._directory.add(source)
-        source.answer(
-            0, detail=json.dumps(_LIMITS | self._describe() if client_id else _LIMITS).encode()
-        )
+        source.answer(0, detail=json.dumps(_LIMITS | self._describe(source)).encode())

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from router.core.connections.downloads import Download, Downloads
 from router.core.counters import Counters, Discard
+from router.core.large_memory import LargeMemory, keep
 from router.core.region import SEND_BUFFER_BYTES, Region
 from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
@@ -12,6 +14,7 @@ ANSWER_ROOM = 4_096  # with this much owed, the connection's input is left unrea
 UNLIMITED = 2**62
 
 _DIRECT = {frames.DELIVER.type, frames.CALL.type, frames.RETURN.type}
+_DIRECT |= {frames.DELIVER_WITH.type, frames.CALL_WITH.type, frames.RETURN_WITH.type}
 _NOTHING = memoryview(b"")
 
 
@@ -19,8 +22,8 @@ class Output:
     """Two kinds of frame: answers, and deliveries in the slot's send buffer.
 
     They leave in rounds: first the answers that are queued when the round begins, then the
-    deliveries that were. So frames never mix, neither kind starves the other, and no delivery
-    overtakes an earlier answer.
+    deliveries that were, then one part of a large frame. So frames never mix, no kind starves
+    another, and no delivery overtakes an earlier answer.
 
     Room is reserved for the first sender in each wait queue. `granted` says that the one who asks
     is that sender, and may use it.
@@ -30,8 +33,10 @@ class Output:
         "_counters",
         "_direct_until",
         "_dirty",
+        "_large_direct",
         "_last_frame",
         "_leaving",
+        "_part",
         "_region",
         "_round_end",
         "_scheduler",
@@ -44,6 +49,7 @@ class Output:
         "credit",
         "credit_waiters",
         "credited_at",
+        "downloads",
         "end",
         "limit",
         "max_queued",
@@ -59,6 +65,7 @@ class Output:
         slot: int,
         max_queued: int | None,
         dirty: "dict[Output, None]",
+        large_memory: LargeMemory,
         scheduler: Scheduler,
         counters: Counters,
     ) -> None:
@@ -68,6 +75,8 @@ class Output:
         self.answers = bytearray()
         self._leaving = _NOTHING  # this round's answers
         self._last_frame = b""
+        self.downloads = Downloads(large_memory)
+        self._part = _NOTHING  # of a download: the end of this round
         # Offsets in the region: _start <= _written <= _round_end <= end <= limit.
         self._start = self._written = self._round_end = self.end = region.send_buffer_start(slot)
         self.limit = self._start + SEND_BUFFER_BYTES
@@ -80,14 +89,20 @@ class Output:
         self.starved_at: float | None = None  # of a Busy for lack of credit, until more comes
         self.buffer_waiters = WaitQueue(scheduler)
         self.credit_waiters = WaitQueue(scheduler)
-        self.bytes_out = self._direct_until = 0
+        self.bytes_out = self._direct_until = self._large_direct = 0
         self.closed = False
 
     @property
     def waiting(self) -> int:
-        """Bytes not yet written."""
+        """Bytes not yet written, with each large frame counted whole."""
         answers = len(self.answers) + len(self._leaving) + len(self._last_frame)
-        return answers + self.end - self._written
+        large = sum(len(download.payload) for download in self.downloads.waiting)
+        return answers + self.end - self._written + len(self._part) + large
+
+    @property
+    def unwritten_direct(self) -> int:
+        """The direct messages that are here, large ones included."""
+        return self.queued + self._large_direct
 
     def answers_full(self) -> bool:
         return len(self.answers) + len(self._leaving) >= ANSWER_ROOM
@@ -136,7 +151,7 @@ class Output:
             self._last_frame = frame
             self._dirty[self] = None
 
-    # The callers of the next four have checked that there is room.
+    # The callers of the `deliver` methods have checked that there is room.
 
     def deliver(self, head: bytes, payload: bytes | memoryview) -> None:
         """Copy one frame into the send buffer."""
@@ -156,23 +171,50 @@ class Output:
         self.credit -= len(head) + len(payload)
         self.queued += 1
 
-    def deliver_batch(self, sender: bytes, lengths: Sequence[int], payloads: memoryview) -> None:
+    def deliver_large(self, sender: object, head: bytes, payload: memoryview, credit: bool) -> None:
+        """A direct message in parts. It may take the credit below zero."""
+
+        def on_end(is_written: bool) -> None:
+            self._large_direct -= 1
+            self._counters.written += is_written
+            self._counters.discards[Discard.RECEIVER_LEFT] += not is_written
+            self._direct_until = self.bytes_out
+            self.credit_waiters.wake()
+
+        self.credit -= (len(head) + len(payload)) * credit
+        self._large_direct += 1
+        self.download(Download(sender, head, keep(payload), on_end), may_drop=False)
+
+    def download(self, download: Download, may_drop: bool) -> bool:
+        """Return False if it `may_drop`, and there is no memory for it now."""
+        if not may_drop:
+            self.downloads.add_held(download)
+        elif self.closed or not self.downloads.add_droppable(download):
+            return False
+        self._dirty[self] = None
+        return True
+
+    def deliver_batch(
+        self, layout: frames.Layout, sender: bytes, lengths: Sequence[int], payloads: memoryview
+    ) -> None:
         began, at = self.end, 0
         for length in lengths:
-            self.deliver(frames.DELIVER.head(length, sender), payloads[at : at + length])
+            self.deliver(layout.head(length, sender), payloads[at : at + length])
             at += length
         self.credit -= self.end - began
         self.queued += len(lengths)
 
     def next_bytes(self) -> memoryview:
         """The next bytes to write, if any. The view is good until the next call into the core."""
-        if not self._leaving and self._written == self._round_end:
+        if not (self._leaving or self._part) and self._written == self._round_end:
             self._round_end = self.end
             if self.answers:
                 self._leaving, self.answers = memoryview(self.answers), bytearray()
-            elif self._last_frame and self._written == self.end:
+            if self.downloads.is_active:
+                self._part = memoryview(self.downloads.take_part())
+            elif self._last_frame and not self._leaving and self._written == self.end:
                 self._leaving, self._last_frame = memoryview(self._last_frame), b""
-        return self._leaving or self._region.view[self._written : self._round_end]
+        return self._leaving or self._region.view[self._written : self._round_end] or self._part
 
     def sent(self, count: int) -> bool:
         """Note that `count` bytes of `next_bytes()` were written. Return whether more wait."""
@@ -180,6 +222,11 @@ class Output:
         if self._leaving:
             self.stalled = count < len(self._leaving)
             self._leaving = self._leaving[count:] if self.stalled else _NOTHING
+        elif self._written == self._round_end:
+            self.stalled = count < len(self._part)
+            self._part = self._part[count:] if self.stalled else _NOTHING
+            if not self.stalled:
+                self.downloads.part_written()
         else:
             self._written += count
             if self.queued:
@@ -193,12 +240,15 @@ class Output:
                 self._free_written_frames()
             if self.buffer_waiters.reserved:
                 self.buffer_waiters.wake()
-        return self.stalled or self._written < self.end or bool(self.answers or self._last_frame)
+        if self.stalled or self._written < self.end or self.downloads.is_active:
+            return True
+        return bool(self.answers or self._part or self._last_frame)
 
     def close(self) -> None:
         """Discard what is unwritten. The slot's next holder may have the send buffer at once."""
         self._counters.discards[Discard.RECEIVER_LEFT] += self.queued
-        self.queued, self.closed = 0, True
+        self.queued, self.closed, self._part = 0, True, _NOTHING
+        self.downloads.close()
         self.answers, self._leaving, self._last_frame = bytearray(), _NOTHING, b""
         self._written = self._round_end = self.limit = self.end = self._start
         self._dirty.pop(self, None)
@@ -210,7 +260,7 @@ class Output:
 
     def has_direct_in_transit(self, unsent: int) -> bool:
         """Whether a direct message is here, or among the last `unsent` bytes that were written."""
-        return self.queued > 0 or self.bytes_out - unsent < self._direct_until
+        return self.unwritten_direct > 0 or self.bytes_out - unsent < self._direct_until
 
     def _free_written_frames(self) -> None:
         view, at, direct = self._region.view, self._start, 0

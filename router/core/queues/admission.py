@@ -10,7 +10,9 @@ from router.core.queues.subscription import Claim, Subscription
 from router.core.wait_queue import WaitQueue
 from router.wire import frames
 from router.wire.batches import fitting
+from router.wire.errors import Refusal
 from router.wire.frames import Status
+from router.wire.limits import MAX_PAYLOAD
 
 FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just one message
 
@@ -31,6 +33,7 @@ class Admission:
         lengths: Sequence[int],
         targets: list[Subscription[Any]],
         waits_for_commit: bool,
+        without_targets: bytes,
     ) -> int:
         """How many of the first messages all `targets` have room for. With none, answer `source`.
 
@@ -43,14 +46,18 @@ class Admission:
             return self._busy(source, tag, "the server is shutting down")
         if not (targets and self._open):
             self._counters.unavailable += 1
-            why = b"no subscription takes it" if self._open else b"the server is shutting down"
+            why = without_targets if self._open else b"the server is shutting down"
             source.answer(tag, Status.UNAVAILABLE, 0, why)
             return 0
+        if waits_for_commit and lengths[0] > self._journal.limit // 2:
+            raise Refusal(
+                f"the message is over half of --store-size, {self._journal.limit:,} bytes"
+            )
         if waits_for_commit and self._journal.is_behind():
             source.wait(tag, self._journal.publishers, 0, lambda: False, grants)
             return self._busy(source, tag, "the store is writing as fast as its disk allows")
 
-        claim = Claim(len(targets), waits_for_commit)
+        claim = Claim(len(targets), waits_for_commit, lengths[0] if lengths[0] > MAX_PAYLOAD else 0)
         need, least = lengths[0] + 2, FAN_OUT_BYTES // len(targets)
         for target in targets:
             if target.publishers in grants:

@@ -1,8 +1,9 @@
 """One connection's place in one subscription."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from itertools import islice, takewhile
+from itertools import compress, islice, repeat, takewhile
+from operator import itemgetter
 
 from router.core.connections.connection import Connection
 from router.core.trim import trim
@@ -20,34 +21,60 @@ class Ending(Enum):
 class Member:
     """Its window starts at 0, so that no job can overtake the answer to its Subscribe."""
 
-    __slots__ = ("_waiter", "connection", "id", "retry_timeout", "tag", "unacked", "window")
+    __slots__ = (
+        "_timed_out_at",
+        "_waiter",
+        "connection",
+        "id",
+        "retry_timeout",
+        "tag",
+        "unacked",
+        "unacked_bytes",
+        "window",
+    )
 
     def __init__(self, id: int, connection: Connection, tag: int, retry_timeout: float) -> None:
         self.id, self.connection, self.tag = id, connection, tag
         self.retry_timeout = retry_timeout
         self.window = 0
-        self.unacked: dict[int, float] = {}  # the deadline of each number, earliest first
+        # By number, earliest deadline first: that deadline, and the mean size in its frame.
+        self.unacked: dict[int, tuple[float, int]] = {}
+        self.unacked_bytes = 0
+        self._timed_out_at = -1  # in bytes received from its connection
         self._waiter: Waiter | None = None
 
     def resize(self, window: int) -> None:
         self.window = window
 
-    def add(self, numbers: Iterable[int], now: float) -> None:
-        self.unacked.update(dict.fromkeys(numbers, now + self.retry_timeout))
+    def add(self, numbers: Sequence[int], size: int, now: float) -> None:
+        """`size` is the bytes of them all."""
+        each = size // len(numbers)
+        self.unacked.update(dict.fromkeys(numbers, (now + self.retry_timeout, each)))
+        self.unacked_bytes += each * len(numbers)
 
-    def remove(self, numbers: Iterable[int]) -> list[int]:
+    def remove(self, numbers: Sequence[int]) -> list[int]:
         """Return those of `numbers` that it had."""
-        pop = self.unacked.pop
-        had = [number for number in numbers if pop(number, None) is not None]
+        entries = list(map(self.unacked.pop, numbers, repeat(None)))
+        self.unacked_bytes -= sum(map(itemgetter(1), filter(None, entries)))
         trim(self.unacked)
-        return had
+        return list(compress(numbers, entries))
 
     def hold(self, numbers: range, now: float) -> None:
-        self.add(self.remove(numbers), now)
+        unacked, deadline = self.unacked, now + self.retry_timeout
+        for number in numbers:
+            if entry := unacked.pop(number, None):
+                unacked[number] = deadline, entry[1]
 
     def overdue(self, now: float, most: int) -> list[int]:
-        late = takewhile(lambda entry: entry[1] <= now, self.unacked.items())
+        late = takewhile(lambda item: item[1][0] <= now, self.unacked.items())
         return [number for number, _ in islice(late, most)]
+
+    def note_timeout(self) -> None:
+        self._timed_out_at = self.connection.bytes_in
+
+    def is_silent(self) -> bool:
+        """Whether it has let a job time out, and its client has not been heard from since."""
+        return self._timed_out_at == self.connection.bytes_in
 
     def awaits_buffer(self) -> bool:
         return self._waiter is not None

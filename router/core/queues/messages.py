@@ -3,36 +3,49 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from router.core.connections.connection import Connection
+from router.store.records import Envelope
 from router.wire import frames
-from router.wire.batches import pack_lengths
+from router.wire.batches import pack_lengths, strip_headers
+
+Frame = tuple[bytes, bytes | memoryview]  # its start, and the payloads that complete it
 
 
 class Messages(NamedTuple):
-    """What one publish brings. `payloads` is a view only while its frame is being handled."""
+    """What one publish brings. `payloads` may be a view that is good only while it is handled."""
 
-    queue: bytes
+    envelope: Envelope
     lengths: tuple[int, ...]
     payloads: bytes | memoryview
+    delay: float = 0.0
 
 
 class Run(Protocol):
     """Messages with consecutive numbers, which go out in one frame."""
 
     @property
-    def lengths(self) -> Sequence[int]: ...
+    def first(self) -> int: ...
 
     @property
-    def payloads(self) -> memoryview: ...
+    def lengths(self) -> Sequence[int]: ...
 
-    def head(self, tag: int) -> bytes:
-        """The start of the frame, which the payloads complete."""
+    def frame(self, receiver: Connection, tag: int) -> Frame: ...
 
 
-def jobs_head(tag: int, first: int, attempt: int, queue: bytes, lengths: Sequence[int]) -> bytes:
+def jobs_frame(
+    receiver: Connection, tag: int, first: int, attempt: int, messages: Messages
+) -> Frame:
+    (queue, id, published_at, _, has_headers), lengths, payloads, _ = messages
+    if has_headers and not receiver.takes_headers:
+        lengths, payloads = strip_headers(lengths, memoryview(payloads))
     middle = frames.pack_texts(queue) + pack_lengths(lengths)
-    return frames.JOBS.head(len(middle) + sum(lengths), tag, first, attempt) + middle
+    rest = len(middle) + len(payloads)
+    if receiver.takes_headers:
+        facts = id.to_bytes(16), round(published_at * 1e6), has_headers
+        return frames.JOBS_WITH.head(rest, tag, first, attempt, *facts) + middle, payloads
+    return frames.JOBS.head(rest, tag, first, attempt) + middle, payloads
 
 
 def jobs_overhead(queue: bytes) -> int:
-    """The bytes of a Jobs frame, apart from each message's length and payload."""
-    return frames.JOBS.head_size + 1 + len(queue) + 2
+    """The most bytes in a frame of jobs, apart from each message's length and payload."""
+    return frames.JOBS_WITH.head_size + 1 + len(queue) + 2

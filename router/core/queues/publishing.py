@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from router.core.connections.connection import Connection
 from router.core.counters import Counters
+from router.core.large_memory import keep
 from router.core.queues.admission import Admission
 from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.memory.plain import Plain
@@ -17,11 +18,18 @@ from router.core.queues.stored.leases import Lease
 from router.core.queues.subscribing import Subscribing
 from router.core.queues.subscription import Subscription
 from router.core.scheduler import Scheduler
-from router.store.records import Found, Query, ReceiptRow
+from router.store.records import Envelope, Found, Query, ReceiptRow
 from router.wire.batches import Batch
 from router.wire.errors import Refusal
 from router.wire.frames import Resend, Status
-from router.wire.limits import MAX_NUMBER
+from router.wire.limits import (
+    MAX_DELAY,
+    MAX_NUMBER,
+    MAX_PAYLOAD,
+    MAX_PRIORITY,
+    check_count,
+    check_range,
+)
 from router.wire.names import check_queue
 
 LOG_EVERY = 100_000
@@ -31,11 +39,18 @@ class Publishing:
     """A handler for each frame, named after it."""
 
     def __init__(
-        self, queues: Queues, subscribing: Subscribing, scheduler: Scheduler, counters: Counters
+        self,
+        max_payload: int,
+        queues: Queues,
+        subscribing: Subscribing,
+        scheduler: Scheduler,
+        counters: Counters,
     ) -> None:
         self._queues, self._subscribing, self._journal = queues, subscribing, queues.journal
         self._scheduler, self._counters = scheduler, counters
         self._admission = Admission(queues.journal, counters)
+        self._max_payload = max_payload
+        self._next_id = queues.new_id() << 64  # so that no two runs or servers give the same ids
         self._logged = 0
         self._logged_at = -1.0
 
@@ -50,11 +65,16 @@ class Publishing:
         serial: int,
         resend: int,
         sent_after: int,
+        delay_ms: int,
+        priority: int,
+        has_headers: int,
         queue: bytes,
         data: memoryview,
     ) -> None:
         if not source.client_id or serial > MAX_NUMBER:
             raise Refusal("a receipt needs a client id in the Hello, and a serial up to 2^62")
+        check_range("the delay", delay_ms / 1000, 0, MAX_DELAY, " s")
+        check_count("the priority", priority, 0, MAX_PRIORITY)
         key, receipts = (source.client_id, stream), self._queues.receipts
         if resend and (receipt := receipts.find(key, serial)):
             source.owe_answer()
@@ -65,7 +85,16 @@ class Publishing:
             why = b"the server has restarted, and keeps no record of a queue that has no group"
             source.answer(tag, Status.UNKNOWN, 0, why)
         else:
-            self._publish(source, tag, queue, data, partial(receipts.add, key, serial))
+            self._publish(
+                source,
+                tag,
+                queue,
+                data,
+                partial(receipts.add, key, serial),
+                delay_ms / 1000,
+                priority,
+                bool(has_headers),
+            )
 
     def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
         letters, found = self._queues.dead_letters, self._subscribing.find(source, subscriber)
@@ -76,7 +105,10 @@ class Publishing:
         assert row.death is not None
         home: Subscription[Any] | None = self._queues.groups.get(row.death[3:5])
         home = home or self._queues.subscriptions.get(row.death.origin)
-        if self._admission.admit(source, tag, row.queue, row.lengths, [home] if home else [], True):
+        targets = [home] if home else []
+        if self._admission.admit(
+            source, tag, row.envelope.queue, row.lengths, targets, True, b"it is gone"
+        ):
             source.owe_answer()
             answer = partial(source.answer_owed, tag)
             if isinstance(home, Group):
@@ -101,20 +133,34 @@ class Publishing:
         queue: bytes,
         data: memoryview,
         make_receipt: Callable[[int, float], ReceiptRow] | None,
+        delay: float = 0.0,
+        priority: int = 0,
+        has_headers: bool = False,
     ) -> None:
         batch = Batch(data)
-        batch.check()
+        batch.check(has_headers, source.payload_limit(self._max_payload))
         targets = self._queues.index.match(check_queue(queue))
+        if delay:
+            targets = [target for target in targets if target.group]
+        if is_large := len(batch.payloads) > MAX_PAYLOAD:
+            for target in targets:
+                target.check_large(batch.payloads, has_headers)
         is_stored = _is_stored(targets)
-        count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored)
+        nobody = b"a delayed message needs a group" if delay else b"no subscription takes it"
+        count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored, nobody)
         if not count:
             return
         lengths = batch.lengths[:count]
         payloads = batch.payloads[: sum(lengths)]
+        if is_stored or is_large:
+            payloads = keep(payloads)
+        envelope = Envelope(queue, self._next_id, self._scheduler.wall, priority, has_headers)
+        messages = Messages(envelope, lengths, payloads, delay)
+        self._next_id += count
         receipt = make_receipt(count, self._scheduler.wall) if make_receipt else None
         if not is_stored:
             for target in cast(list[PagedSubscription], targets):
-                target.append(Messages(queue, lengths, payloads))
+                target.append(messages)
             self._count(count)
             source.answer(tag, Status.ACCEPTED, count)
             return
@@ -126,7 +172,6 @@ class Publishing:
             self._answer(source, tag, count, committed)
 
         # The other subscriptions wait for the commit too, since it may yet be answered Busy.
-        messages = Messages(queue, lengths, bytes(payloads))
         prepared = [target.prepare(messages) for target in targets]
         if receipt:
             self._journal.insert_receipt(receipt)
@@ -143,7 +188,7 @@ class Publishing:
 
     def _requeue_to_group(self, home: Group, letter: Lease, answer: Callable[..., None]) -> None:
         row = letter.batch.row
-        job = home.backlog.new_row(Messages(row.queue, row.lengths, b""))
+        job = home.backlog.new_row(Messages(row.envelope, row.lengths, b""))
         home.backlog.copy(job, letter.batch, row.first)
         self._queues.dead_letters.ack(letter.member, range(row.first, row.first + 1))
         self._counters.copies += 1
@@ -160,7 +205,7 @@ class Publishing:
         def deliver(found: list[Found]) -> None:
             home.backlog.release_page()
             if letters.leases.by_number.get(row.first) is letter and found[0].payloads is not None:
-                home.append(Messages(row.queue, row.lengths, found[0].payloads))
+                home.append(Messages(row.envelope, row.lengths, found[0].payloads))
                 letters.ack(letter.member, range(row.first, row.first + 1))
                 self._count(1)
                 answer(Status.ACCEPTED, 1)

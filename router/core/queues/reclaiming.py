@@ -71,6 +71,8 @@ class Reclaiming:
         def settle(member: Member) -> None:
             if verdict == Verdict.NACK:
                 group.nack(member, number, delay, reason)
+            elif verdict == Verdict.FAIL:
+                group.nack(member, number, group.policy.delay_after(max(1, attempt)), reason)
             elif verdict == Verdict.REJECT:
                 group.reject(member, number, reason)
             else:

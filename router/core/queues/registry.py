@@ -1,10 +1,10 @@
 """Which subscriptions exist."""
 
-from functools import partial
 from random import Random
 from typing import Any
 
 from router.core.counters import Counters, Discard
+from router.core.large_memory import LargeMemory
 from router.core.queues.memory.lossy import Lossy
 from router.core.queues.memory.pages import Pool
 from router.core.queues.memory.plain import Plain
@@ -22,6 +22,7 @@ from router.core.scheduler import Scheduler
 from router.core.settings import Settings
 from router.store.records import Contents, GroupRow, Unread
 from router.wire.errors import Refusal
+from router.wire.policy import DEFAULT_BACKOFF, Policy
 
 MAX_GROUPS = 10_000
 
@@ -31,6 +32,7 @@ class Queues:
         self,
         settings: Settings,
         region: Region,
+        large_memory: LargeMemory,
         scheduler: Scheduler,
         counters: Counters,
         contents: Contents,
@@ -40,11 +42,14 @@ class Queues:
         self.pool, self.cache = Pool(region), Cache(settings.read_ahead_memory)
         self.journal = Journal(scheduler, counters, contents, settings.store_size, self.cache.limit)
         self.receipts = Receipts(contents.receipts)
-        self._context = Context(scheduler, counters, settings.max_subscriber_retries)
+        policy = Policy(settings.max_subscriber_retries, DEFAULT_BACKOFF)
+        self._context = Context(scheduler, counters, large_memory, policy)
         self._storage = Storage(scheduler, counters, self.journal, self.cache)
         self.subscriptions: dict[int, Subscription[Any]] = {}  # by id
         self.groups: dict[tuple[bytes, bytes], Group] = {}  # by pattern and name
-        self.uncommitted: set[Group] = set()  # made, and not yet in the store
+        self.uncommitted: dict[
+            Subscription[Any], object
+        ] = {}  # made or changed, and not yet stored
         self.index: PatternIndex[Subscription[Any]] = PatternIndex()
 
         stored = {row.id: (row, lanes) for row, lanes in contents.groups}
@@ -65,10 +70,12 @@ class Queues:
         if len(self.groups) >= MAX_GROUPS:
             raise Refusal(f"the server has {MAX_GROUPS:,} groups, which is the limit")
         group = self._add_group(GroupRow(self.new_id(), pattern, name), {})
-        group.backlog.save()
-        self.uncommitted.add(group)
-        self.journal.after_sync(partial(self.uncommitted.remove, group))
+        self._save(group, Policy())
         return group
+
+    def change_policy(self, group: Group, given: Policy) -> None:
+        if (policy := given.over(group.backlog.policy)) != group.backlog.policy:
+            self._save(group, policy)
 
     def create_paged(self, pattern: bytes, lossy: bool) -> Subscription[Any]:
         if len(self.subscriptions) - len(self.groups) >= self.pool.owned:
@@ -99,6 +106,15 @@ class Queues:
     def stop_groups(self) -> None:
         for group in (*self.groups.values(), self.dead_letters):
             group.stop()
+
+    def _save(self, group: Group, policy: Policy) -> None:
+        def saved() -> None:
+            if self.uncommitted.get(group) is saved:
+                del self.uncommitted[group]
+
+        group.backlog.set_policy(policy)
+        self.uncommitted[group] = saved
+        self.journal.after_sync(saved)
 
     def _add_group(self, row: GroupRow, lanes: dict[int, Unread]) -> Group:
         group = Group(self._context, self._storage, row, lanes, self.dead_letters.add_from_group)

@@ -9,6 +9,7 @@ from router.core.connections.connection import Connection
 from router.core.counters import Counters, Discard
 from router.core.queues.member import Ending, Member
 from router.core.queues.registry import Queues
+from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
 from router.core.scheduler import LONGEST_TICK, Scheduler, tick_interval
 from router.core.settings import Settings
@@ -18,6 +19,7 @@ from router.wire.errors import Malformed, Refusal
 from router.wire.frames import Mode
 from router.wire.limits import MAX_SECONDS, MAX_WINDOW, check_count, check_retry_timeout
 from router.wire.names import DEAD_LETTERS, check_name, check_pattern
+from router.wire.policy import Policy
 from router.wire.units import plural
 
 MAX_SUBSCRIBERS = 16_384
@@ -56,7 +58,11 @@ class Subscribing:
         retry_ms: int,
         pattern: bytes,
         group: bytes,
+        packed_policy: bytes | memoryview = b"",
     ) -> None:
+        policy = Policy.unpack(packed_policy).check()
+        if policy != Policy() and (not group or pattern == DEAD_LETTERS):
+            raise Refusal("only a group has a retry policy")
         lossy = Mode.LOSSY in Mode(mode)
         if self.find(source, tag):
             raise Refusal(f"the tag {tag} already belongs to a subscriber")
@@ -69,12 +75,16 @@ class Subscribing:
         if lossy and group:
             raise Refusal("a subscription is either lossy or a group, not both")
 
+        # A worker that reconnects must not undo a change that was made since it started.
+        keeps_policy = Mode.RESUMING in Mode(mode) and (pattern, group) in self._queues.groups
         subscription = self._find_or_create(pattern, group, lossy)
+        if isinstance(subscription, Group) and not keeps_policy:
+            self._queues.change_policy(subscription, policy)
         if subscription is self._queues.dead_letters:
             shares_work, timeout = False, float(MAX_SECONDS)
         else:
             shares_work = bool(group)
-            timeout = retry_ms / 1000 or self._settings.subscriber_retry_timeout
+            timeout = retry_ms / 1000 or self._settings.retry_timeout(shares_work)
         window = window or (1 if shares_work else self._settings.subscriber_window_size)
         member = Member(self._queues.new_id(), source, tag, timeout)
         self._add(Subscriber(subscription, member))
@@ -94,6 +104,14 @@ class Subscribing:
             self._journal.after_sync(accept)
         else:
             accept()
+
+    def declare_group(
+        self, source: Connection, tag: int, pattern: bytes, name: bytes, packed_policy: memoryview
+    ) -> None:
+        policy = Policy.unpack(packed_policy).check()
+        group = self._find_or_create_group(check_pattern(pattern), name)
+        self._queues.change_policy(group, policy)
+        self._answer_after_sync(source, tag)
 
     def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> None:
         found = self.find(source, subscriber)
@@ -137,10 +155,17 @@ class Subscribing:
         if found := self.find(source, subscriber):
             found.member.hold(range(first, first + count), self._scheduler.now)
 
-    def nack(self, source: Connection, subscriber: int, number: int, delay_ms: int) -> None:
+    def nack(
+        self,
+        source: Connection,
+        subscriber: int,
+        number: int,
+        delay_ms: int,
+        reason: bytes = b"nacked",
+    ) -> None:
         delay = check_delay(delay_ms)
         if found := self.find(source, subscriber):
-            found.subscription.nack(found.member, number, delay, b"nacked")
+            found.subscription.nack(found.member, number, delay, reason)
 
     def release(self, source: Connection, subscriber: int, number: int) -> None:
         if found := self.find(source, subscriber):
@@ -166,8 +191,11 @@ class Subscribing:
         check_pattern(pattern)
         if not group:
             return queues.create_paged(pattern, lossy)
-        existing = queues.groups.get((pattern, check_name(group, "group name")))
-        return existing or queues.create_group(pattern, group)
+        return self._find_or_create_group(pattern, group)
+
+    def _find_or_create_group(self, pattern: bytes, name: bytes) -> Group:
+        existing = self._queues.groups.get((pattern, check_name(name, "group name")))
+        return existing or self._queues.create_group(pattern, name)
 
     def _add(self, subscriber: Subscriber) -> None:
         subscription, member = subscriber

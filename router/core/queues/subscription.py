@@ -8,11 +8,14 @@ from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from router.core.counters import Counters, Discard
+from router.core.large_memory import LargeMemory
 from router.core.queues.member import Ending, Member
-from router.core.queues.messages import Messages, Run
+from router.core.queues.messages import Frame, Messages, Run
 from router.core.scheduler import Scheduler
 from router.core.trim import trim
 from router.core.wait_queue import WaitQueue
+from router.wire.limits import MAX_PAYLOAD, MAX_WINDOW_BYTES
+from router.wire.policy import Policy
 
 MAX_IN_FLIGHT = 262_144  # in the whole server; beyond it, one for each subscription
 FRAMES_PER_TASK = 32
@@ -27,7 +30,8 @@ class Context:
 
     scheduler: Scheduler
     counters: Counters
-    max_retries: int
+    large_memory: LargeMemory
+    policy: Policy  # the default, with every value given
 
 
 class Claim(NamedTuple):
@@ -35,6 +39,7 @@ class Claim(NamedTuple):
 
     sharers: int  # the subscriptions that it goes to, which all draw on what is free
     waits_for_commit: bool
+    large: int = 0  # the size of its one message, if that travels in parts
     granted: bool = False  # it has waited here, and there was room for it then
 
 
@@ -49,7 +54,7 @@ class Subscription(ABC, Generic[R]):
 
     def __init__(self, context: Context, id: int, pattern: bytes, group: bytes = b"") -> None:
         self._scheduler, self._counters = context.scheduler, context.counters
-        self._max_retries = context.max_retries
+        self._default_policy = context.policy
         self.id, self.pattern, self.group = id, pattern, group
         self.members: dict[Member, None] = {}
         self.publishers = WaitQueue(context.scheduler)  # those that got Busy
@@ -70,6 +75,9 @@ class Subscription(ABC, Generic[R]):
     @abstractmethod
     def room(self, claim: Claim) -> int:
         """The bytes that it can take now, counting two for each message's length."""
+
+    def check_large(self, message: memoryview, has_headers: bool) -> None:
+        """Raise Refusal if it could never deliver this message."""
 
     @abstractmethod
     def prepare(self, messages: Messages) -> Callable[[bool], None]:
@@ -151,6 +159,13 @@ class Subscription(ABC, Generic[R]):
     def _window_room(self, member: Member) -> int:
         return member.window - len(member.unacked)
 
+    def _window_bytes(self, member: Member) -> int:
+        return member.unacked_bytes
+
+    @abstractmethod
+    def _send_large(self, member: Member, run: R, frame: Frame) -> bool:
+        """Begin to send one message in parts, and hand it out. Return whether anything changed."""
+
     def _offer(self, member: Member) -> None:
         """`member` may have room for more."""
         if member in self.members and not member.awaits_buffer():
@@ -172,6 +187,7 @@ class Subscription(ABC, Generic[R]):
         for member in self.members:
             if member.unacked:
                 for number in member.overdue(now, most):
+                    member.note_timeout()
                     self.nack(member, number, 0, b"timed out")
                     most -= 1
                 if not most:
@@ -198,12 +214,20 @@ class Subscription(ABC, Generic[R]):
         """Send `member` up to `share` messages. Return in how many frames."""
         output, frames = member.connection.output, 0
         while share > 0 and frames < FRAMES_PER_TASK and (most := self._window_room(member)) > 0:
+            if output.downloads.is_active and output.downloads.has_any_of(member):
+                break  # or the next would overtake it
             allowed = max(MAX_IN_FLIGHT - self._counters.in_flight, 0 if self.in_flight() else 1)
             room = output.buffer_room(granted)
             run = self._peek(member, min(most, share, allowed), room) if allowed else None
             if run is None:
                 break
-            head, payloads = run.head(member.tag), run.payloads
+            head, payloads = frame = run.frame(member.connection, member.tag)
+            held = self._window_bytes(member)
+            if held and held + len(payloads) > MAX_WINDOW_BYTES:
+                break
+            if len(payloads) > MAX_PAYLOAD:
+                frames += self._send_large(member, run, frame)
+                break
             if (need := len(head) + len(payloads)) > room:
                 member.wait_for_buffer(need, partial(self._resume, member))
                 return frames

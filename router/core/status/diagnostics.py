@@ -8,6 +8,7 @@ from router.core.connections.output import Output
 from router.core.counters import Discard
 from router.core.queues.subscription import Claim, Subscription
 from router.core.status.state import State
+from router.wire.limits import MAX_BATCH_BYTES
 from router.wire.units import format_duration, format_size, plural
 
 MOST_OF_A_KIND = 3
@@ -20,7 +21,7 @@ def is_full(state: State, subscription: Subscription[Any]) -> bool:
     if not subscription.last_busy or not subscription.size():
         return False
     at, _, need = subscription.last_busy
-    has_room = subscription.room(Claim(sharers=1, waits_for_commit=False)) >= need
+    has_room = subscription.room(Claim(1, False, need if need > MAX_BATCH_BYTES else 0)) >= need
     return not has_room or (len(subscription) > 0 and state.scheduler.now - at < RECENT_SECONDS)
 
 

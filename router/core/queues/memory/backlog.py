@@ -1,53 +1,63 @@
 """One subscription's messages, numbered in order and kept in pages.
 
-A page is a row of records. A record is consecutive messages from one publish: when they came,
-their count, the queue's name, their lengths and their payloads. No Python object stands for a
-message until it is handed out.
+A page is a row of records. A record is consecutive messages from one publish: their count,
+their envelope, their lengths and their payloads. No Python object stands for a message until it is
+handed out. A large message has a record with an empty payload, and its own is kept apart.
 """
 
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from router.core.connections.connection import Connection
+from router.core.large_memory import LargeMemory
 from router.core.queues.memory.pages import Page, Pool
-from router.core.queues.messages import Messages, jobs_head, jobs_overhead
+from router.core.queues.messages import Frame, Messages, jobs_frame, jobs_overhead
 from router.core.trim import trim
+from router.store.records import Envelope
 from router.wire.batches import fitting
-from router.wire.limits import MAX_TEXT
+from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
 
-_RECORD = struct.Struct("=dHB")  # time, count, size of the queue's name
+_RECORD = struct.Struct("=H16sd?B")  # count, id, time, has headers, size of the queue's name
 _RECORD_ROOM = _RECORD.size + MAX_TEXT
 
 
 class PageRun(NamedTuple):
-    """Consecutive messages of one record. `payloads` is good while one of them is unsettled."""
+    """Consecutive messages of one record. It is good while one of them is unsettled."""
 
     page: Page
-    published_at: float
-    queue: bytes
+    envelope: Envelope
     first: int  # the first message's number
     lengths: tuple[int, ...]
     start: int  # the first payload's offset in the page
+    large: bytes | memoryview | None
     attempt: int = 1
 
-    @property
-    def payloads(self) -> memoryview:
-        return self.page.memory[self.start : self.start + sum(self.lengths)]
+    def messages(self) -> Messages:
+        if self.large:
+            return Messages(self.envelope, (len(self.large),), self.large)
+        payloads = self.page.memory[self.start : self.start + sum(self.lengths)]
+        return Messages(self.envelope, self.lengths, payloads)
 
-    def head(self, tag: int) -> bytes:
-        return jobs_head(tag, self.first, self.attempt, self.queue, self.lengths)
+    def frame(self, receiver: Connection, tag: int) -> Frame:
+        return jobs_frame(receiver, tag, self.first, self.attempt, self.messages())
 
     def only(self, number: int) -> "PageRun":
         """The run of just one of its messages."""
         index = number - self.first
         start = self.start + sum(self.lengths[:index])
-        return self._replace(first=number, lengths=(self.lengths[index],), start=start)
+        envelope = self.envelope.from_index(index)
+        return self._replace(
+            envelope=envelope, first=number, lengths=(self.lengths[index],), start=start
+        )
 
 
 class PagedBacklog:
-    def __init__(self, pool: Pool, on_room: Callable[[], None]) -> None:
-        self._pool, self._on_room = pool, on_room
+    def __init__(self, pool: Pool, memory: LargeMemory, on_room: Callable[[], None]) -> None:
+        self._pool, self._memory, self._on_room = pool, memory, on_room
+        self.large: dict[int, bytes | memoryview] = {}  # payloads, by number
+        self.large_bytes = 0
         self.pages: dict[Page, None] = {}
         self.held = 0  # pages: those in use, and one for each publish that awaits its commit
         self.next_number = 0  # of the oldest message not yet taken
@@ -70,32 +80,42 @@ class PagedBacklog:
         self._pool.count_shared(-(self.held > 0))
         self._on_room()
 
-    def append(self, messages: Messages, now: float) -> None:
+    def append(self, messages: Messages) -> None:
         """The caller has checked that they fit the tail, or that it may have another page."""
-        queue, lengths, payloads = messages
+        envelope, lengths, payloads, _ = messages
+        if len(payloads) > MAX_PAYLOAD:
+            self._memory.hold(payloads)
+            self.large[self.next_number + self.waiting] = payloads
+            self.large_bytes += len(payloads)
+            lengths, payloads = (0,), b""
         if 2 * len(lengths) + len(payloads) > self.tail_room():
             if count := fitting(lengths, self.tail_room()):
                 size = sum(lengths[:count])
-                self._write(queue, lengths[:count], payloads[:size], now)
+                self._write(envelope, lengths[:count], payloads[:size])
+                envelope = envelope.from_index(count)
                 lengths, payloads = lengths[count:], payloads[size:]
             self.reserve_page()
             self._tail = self._pool.take(self.next_number + self.waiting)
             self.pages[self._tail] = None
             if not self.waiting:
                 self._record = 0
-        self._write(queue, lengths, payloads, now)
+        self._write(envelope, lengths, payloads)
 
     def peek(self, most: int, room: int) -> PageRun:
         """The oldest waiting messages: up to `most` in a frame of `room`, but at least one."""
         page = self._unread[0]
-        published_at, total, queue_size = _RECORD.unpack_from(page.memory, self._record)
+        total, id, published_at, has_headers, queue_size = _RECORD.unpack_from(
+            page.memory, self._record
+        )
         table = self._record + _RECORD.size + queue_size
         queue = bytes(page.memory[table - queue_size : table])
         count = min(most, total - self._index)
         lengths = struct.unpack_from(f"={count}H", page.memory, table + 2 * self._index)
         lengths = lengths[: fitting(lengths, room - jobs_overhead(queue)) or 1]
         start = table + 2 * total + self._skip
-        return PageRun(page, published_at, queue, self.next_number, lengths, start)
+        envelope = Envelope(queue, int.from_bytes(id) + self._index, published_at, 0, has_headers)
+        first = self.next_number
+        return PageRun(page, envelope, first, lengths, start, self.large.get(first))
 
     def take(self, run: PageRun) -> None:
         """Move past what `peek` gave. It keeps its page until it is settled."""
@@ -104,7 +124,7 @@ class PagedBacklog:
         self.waiting -= count
         self._index += count
         self._skip += size
-        if self._index == _RECORD.unpack_from(run.page.memory, self._record)[1]:
+        if self._index == _RECORD.unpack_from(run.page.memory, self._record)[0]:
             self._record, self._index, self._skip = run.start + size, 0, 0
             if self._record == run.page.end:
                 self._unread.popleft()
@@ -116,10 +136,23 @@ class PagedBacklog:
         if not page.live:
             self._free(page)
 
+    def forget_large(self, numbers: Iterable[int]) -> None:
+        """Let go of the payloads of those that are large."""
+        for number in self.large.keys() & numbers if self.large else ():
+            payload = self.large.pop(number)
+            self._memory.release(payload)
+            self.large_bytes -= len(payload)
+            self._on_room()
+
+    def skip_number(self) -> None:
+        """With nothing waiting, leave a gap for a message that was dropped."""
+        self.next_number += 1
+
     def drop_oldest_page(self) -> int:
         """Drop the messages that wait in the first page, and return their count."""
         page = self._unread.popleft()
         count = self._unread[0].first - self.next_number if self._unread else self.waiting
+        self.forget_large(range(self.next_number, self.next_number + count))
         self.next_number += count
         self.waiting -= count
         self._record = self._index = self._skip = 0
@@ -129,16 +162,18 @@ class PagedBacklog:
     def clear(self) -> None:
         for page in list(self.pages):
             self._free(page)
+        self.forget_large(list(self.large))
         self._unread.clear()
         self.waiting = 0
 
     def _write(
-        self, queue: bytes, lengths: Sequence[int], payloads: bytes | memoryview, now: float
+        self, envelope: Envelope, lengths: Sequence[int], payloads: bytes | memoryview
     ) -> None:
         page, count = self._tail, len(lengths)
         assert page is not None
-        head = _RECORD.pack(now, count, len(queue)) + queue + struct.pack(f"={count}H", *lengths)
-        page.write(head, payloads, count)
+        queue, id, published_at, _, has_headers = envelope
+        head = _RECORD.pack(count, id.to_bytes(16), published_at, has_headers, len(queue))
+        page.write(head + queue + struct.pack(f"={count}H", *lengths), payloads, count)
         self.waiting += count
         if not self._unread or self._unread[-1] is not page:
             self._unread.append(page)

@@ -1,14 +1,18 @@
 """The subscription that never slows a publisher."""
 
+from collections import deque
 from collections.abc import Callable
+from itertools import repeat
 
 from router.core.counters import Discard
 from router.core.queues.member import Member
 from router.core.queues.memory.backlog import PageRun
 from router.core.queues.memory.paged import PagedSubscription
+from router.core.queues.memory.pages import Pool
 from router.core.queues.messages import Messages
-from router.core.queues.subscription import Claim
+from router.core.queues.subscription import Claim, Context
 from router.core.region import PAGE_BYTES
+from router.wire.limits import MAX_PAYLOAD
 
 MAX_PAGES = 4
 
@@ -20,29 +24,37 @@ class Lossy(PagedSubscription):
     """
 
     kind = "lossy"
-    _buffered = 0  # in the client
+
+    def __init__(self, context: Context, pool: Pool, id: int, pattern: bytes) -> None:
+        super().__init__(context, pool, id, pattern)
+        self._buffered: deque[int] = deque()  # about the size of each message in the client
+        self._buffered_bytes = 0
 
     def __len__(self) -> int:
         return self.backlog.waiting
 
     def room(self, claim: Claim) -> int:
-        return PAGE_BYTES
+        return PAGE_BYTES + claim.large
 
     def prepare(self, messages: Messages) -> Callable[[bool], None]:
         return lambda committed: self.append(messages) if committed else None
 
     def append(self, messages: Messages) -> None:
-        backlog = self.backlog
+        backlog, size = self.backlog, len(messages.payloads)
+        if size > MAX_PAYLOAD:
+            if not self._make_room_for_large(messages):
+                self._counters.copies += 1
+                self._counters.discards[Discard.LOSSY_OVERFLOW] += 1
+                return
+            size = 0
         may_grow = backlog.held < max(1, min(MAX_PAGES, self._pool.shared_free))
-        if (
-            not may_grow
-            and 2 * len(messages.lengths) + len(messages.payloads) > backlog.tail_room()
-        ):
-            self._counters.discards[Discard.LOSSY_OVERFLOW] += backlog.drop_oldest_page()
+        if not may_grow and 2 * len(messages.lengths) + size > backlog.tail_room():
+            self._drop_oldest_page()
         super().append(messages)
 
     def ack(self, member: Member, numbers: range) -> None:
-        self._buffered = max(0, self._buffered - len(numbers))
+        for _ in numbers[: len(self._buffered)]:
+            self._buffered_bytes -= self._buffered.popleft()
         self._offer(member)
 
     def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
@@ -55,7 +67,7 @@ class Lossy(PagedSubscription):
         """It is settled already."""
 
     def in_flight(self) -> int:
-        return self._buffered
+        return len(self._buffered)
 
     def delayed(self) -> int:
         return 0
@@ -67,14 +79,34 @@ class Lossy(PagedSubscription):
         return self.backlog.waiting > 0
 
     def _window_room(self, member: Member) -> int:
-        return member.window - self._buffered
+        return member.window - len(self._buffered)
+
+    def _window_bytes(self, member: Member) -> int:
+        return self._buffered_bytes
+
+    def _make_room_for_large(self, messages: Messages) -> bool:
+        backlog, size = self.backlog, len(messages.payloads)
+        if not self._can_take(messages.payloads, messages.envelope.has_headers):
+            return False
+        while not self._memory.may_hold(size, backlog.large_bytes):
+            if not backlog.waiting:
+                backlog.skip_number()
+                return False
+            self._drop_oldest_page()
+        return True
+
+    def _drop_oldest_page(self) -> None:
+        self._counters.discards[Discard.LOSSY_OVERFLOW] += self.backlog.drop_oldest_page()
 
     def _peek(self, member: Member, most: int, room: int) -> PageRun | None:
         return self.backlog.peek(most, room) if self.backlog.waiting else None
 
     def _hand_out(self, member: Member, run: PageRun) -> None:
         count = len(run.lengths)
-        self._buffered += count
+        each = len(run.messages().payloads) // count
+        self._buffered.extend(repeat(each, count))
+        self._buffered_bytes += each * count
         self._count_acks(count)
         self.backlog.take(run)
+        self.backlog.forget_large([run.first])
         self.backlog.settle(run.page, count)

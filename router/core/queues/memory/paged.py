@@ -1,9 +1,11 @@
 """What plain and lossy subscriptions have in common: one member, and a backlog in pages."""
 
+from router.core.connections.downloads import Download
 from router.core.counters import Discard
+from router.core.queues.member import Member
 from router.core.queues.memory.backlog import PagedBacklog, PageRun
 from router.core.queues.memory.pages import Pool
-from router.core.queues.messages import Messages
+from router.core.queues.messages import Frame, Messages
 from router.core.queues.subscription import Context, Subscription
 from router.core.region import PAGE_BYTES
 
@@ -11,8 +13,8 @@ from router.core.region import PAGE_BYTES
 class PagedSubscription(Subscription[PageRun]):
     def __init__(self, context: Context, pool: Pool, id: int, pattern: bytes) -> None:
         super().__init__(context, id, pattern)
-        self._pool = pool
-        self.backlog = PagedBacklog(pool, self.publishers.wake)
+        self._pool, self._memory = pool, context.large_memory
+        self.backlog = PagedBacklog(pool, context.large_memory, self.publishers.wake)
 
     def __str__(self) -> str:
         holders = "".join(f" of client {member.connection}" for member in self.members)
@@ -24,7 +26,7 @@ class PagedSubscription(Subscription[PageRun]):
         if self.closed:  # while they awaited their commit
             self._counters.discards[Discard.SUBSCRIPTION_ENDED] += len(messages.lengths)
         else:
-            self.backlog.append(messages, self._scheduler.now)
+            self.backlog.append(messages)
             self._wake()
 
     def close(self, reason: Discard) -> None:
@@ -32,9 +34,18 @@ class PagedSubscription(Subscription[PageRun]):
         self.backlog.clear()
 
     def size(self) -> int:
-        return len(self.backlog.pages) * PAGE_BYTES
+        return len(self.backlog.pages) * PAGE_BYTES + self.backlog.large_bytes
 
     def oldest_age(self) -> float | None:
         if not self.backlog.waiting:
             return None
-        return self._scheduler.now - self.backlog.peek(1, PAGE_BYTES).published_at
+        return max(0, self._scheduler.wall - self.backlog.peek(1, PAGE_BYTES).envelope.published_at)
+
+    def _can_take(self, message: bytes | memoryview, has_headers: bool) -> bool:
+        return all(m.connection.can_take(memoryview(message), has_headers) for m in self.members)
+
+    def _send_large(self, member: Member, run: PageRun, frame: Frame) -> bool:
+        download = Download(member, *frame, lambda _: self._offer(member))
+        member.connection.output.download(download, may_drop=False)
+        self._hand_out(member, run)
+        return True

@@ -16,6 +16,8 @@ from router.core.queues.stored.dead_letters import DeadLetters
 from router.core.queues.subscription import Claim, Context
 from router.core.region import PAGE_BYTES
 from router.core.trim import trim
+from router.wire.errors import Refusal
+from router.wire.limits import MAX_PAYLOAD
 
 MAX_PENDING_RETRIES = 128  # with this many waiting to go out again, nothing new is handed out
 
@@ -43,9 +45,16 @@ class Plain(PagedSubscription):
 
     def room(self, claim: Claim) -> int:
         held, free = self.backlog.held, self._pool.shared_free
+        if claim.large and not self._memory.may_hold(claim.large, self.backlog.large_bytes):
+            return 0
         if not held or (free >= claim.sharers and (held < free or claim.granted)):
-            return PAGE_BYTES
-        return 0 if claim.waits_for_commit else self.backlog.tail_room()
+            return PAGE_BYTES + claim.large
+        room = 0 if claim.waits_for_commit else self.backlog.tail_room()
+        return room + claim.large if room >= 2 else 0
+
+    def check_large(self, message: memoryview, has_headers: bool) -> None:
+        if not self._can_take(message, has_headers):
+            raise Refusal(f"{self} takes no message over {MAX_PAYLOAD:,} bytes")
 
     def prepare(self, messages: Messages) -> Callable[[bool], None]:
         """Other publishes may fill its last page before the commit is made, so it reserves one."""
@@ -73,7 +82,7 @@ class Plain(PagedSubscription):
         if number not in member.unacked:
             return
         run = self.unacked[number].only(number)
-        if run.attempt > self._max_retries:
+        if run.attempt > self._default_policy.retries_allowed:
             self.reject(member, number, reason)
         else:
             self._count_retry()
@@ -86,7 +95,7 @@ class Plain(PagedSubscription):
     def reject(self, member: Member, number: int, reason: bytes) -> None:
         if member.remove([number]):
             run = self.unacked[number].only(number)
-            message = Messages(run.queue, run.lengths, bytes(run.payloads))
+            message = run.messages()
             self._count_death()
             self._dead_letters.add_from_plain(self, number, run.attempt, message, reason)
             self._settle([number])
@@ -103,7 +112,7 @@ class Plain(PagedSubscription):
 
     def oldest_age(self) -> float | None:
         if oldest := next(iter(self.unacked.values()), None):
-            return self._scheduler.now - oldest.published_at
+            return max(0, self._scheduler.wall - oldest.envelope.published_at)
         return super().oldest_age()
 
     def _tick(self) -> None:
@@ -125,7 +134,7 @@ class Plain(PagedSubscription):
 
     def _hand_out(self, member: Member, run: PageRun) -> None:
         numbers = list(range(run.first, run.first + len(run.lengths)))
-        member.add(numbers, self._scheduler.now)
+        member.add(numbers, len(run.large or b"") or sum(run.lengths), self._scheduler.now)
         if run.first in self.unacked:
             del self.redeliveries[0]
         else:
@@ -146,4 +155,5 @@ class Plain(PagedSubscription):
         for page, runs in groupby(map(self.unacked.pop, numbers), attrgetter("page")):
             self.backlog.settle(page, len(list(runs)))
         trim(self.unacked)
+        self.backlog.forget_large(numbers)
         self._counters.in_flight -= len(numbers)

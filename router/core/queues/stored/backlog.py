@@ -15,7 +15,7 @@ from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.cache import Cache
 from router.core.queues.stored.delayed import DelayedCount
 from router.core.queues.stored.journal import Journal, Read
-from router.core.queues.stored.lane import READ_AHEAD, Lane, LaneKind
+from router.core.queues.stored.lane import READ_AHEAD, Lane, LaneKind, lane_id
 from router.core.scheduler import Scheduler
 from router.core.trim import trim
 from router.store.records import (
@@ -29,6 +29,7 @@ from router.store.records import (
     Reader,
     Unread,
 )
+from router.wire.policy import Policy
 from router.wire.units import plural
 
 
@@ -59,6 +60,7 @@ class StoredBacklog:
         self.messages = row.messages  # unsettled, the `incoming` ones included
         self.incoming = 0  # published and not yet committed
         self.dead, self.dead_size = row.dead, row.dead_size
+        self.policy = Policy.unpack(row.policy)
         self.delayed = DelayedCount(row, storage.journal, storage.scheduler)
         self.lanes: list[Lane] = []  # highest first
         self.known: dict[int, StoredBatch] = {}  # by id
@@ -82,6 +84,10 @@ class StoredBacklog:
         self.drop_heads()
         self.lanes, self.known = [], {}
 
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.save()
+
     def count_dead(self, count: int, size: int) -> None:
         self.dead += count
         self.dead_size += size
@@ -94,12 +100,15 @@ class StoredBacklog:
     ) -> BatchRow:
         """A row at the end of the line, with new numbers. It has yet to be inserted or copied."""
         first, self.next_number = self.next_number, self.next_number + len(messages.lengths)
-        now, queue, lengths = self._storage.scheduler.wall, messages.queue, messages.lengths
-        return BatchRow(
-            0, self.id, LaneKind.NEW, 0.0, first, now, attempt, 0, queue, lengths, death
-        )
+        envelope, lengths, _, delay = messages
+        kind = LaneKind.DELAYED if delay else LaneKind.NEW
+        lane = lane_id(0 if death else envelope.priority, kind)
+        due = delay and self._storage.scheduler.wall + delay
+        return BatchRow(0, self.id, lane, due, first, attempt, 0, envelope, lengths, death)
 
-    def insert(self, row: BatchRow, payloads: bytes, cache: bool) -> Callable[[bool], None]:
+    def insert(
+        self, row: BatchRow, payloads: bytes | memoryview, cache: bool
+    ) -> Callable[[bool], None]:
         """Return what to call with whether it was committed. `cache` keeps it for handing out."""
 
         def finish(committed: bool) -> None:
@@ -256,4 +265,5 @@ class StoredBacklog:
 
     def _row(self) -> GroupRow:
         totals = self.next_number, self.messages, self.size, self.dead, self.dead_size
-        return GroupRow(self.id, *self._names, *totals, self.delayed.count, self.delayed.after)
+        delayed = self.delayed.count, self.delayed.after
+        return GroupRow(self.id, *self._names, *totals, *delayed, self.policy.pack())

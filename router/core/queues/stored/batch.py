@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from router.core.queues.messages import jobs_head, jobs_overhead
+from router.core.connections.connection import Connection
+from router.core.queues.messages import Frame, Messages, jobs_frame, jobs_overhead
 from router.store.records import BatchRow
 from router.wire import frames
 from router.wire.batches import fitting, ranges
+from router.wire.headers import split_headers
 
 
 class StoredBatch:
@@ -17,7 +19,7 @@ class StoredBatch:
         self.row = row
         self.unsettled = unsettled
         self.unsent = unsettled  # the unsettled ones that are not in flight
-        self.payloads: bytes | None = None  # only while it is in the head of its lane
+        self.payloads: bytes | memoryview | None = None  # only while it is in the head of its lane
         self.loaded_at = 0.0  # when it came there
         self._known_offset = (0, 0)  # of one message, so that going through them all is linear
 
@@ -30,6 +32,10 @@ class StoredBatch:
     def lengths(self, numbers: range) -> tuple[int, ...]:
         first = self.row.first
         return self.row.lengths[numbers.start - first : numbers.stop - first]
+
+    def messages(self, numbers: range, payloads: bytes | memoryview = b"") -> Messages:
+        envelope = self.row.envelope.from_index(numbers.start - self.row.first)
+        return Messages(envelope, self.lengths(numbers), payloads)
 
     def unsent_among(self, numbers: range) -> list[range]:
         first = self.row.first
@@ -45,7 +51,7 @@ class StoredBatch:
         self._known_offset = index, offset
         return offset
 
-    def load(self, payloads: bytes, now: float) -> None:
+    def load(self, payloads: bytes | memoryview, now: float) -> None:
         self.payloads, self.loaded_at = payloads, now
 
     def unload(self) -> None:
@@ -56,7 +62,7 @@ class StoredBatch:
         index = _trailing_zeros(self.unsent)
         count = min(most, _trailing_zeros(~(self.unsent >> index)))
         lengths = self.row.lengths[index : index + count]
-        lengths = lengths[: fitting(lengths, room - jobs_overhead(self.row.queue)) or 1]
+        lengths = lengths[: fitting(lengths, room - jobs_overhead(self.row.envelope.queue)) or 1]
         first = self.row.first + index
         assert self.payloads is not None
         start = self.offset(first)
@@ -79,20 +85,30 @@ class BatchRun(NamedTuple):
     lengths: tuple[int, ...]
     payloads: memoryview
 
-    def head(self, tag: int) -> bytes:
+    @property
+    def first(self) -> int:
+        return self.numbers.start
+
+    def frame(self, receiver: Connection, tag: int) -> Frame:
         row = self.batch.row
         if row.death:
-            return dead_letter_head(tag, row)
-        return jobs_head(tag, self.numbers.start, row.attempt, row.queue, self.lengths)
+            return dead_letter_frame(receiver, tag, row, self.payloads)
+        messages = self.batch.messages(self.numbers, self.payloads)
+        return jobs_frame(receiver, tag, self.first, row.attempt, messages)
 
 
-def dead_letter_head(tag: int, row: BatchRow) -> bytes:
+def dead_letter_frame(receiver: Connection, tag: int, row: BatchRow, body: memoryview) -> Frame:
     """A dead letter has a row to itself."""
-    death = row.death
+    death, (queue, id, published_at, _, has_headers) = row.death, row.envelope
     assert death is not None
-    texts = frames.pack_texts(row.queue, death.pattern, death.group, death.reason)
-    rest = len(texts) + row.lengths[0]
-    return frames.DEAD_LETTER.head(rest, tag, row.first, row.attempt, death.origin) + texts
+    if has_headers and not receiver.takes_headers:
+        body = split_headers(body)[1]
+    texts = frames.pack_texts(queue, death.pattern, death.group, death.reason)
+    fields = len(texts) + len(body), tag, row.first, row.attempt, death.origin
+    if receiver.takes_headers:
+        facts = id.to_bytes(16), round(published_at * 1e6), round(death.died_at * 1e6), has_headers
+        return frames.DEAD_LETTER_WITH.head(*fields, *facts) + texts, body
+    return frames.DEAD_LETTER.head(*fields) + texts, body
 
 
 def _trailing_zeros(bits: int) -> int:

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 from router.core.connections.connection import Connection
+from router.core.connections.downloads import Download
 from router.core.counters import Discard
 from router.core.queues.member import Member
 from router.core.queues.messages import Messages
 from router.core.queues.stored.backlog import Storage, StoredBacklog
-from router.core.queues.stored.batch import StoredBatch, dead_letter_head
+from router.core.queues.stored.batch import StoredBatch, dead_letter_frame
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.lane import LaneKind
 from router.core.queues.stored.leases import Lease
 from router.core.queues.subscription import Context, Subscription
 from router.store.records import BatchRow, DeadLetterMetadata, Found, GroupRow, Query, Unread
+from router.wire import frames
+from router.wire.frames import Status
+from router.wire.limits import MAX_SERVER_BODY
 from router.wire.names import DEAD_LETTERS
 
 EMPTY = GroupRow(0, DEAD_LETTERS, DEAD_LETTERS)
@@ -43,8 +47,7 @@ class DeadLetters(Group):
         self._unlogged, self._logged_at = 0, -1.0
 
     def add_from_group(self, origin: Group, lease: Lease, number: int, reason: bytes) -> None:
-        lengths = lease.batch.lengths(range(number, number + 1))
-        message = Messages(lease.batch.row.queue, lengths, b"")
+        message = lease.batch.messages(range(number, number + 1))
         row = self._new_letter(origin, number, lease.attempt, message, reason)
         self.backlog.copy(row, lease.batch, number)
         self._charge(row, 1)
@@ -74,15 +77,18 @@ class DeadLetters(Group):
         def answer(letters: list[Found]) -> None:
             nonlocal first
             listing = b"".join(
-                dead_letter_head(0, row) + payload
-                for row, payload, _ in letters
-                if payload is not None
+                part
+                for row, body, _ in letters
+                if body is not None and source.can_take(memoryview(body), row.envelope.has_headers)
+                for part in dead_letter_frame(source, 0, row, memoryview(body))
             )
-            if letters and not listing:  # they are all damaged, and there may be more
+            if (
+                letters and not listing
+            ):  # they are all damaged or too large for it, and there may be more
                 first = letters[-1].row.first + 1
                 self._journal.read(read)
             else:
-                source.answer_owed(tag, detail=listing)
+                _answer(source, tag, listing)
 
         first = min(first, 2**63 - 1)
         source.owe_answer()
@@ -102,15 +108,19 @@ class DeadLetters(Group):
             self._counters.log(logging.WARNING, line)
             self._unlogged, self._logged_at = 0, self._scheduler.now
 
-    def _fail(self, member: Member, number: int, delay: float, reason: bytes, lane: int) -> None:
+    def _fail(self, member: Member, number: int, delay: float, reason: bytes, kind: int) -> None:
         for lease, run in self._held(member, range(number, number + 1)):
-            self._move(lease, run, lane, delay, lease.attempt)
+            self._move(lease, run, kind, delay, lease.attempt)
 
     def _move(
-        self, lease: Lease, run: range, lane: int, delay: float, attempt: int, failed_by: int = 0
+        self, lease: Lease, run: range, kind: int, delay: float, attempt: int, failed_by: int = 0
     ) -> None:
         self._charge(lease.batch.row, 1)  # for the new row, since the old one is about to go
-        super()._move(lease, run, LaneKind.DELAYED if delay else LaneKind.RETURNED, delay, attempt)
+        kind = LaneKind.RETURNED if kind == LaneKind.SUSPECT else kind
+        super()._move(lease, run, kind, delay, attempt)
+
+    def _dies_if_too_large(self) -> bool:
+        return False
 
     def _count_acks(self, count: int) -> None:
         self.acked += count  # the server's counters have each of these as dead already
@@ -137,3 +147,16 @@ class DeadLetters(Group):
     def _overflow(self) -> None:
         self._counters.discards[Discard.DEAD_LETTERS_FULL] += 1
         self._unlogged += 1
+
+
+def _answer(source: Connection, tag: int, listing: bytes) -> None:
+    def on_end(is_written: bool) -> None:
+        if not is_written:
+            source.answer(tag, Status.BUSY, 0, b"the memory for large messages is in use")
+        source.end_owed()
+
+    head = frames.ANSWER.head(len(listing), tag, Status.ACCEPTED, 0)
+    if len(head) + len(listing) <= MAX_SERVER_BODY:
+        source.answer_owed(tag, detail=listing)
+    elif not source.output.download(Download(None, head, listing, on_end), may_drop=True):
+        on_end(False)

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 
+from router.core.connections.downloads import Download
 from router.core.counters import Discard
 from router.core.queues.member import Ending, Member
-from router.core.queues.messages import Messages
+from router.core.queues.messages import Frame, Messages
 from router.core.queues.stored.backlog import Storage, StoredBacklog
 from router.core.queues.stored.batch import BatchRun, StoredBatch
 from router.core.queues.stored.departures import RECLAIM_SECONDS, Departures
-from router.core.queues.stored.lane import LaneKind
+from router.core.queues.stored.lane import Lane, LaneKind, kind_of, lane_id
 from router.core.queues.stored.leases import Lease, Leases
 from router.core.queues.subscription import Claim, Context, Subscription
-from router.core.settings import MAX_RETRIES
 from router.store.records import ROW_BYTES, BatchRow, GroupRow, Unread
-from router.wire.limits import MAX_TEXT
+from router.wire.limits import MAX_PAYLOAD, MAX_RETRIES, MAX_TEXT
+from router.wire.policy import Policy
 
 KEPT_FOR_OTHERS = 1.0  # seconds for which a retry does not go to the member that failed it
 MAX_FAILURES = 128  # in a row, after which the group is slowed
@@ -53,6 +54,10 @@ class Group(Subscription[BatchRun]):
     def __str__(self) -> str:
         return f"group {self.group.decode()} on {self.pattern.decode()}"
 
+    @property
+    def policy(self) -> Policy:
+        return self.backlog.policy.over(self._default_policy)
+
     def room(self, claim: Claim) -> int:
         """It may take more while it holds less than is still free, so a stuck one stops at half.
 
@@ -77,7 +82,7 @@ class Group(Subscription[BatchRun]):
             on_commit(committed)
 
         row = self.backlog.new_row(messages)
-        on_commit = self.backlog.insert(row, bytes(messages.payloads), cache=bool(self.members))
+        on_commit = self.backlog.insert(row, messages.payloads, cache=bool(self.members))
         return finish
 
     def resize(self, member: Member, window: int) -> None:
@@ -132,7 +137,7 @@ class Group(Subscription[BatchRun]):
             if lease.is_held_by(member.connection, attempt):
                 self.leases.transfer(lease, run, member, now)
         for batch in batches:
-            if batch.row.attempt <= attempt + (batch.row.lane == LaneKind.SUSPECT):
+            if batch.row.attempt <= attempt + (kind_of(batch.row.lane) == LaneKind.SUSPECT):
                 refunded = max(1, min(attempt, MAX_RETRIES + 1))
                 for run in batch.unsent_among(numbers):
                     self.leases.add(Lease(member, batch, refunded, reclaimed=True), run, now)
@@ -164,9 +169,10 @@ class Group(Subscription[BatchRun]):
 
     def oldest_age(self) -> float | None:
         """A delayed job's age counts from when it fell due."""
-        firsts = [lane.head[0].row if lane.head else lane.unread for lane in self.backlog.lanes]
-        now = self._scheduler.wall
-        since = [max(r.due, r.published_at) for r in (*firsts, self.leases.oldest_row()) if r]
+        now, lanes = self._scheduler.wall, self.backlog.lanes
+        rows = [lane.head[0].row for lane in lanes if lane.head] + [self.leases.oldest_row()]
+        since = [max(row.due, row.envelope.published_at) for row in rows if row]
+        since += [max(lane.unread) for lane in lanes if lane.unread]
         return max((now - time for time in since if time <= now), default=None)
 
     def _tick(self) -> None:
@@ -195,21 +201,63 @@ class Group(Subscription[BatchRun]):
                 return None
             most = 1
         for lane in self.backlog.lanes:
-            is_suspect = lane.id == LaneKind.SUSPECT
-            if is_suspect and self.leases.suspect_of(member):
+            if not self._may_use(member, lane):
                 continue
             if lane.head:
                 if not self._is_kept_from(member, lane.head[0]):
+                    is_suspect = kind_of(lane.id) == LaneKind.SUSPECT
                     return lane.head[0].peek(1 if is_suspect else most, room)
             elif lane.has_unread(self._scheduler.wall):
                 self.backlog.read_ahead()
                 return None
         return None
 
+    def _may_use(self, member: Member, lane: Lane) -> bool:
+        kind = kind_of(lane.id)
+        if kind == LaneKind.SUSPECT:
+            return not self.leases.suspect_of(member)
+        if kind == LaneKind.LARGE and not member.connection.takes_large:
+            return self._dies_if_too_large()  # then it is given them only to find that out
+        return True
+
     def _is_kept_from(self, member: Member, batch: StoredBatch) -> bool:
-        if batch.row.failed_by != member.id or len(self.members) == 1:
+        is_own_retry = batch.row.failed_by == member.id
+        # A client with no id sends no heartbeats, and may never be heard from unless it is given
+        # something. So it gets its own retry, and anything that no other member could take.
+        if member.is_silent() and (
+            member.connection.client_id
+            or not (is_own_retry or all(other.is_silent() for other in self.members))
+        ):
+            return True
+        is_recent = self._scheduler.now < batch.loaded_at + KEPT_FOR_OTHERS
+        return is_own_retry and is_recent and len(self.members) > 1
+
+    def _dies_if_too_large(self) -> bool:
+        return not any(member.connection.takes_large for member in self.members)
+
+    def _send_large(self, member: Member, run: BatchRun, frame: Frame) -> bool:
+        def on_end(is_written: bool) -> None:
+            if not (is_written or output.closed):  # it stalled, and its memory was needed
+                self.release(member, run.first)
+            self._offer(member)
+
+        output = member.connection.output
+        if not member.connection.takes_large:
+            self._pass_over(member, run)
+        elif not output.stalled and output.download(Download(member, *frame, on_end), True):
+            self._hand_out(member, run)
+        else:
             return False
-        return self._scheduler.now < batch.loaded_at + KEPT_FOR_OTHERS
+        return True
+
+    def _pass_over(self, member: Member, run: BatchRun) -> None:
+        lease = Lease(member, run.batch, run.batch.row.attempt)
+        self.leases.add(lease, run.numbers, self._scheduler.now)
+        if self._dies_if_too_large():
+            why = f"no member of its group takes a message over {MAX_PAYLOAD:,} bytes"
+            self._die(lease, run.numbers, why.encode())
+        else:
+            self._move(lease, run.numbers, LaneKind.LARGE, 0, lease.attempt)
 
     def _hand_out(self, member: Member, run: BatchRun) -> None:
         now = self._scheduler.now
@@ -226,30 +274,32 @@ class Group(Subscription[BatchRun]):
         self._failures = 0
         self._offer(lease.member)
 
-    def _fail(self, member: Member, number: int, delay: float, reason: bytes, lane: int) -> None:
+    def _fail(self, member: Member, number: int, delay: float, reason: bytes, kind: int) -> None:
         for lease, run in self._held(member, range(number, number + 1)):
             self._failures += 1
-            if lease.attempt > self._max_retries:
+            if lease.attempt > self.policy.retries_allowed:
                 self._die(lease, run, reason)
             else:
                 self._count_retry()
-                self._move(lease, run, lane, delay, lease.attempt + 1, failed_by=member.id)
+                self._move(lease, run, kind, delay, lease.attempt + 1, failed_by=member.id)
 
     def _give_back(self, member: Member, numbers: range, broken: bool) -> None:
         for lease, run in self._held(member, numbers):
-            lane = LaneKind.SUSPECT if broken or lease.is_suspect() else LaneKind.RETURNED
-            self._move(lease, run, lane, 0, lease.attempt)
+            kind = LaneKind.SUSPECT if broken or lease.is_suspect() else LaneKind.RETURNED
+            self._move(lease, run, kind, 0, lease.attempt)
 
     def _move(
-        self, lease: Lease, run: range, lane: int, delay: float, attempt: int, failed_by: int = 0
+        self, lease: Lease, run: range, kind: int, delay: float, attempt: int, failed_by: int = 0
     ) -> None:
+        envelope, lengths, _, _ = lease.batch.messages(run)
         row = lease.batch.row._replace(
-            lane=lane,
+            lane=lane_id(0 if lease.batch.row.death else envelope.priority, kind),
+            envelope=envelope,
             due=delay and self._scheduler.wall + delay,
             first=run.start,
             attempt=attempt,
             failed_by=failed_by,
-            lengths=lease.batch.lengths(run),
+            lengths=lengths,
         )
         self.backlog.copy(row, lease.batch, run.start)
         self.leases.settle(lease, run)

@@ -103,7 +103,7 @@ class Journal:
 
     # Whoever calls one of the next five calls `change_group` too.
 
-    def insert(self, row: BatchRow, payloads: bytes) -> None:
+    def insert(self, row: BatchRow, payloads: bytes | memoryview) -> None:
         """If the disk has no room for it, it is not tried again."""
         self._next.transaction.published.append((row, payloads))
         self._next.size += len(payloads) + ENTRY_BYTES

@@ -13,12 +13,21 @@ _START: Position = (0.0, 0)
 
 
 class LaneKind(IntEnum):
-    """A group hands out the highest of its lanes that has something due."""
+    """Each priority has one of each. A group hands out its highest lane with something due."""
 
     NEW = 0
     DELAYED = 1
     RETURNED = 2  # retries, and what members have given back
     SUSPECT = 3  # were held by a connection that broke
+    LARGE = 4  # were passed over by a member that takes no large messages
+
+
+def lane_id(priority: int, kind: int) -> int:
+    return priority << 3 | kind
+
+
+def kind_of(lane_id: int) -> int:
+    return lane_id & 7
 
 
 class Lane:
@@ -54,7 +63,7 @@ class Lane:
         """Note a new row. If it belongs before the cursor, go back for it."""
         if row.position <= self.cursor:
             self._rewind(row)
-        self.note_unread(Unread(row.due, row.published_at))
+        self.note_unread(Unread(row.due, row.envelope.published_at))
 
     def begin_read(self) -> Position:
         self._announced = None

@@ -8,7 +8,7 @@ from router.core.counters import Counters
 from router.core.queues.member import Member
 from router.core.queues.stored.backlog import StoredBacklog
 from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.lane import LaneKind
+from router.core.queues.stored.lane import LaneKind, kind_of
 from router.core.trim import trim
 from router.store.records import BatchRow
 
@@ -23,7 +23,7 @@ class Lease:
     reclaimed: bool = False  # so it did not crash its worker, whatever lane it is from
 
     def is_suspect(self) -> bool:
-        return self.batch.row.lane == LaneKind.SUSPECT and not self.reclaimed
+        return kind_of(self.batch.row.lane) == LaneKind.SUSPECT and not self.reclaimed
 
     def is_held_by(self, client: Connection, attempt: int) -> bool:
         return attempt == self.attempt and client.is_same_client(self.member.connection)
@@ -54,7 +54,7 @@ class Leases:
         batch, numbers = lease.batch, list(run)
         self._weigh(len(run) + (0 if batch.has_in_flight() else _weight(batch)))
         self.by_number.update(dict.fromkeys(numbers, lease))
-        lease.member.add(numbers, now)
+        lease.member.add(numbers, sum(batch.lengths(run)), now)
         if lease.is_suspect():
             self._suspects[lease.member] = run.start
         self._backlog.take(batch, batch.bits(run))
@@ -62,7 +62,7 @@ class Leases:
     def transfer(self, lease: Lease, run: range, heir: Member, now: float) -> None:
         self._remove(lease, run)
         self.by_number.update(dict.fromkeys(run, Lease(heir, lease.batch, lease.attempt, True)))
-        heir.add(run, now)
+        heir.add(run, sum(lease.batch.lengths(run)), now)
 
     def settle(self, lease: Lease, run: range) -> None:
         """End the lease on `run`, and remove those jobs from their batch."""

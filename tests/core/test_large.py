@@ -1,0 +1,189 @@
+"""Messages that travel in parts."""
+
+import random
+
+import pytest
+
+from router.wire import frames
+from router.wire.batches import pack_batch
+from router.wire.frames import Feature, Status
+from router.wire.parts import split_frame
+from tests.core.rig import Rig, payloads
+from tests.support import raw
+
+MIB = 2**20
+BIG = random.Random(1).randbytes(MIB)
+
+
+@pytest.fixture
+def rig():
+    return Rig(slots=128, max_payload=MIB, store_size=2**28, groups=["q=g"])
+
+
+def modern(rig, name=b""):
+    return rig.client(name, features=Feature.LARGE | Feature.ANY_ORDER)
+
+
+def parts(tag, payload=BIG, queue=b"q"):
+    frame = frames.PUBLISH.pack(tag, queue, pack_batch([payload]))
+    return list(split_frame(tag, frame[:4], frame[4:]))
+
+
+def test_the_limit_is_exact_and_a_far_larger_message_is_refused_from_its_first_frame(rig):
+    peer = modern(rig)
+    assert peer.publish(b"q", BIG).count == 1
+    assert peer.publish(b"q", BIG + b"!").detail.endswith("1,048,577 bytes; the limit is 1,048,576")
+    first, *rest = parts(7, BIG * 2)
+    peer.write(first)
+    assert peer.answer().status == Status.REFUSED
+    peer.write(b"".join(rest))
+    assert (peer.ask(frames.PING).status, rig.row()["backlog"]) == (Status.ACCEPTED, 1)
+
+
+def test_a_message_just_over_a_frame_outlives_the_buffer_that_it_came_in(rig):
+    sender, receiver, payload = modern(rig), modern(rig, b"r"), BIG[:65_600]
+    receiver.subscribe(b"plain")
+    receiver.appetite = 0
+    sender.publish(b"plain", payload), sender.send(b"r", payload)
+    sender.publish(b"q", bytes(65_600))
+    receiver.appetite = 2**40
+    rig.run()
+    assert payloads(receiver.jobs()) == [payload] == [receiver.take(frames.DELIVER)[0][1]]
+
+
+def test_other_frames_pass_it_both_ways_but_not_its_own_senders(rig):
+    sender, other, receiver = modern(rig), modern(rig), modern(rig, b"r")
+    first, *rest = parts(7)
+    sender.write(first + rest[0])
+    assert sender.ask(frames.PING).status == Status.ACCEPTED
+    sender.write(b"".join(rest[1:]))
+    assert sender.answer().count == 1
+
+    receiver.appetite = 100_000
+    assert sender.send(b"r", BIG).count == other.send(b"r", b"passes").count == 1
+    assert sender.send(b"r", b"behind", tag=9).status == Status.BUSY
+    receiver.appetite = 2**40
+    rig.run()
+    assert sender.take(frames.ROOM) == [[9]]
+    sender.send(b"r", b"behind", tag=9)
+    assert [payload for _, payload in receiver.take(frames.DELIVER)] == [b"passes", BIG, b"behind"]
+
+
+def test_a_hundred_clients_that_stall_in_mid_message_give_way(rig):
+    stalled = [modern(rig) for _ in range(100)]
+    for peer in stalled:
+        peer.write(b"".join(parts(7)[:3]))
+        assert rig.broker.large_memory.in_transfer <= rig.settings.large_memory
+    rig.sleep(0.3)
+    assert modern(rig).publish(b"q", BIG).count == 1
+    assert stalled[0].answer() == (Status.BUSY, 0, "the memory for large messages is in use")
+    stalled[0].write(b"".join(parts(7)[3:] + parts(7)))
+    assert (stalled[0].answer().count, rig.row()["backlog"]) == (1, 2)
+
+
+def test_workers_that_stall_in_mid_job_hold_up_only_themselves(rig):
+    stalled = [rig.member(timeout=600, features=Feature.LARGE) for _ in range(8)]
+    for worker in stalled:
+        worker.appetite = 100_000
+    publisher = modern(rig)
+    for _ in range(8):
+        while not publisher.publish(b"q", BIG, tag=7).count:
+            rig.sleep(0.3)
+    rig.sleep(0.3)
+    healthy = rig.member(timeout=600, features=Feature.LARGE)
+    done = healthy.work_off()
+    assert len(done) >= 4
+    for worker in stalled:
+        worker.appetite = 2**40
+    rig.sleep(0.1)
+    done += [payload for worker in (*stalled, healthy) for payload in worker.work_off()]
+    assert (done, rig.row()["retries"], rig.broker.large_memory.in_transfer) == ([BIG] * 8, 0, 0)
+
+
+def test_a_receiver_that_stalls_holds_up_only_itself_and_its_messages_are_counted(rig):
+    sender, stalled, healthy = modern(rig), modern(rig, b"stalled"), modern(rig, b"healthy")
+    stalled.appetite, accepted = 10, 0
+    while modern(rig).send(b"stalled", BIG[:300_000]).count:
+        accepted += 1
+    assert sender.send(b"healthy", BIG).count == 1
+    assert healthy.take(frames.DELIVER) == [[sender.id, BIG]]
+    stalled.crash()
+    assert rig.status()["discards"]["receiver_left"] == accepted == 4
+    assert rig.broker.large_memory.held == 0
+
+
+def test_a_client_that_takes_no_large_messages_is_never_sent_one(rig):
+    sender, old, base = modern(rig), rig.client(b"old"), rig.base()
+    old.subscribe(b"plain"), old.subscribe(b"lossy", lossy=True)
+    for answer in (
+        sender.send(b"old", BIG),
+        sender.send(base.address, BIG),
+        sender.ask(frames.REQUEST, b"old", BIG),
+        sender.publish(b"plain", BIG),
+    ):
+        assert (answer.status, answer.detail[-34:]) == (6, "takes no message over 65,523 bytes")
+    assert sender.publish(b"lossy", BIG).count == 1
+    assert old.read() == base.read() == b""
+    assert rig.status()["discards"]["lossy_overflow"] == 1
+
+
+def test_a_large_job_waits_for_a_member_that_takes_it_or_else_dies_and_says_why(rig):
+    new = rig.member(timeout=600, features=Feature.LARGE)
+    publisher = modern(rig)
+    publisher.publish(b"q", b"keeps the new one busy")
+    old = rig.member()
+    publisher.publish(b"q", BIG), publisher.publish(b"q", b"small")
+    assert old.work_off() == [b"small"]
+    assert new.work_off() == [b"keeps the new one busy", BIG]
+    new.crash()
+    publisher.publish(b"q", BIG)
+    (letter,) = rig.dead_letters()
+    assert letter.reason == "no member of its group takes a message over 65,523 bytes"
+    assert (letter.payload, old.jobs()) == (BIG, [])
+
+
+@pytest.mark.parametrize("terms", [{"group": b"g"}, {}, {"lossy": True}], ids=str)
+def test_a_window_ends_at_16_mib(terms):
+    rig = Rig(store_size=2**28, queue_memory=2**30)
+    publisher, worker = modern(rig), modern(rig)
+    worker.subscribe(b"q", window=100, **terms)
+    for _ in range(18):
+        assert publisher.publish(b"q", BIG).count == 1
+    jobs = worker.jobs()
+    worker.ack(jobs[0])
+    assert (len(jobs), len(worker.jobs())) == (16, 1)
+
+
+def test_a_window_holds_one_message_that_is_larger_than_that():
+    rig = Rig(max_payload=17 * MIB, store_size=2**28)
+    publisher, worker = modern(rig), rig.member(window=9, features=Feature.LARGE)
+    for _ in range(2):
+        publisher.publish(b"q", BIG * 17)
+    assert len(worker.jobs()) == 1
+
+
+def test_a_lossy_subscriber_keeps_the_newest_and_sees_the_gap(rig):
+    publisher, reader = modern(rig), modern(rig)
+    reader.subscribe(b"l", window=1, lossy=True)
+    for n in range(9):
+        assert publisher.publish(b"l", b"%d" % n + BIG[1:]).count == 1
+    got = []
+    while jobs := reader.jobs():
+        got += [(job.number, job.payload[:1]) for job in jobs]
+        reader.ack(*jobs)
+    assert (got[0], got[-1], len(got) < 9) == ((0, b"0"), (8, b"8"), True)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        frames.LARGE.pack(1, 100_000, b"") * 2,
+        frames.LARGE.pack(1, 3, b"four"),
+        frames.LARGE.pack(1, 9, frames.PING.pack(1)[4:]),
+    ],
+    ids=["two at once", "too much", "not a message"],
+)
+def test_parts_that_make_no_sense_end_the_connection(rig, stream):
+    peer = modern(rig)
+    peer.write(stream)
+    assert (peer.read(), rig.broker.large_memory.in_transfer) == (raw.error(1), 0)
