@@ -10,7 +10,8 @@ from router.wire.tcp import Endpoint
 
 T = TypeVar("T")
 
-BRIEF_DIAL = 1.0  # seconds for an address that is not the only hope
+BRIEF_DIAL = 1.0  # seconds
+HURRIED_PAUSE = 0.2  # between rounds, while a call is waiting
 GREETING_BYTES = 17
 
 
@@ -52,6 +53,7 @@ class Dialer:
         self.due_at = 0.0
         self._failures: list[RouterError] = []  # in this round
         self._rounds = 0
+        self._started_at: float | None = None  # of the latest dial
 
     def start(self, now: float, is_connected: bool) -> Dial | None:
         """Where to connect, if it is time to. To replace a connection, the others come first."""
@@ -59,8 +61,12 @@ class Dialer:
             return None
         endpoints = self._endpoints
         index = endpoints.index(self.endpoint) + is_connected + len(self._failures)
-        is_only_hope = len(endpoints) == 1 and not is_connected
-        timeout = self._timeout if is_only_hope else min(BRIEF_DIAL, self._timeout)
+        # One dial that hangs must not outlast the time to reclaim jobs. But a link or a server may
+        # be that slow, so the very first is given the whole timeout, and so is every sixth round.
+        is_first = len(endpoints) == 1 and self._started_at is None
+        is_patient = is_first or (self._rounds % 6 == 5 and not is_connected)
+        timeout = self._timeout if is_patient else min(BRIEF_DIAL, self._timeout)
+        self._started_at = now
         self.is_dialling, self.dial = True, Dial(endpoints[index % len(endpoints)], timeout)
         return self.dial
 
@@ -72,14 +78,15 @@ class Dialer:
         self.endpoint, self._failures, self._rounds = self.dial.endpoint, [], 0
         self.due_at = now + 0.02  # so that a server that always hangs up is not dialled in a spin
 
-    def failed(self, now: float, error: RouterError) -> RouterError | None:
+    def failed(self, error: RouterError, hurry: bool) -> RouterError | None:
         """Once every endpoint has failed, return what to say of the round."""
         self.is_dialling = False
         self._failures.append(error)
         if len(self._failures) < len(self._endpoints):
             return None
-        failures, self._failures, self._rounds = self._failures, [], min(self._rounds + 1, 6)
-        self.due_at = now + random.uniform(0.5, 1) * min(1.0, 0.02 * 2**self._rounds)
+        failures, self._failures, self._rounds = self._failures, [], self._rounds + 1
+        pause = min(HURRIED_PAUSE if hurry else 1.0, 0.02 * 2 ** min(self._rounds, 6))
+        self.due_at = (self._started_at or 0) + random.uniform(0.5, 1) * pause
         refusals = [failure for failure in failures if isinstance(failure, Refused)]
         if refusals or len(failures) == 1:
             return (refusals or failures)[0]

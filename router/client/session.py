@@ -20,9 +20,9 @@ from typing import Any
 from router.client.channel import Channel, ServerInfo
 from router.client.consuming.consumers import Consumers
 from router.client.dialer import Dial, Dialer, describe
-from router.client.errors import Closed, ConnectionLost, Refused, RouterError
+from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
 from router.client.handshake import REGISTER_HEAD, Handshake
-from router.client.heartbeat import GIVE_UP, LOOK_ELSEWHERE, Heartbeat
+from router.client.heartbeat import GIVE_UP, Heartbeat
 from router.client.inbox import Inbox
 from router.client.options import Options
 from router.client.pending import Pending
@@ -39,6 +39,7 @@ from router.wire.tcp import Endpoint
 from router.wire.units import plural
 
 TICK = 0.1
+STAY_SECONDS = 3.0  # for a server to restart, before one with another store is used
 BRIEF_CLOSE = 0.5  # how long a close may take when no Ack depends on it
 
 # A client that was never closed may have been left by a crash, so its current job is blamed.
@@ -62,7 +63,8 @@ class Session:
         self.closed: Pending[None] = Pending()
         self._dialer = Dialer(options.endpoints, options.dial_timeout)
         self._client_id = os.urandom(16)  # whoever knows it can take this client's place
-        self._heartbeat: Heartbeat | None = None
+        self._heartbeat = Heartbeat(channel, len(options.endpoints) > 1)
+        self._stays_until = 0.0  # with the store that it had, even if another server answers
         self._handshake: Handshake | None = None  # of the socket that is open, if any
         self._incoming = b""
         self._assembly: Assembly | None = None
@@ -115,6 +117,7 @@ class Session:
 
     def replaced(self) -> ConnectionLost:
         """The cause to give `lost`, for a socket that gives way to a new one."""
+        self._heartbeat.note_replaced()
         return ConnectionLost(f"the connection to {self.endpoint} fell silent")
 
     def connected(self) -> None:
@@ -159,13 +162,13 @@ class Session:
             part.tick()
         if self._handshake:
             self._handshake.tick()
-        if self._heartbeat and not self.closing:
+        if channel.epoch and not self.closing:
             self._heartbeat.tick(self.consumers.shortest_retry_timeout())
         if channel.now >= self._close_by and not self.closed.done:
             raise ConnectionLost("the client was closed")
         if channel.is_overdue():
             raise ConnectionLost(f"{self.endpoint} did not answer within {channel.timeout:g} s")
-        if self._silence() >= GIVE_UP:
+        if self._heartbeat.unanswered_for() >= GIVE_UP:
             raise self.replaced()
 
     def tick_interval(self) -> float:
@@ -179,8 +182,10 @@ class Session:
         """The connection has ended. None is the end of its stream."""
         error = cause if isinstance(cause, RouterError) else self._explain(cause)
         was_online, was_open = bool(self.channel.epoch), bool(self._handshake)
-        self._handshake = self._heartbeat = None
+        self._handshake = None
+        self._heartbeat.restart()
         if was_online:
+            self._stays_until = self.channel.now + STAY_SECONDS
             self._tell_log(logging.WARNING, f"{error}; reconnecting")
             self.channel.go_offline(error)
             self.sends.lost()
@@ -261,14 +266,22 @@ class Session:
 
     def _wants_connection(self) -> bool:
         if self._handshake:
-            return self._silence() >= LOOK_ELSEWHERE and not self.closing
+            return self._heartbeat.is_overdue() and not self.closing
         return not self.closed.done
 
-    def _silence(self) -> float:
-        return self._heartbeat.unanswered_for() if self._heartbeat else 0
+    def _check_store(self, server: ServerInfo) -> None:
+        """Jobs, Acks and receipts mean something only to the store that they came from."""
+        if server.store == self.channel.server.store:
+            return
+        is_elsewhere = self._dialer.dial.endpoint != self._dialer.endpoint
+        has_ties = self.consumers.has_group() or self.consumers.settlements or self.sends
+        if is_elsewhere and has_ties and self.channel.now < self._stays_until:
+            raise Unreachable(f"{self.endpoint} has another store, and ours may be restarting")
+        if self.consumers.settlements.discard():
+            self._tell_log(logging.WARNING, "the store is another one, so the last Acks are lost")
 
     def _attempt_failed(self, error: RouterError) -> None:
-        failure = self._dialer.failed(self.channel.now, error)
+        failure = self._dialer.failed(error, hurry=bool(self.sends))
         if failure is None or self.channel.epoch:
             return
         if str(failure) != str(self.channel.failure):
@@ -278,9 +291,10 @@ class Session:
             self.first_connection.fail(failure)
 
     def _go_online(self, server: ServerInfo) -> None:
+        self._check_store(server)
         self._dialer.accepted(self.channel.now)
         self.channel.go_online(server)
-        self._heartbeat = Heartbeat(self.channel, len(self.options.endpoints) > 1)
+        self._heartbeat.restart()
         self.consumers.resume()  # first, so that what was queued for them finds them
         self.channel.send_queued()
         self.sends.resume()

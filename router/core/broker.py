@@ -232,25 +232,29 @@ class Broker:
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
     def drain(self) -> None:
-        """Take no new message, and go on delivering what is not stored."""
+        """Go on delivering what is not stored, and take no more of it."""
         self.draining = True
         self._directory.close()
-        self._publishing.close()
+        self._publishing.drain()
         self.queues.stop_groups()
         for connection in self.slots:
             for waiter in connection.waiters.values():
                 waiter.grant(self.scheduler.now)
 
     def drained(self) -> bool:
-        """Whether nothing is left that anyone is there to receive or to answer."""
+        """Whether nothing is left in memory that anyone is there to receive or to answer."""
         return not (
-            any(len(s) for s in self.queues.subscriptions.values() if not s.group)
-            or any(
-                connection.output.unwritten_direct or connection.answers_owed
-                for connection in self.slots
-            )
+            any(len(s) for s in self.queues.subscriptions.values() if s.kind == "plain")
+            or any(connection.output.unwritten_direct for connection in self.slots)
             or self._direct.requests
         )
+
+    def refuse_publishes(self) -> None:
+        """After the drain, so that the last answers can be given."""
+        self._publishing.close()
+
+    def owes_answers(self) -> bool:
+        return not self.journal.is_stuck and any(c.answers_owed for c in self.slots)
 
     def _describe(self, client: Connection) -> dict[str, object]:
         facts: dict[str, object] = {}

@@ -41,6 +41,7 @@ from router.wire.units import format_size, plural
 
 EXIT_FAILURE = 3
 EXIT_PROTOCOL_ERROR = 4
+LAST_ANSWERS_SECONDS = 1
 HISTORY_SECONDS = 300
 CHARTED = ("accepted", "busy", "unavailable", "retries")
 
@@ -275,6 +276,10 @@ class Server:
             if self._broker.drained() and not self._direct_in_transit():
                 break
             gevent.sleep(0.02)
+        self._broker.refuse_publishes()
+        deadline = max(deadline, time.monotonic() + LAST_ANSWERS_SECONDS)
+        while self._broker.owes_answers() and not self._skip_drain and time.monotonic() < deadline:
+            gevent.sleep(0.002)
         for subscription in self._broker.queues.subscriptions.values():
             if not subscription.group and (left := len(subscription)):
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")

@@ -29,7 +29,7 @@ def main(names, rounds, seconds, chart_file):
     charted = []
     for name in names or WORKLOADS:
         workload = WORKLOADS[name]
-        measured = [workload.measure(seconds) for _ in range(rounds)]
+        measured = [workload.measure(seconds) for _ in range(1 if workload.is_long else rounds)]
         for row, *samples in zip(workload.rows, *measured, strict=True):
             medians = {who: median(sample[who] for sample in samples) for who in samples[0]}
             print(line(row, medians), flush=True)

@@ -21,6 +21,7 @@ TASKS = 64
 
 _rng = random.Random(1)
 PAYLOADS = [_rng.randbytes(_rng.randint(16, 256)) for _ in range(1_021)]
+LARGE, LARGE_WINDOW = _rng.randbytes(2**20), 8
 KNOWN = set(PAYLOADS)
 _processes = multiprocessing.get_context("fork")
 
@@ -120,6 +121,40 @@ def beanstalkd_subscriber(port, count, ready):
             job = client.reserve()
             assert job.body == wanted
             client.delete(job)
+
+
+def router_large_publisher(port, count, ready):
+    with router.connect(port) as client:
+        ready()
+        for _ in range(count):
+            client.publish("jobs", LARGE)
+
+
+def router_large_subscriber(port, count, ready):
+    with router.connect(port) as client:
+        jobs = client.subscribe("jobs", group="workers", window=LARGE_WINDOW)
+        ready()
+        for job in itertools.islice(jobs, count):
+            assert job.payload == LARGE
+            job.ack()
+
+
+def redis_large_publisher(port, count, ready):
+    client = redis.Redis("127.0.0.1", port)
+    ready()
+    for _ in range(count):
+        client.xadd("jobs", {b"p": LARGE})
+
+
+def redis_large_subscriber(port, count, ready):
+    client = redis.Redis("127.0.0.1", port, protocol=2)
+    client.xgroup_create("jobs", "workers", mkstream=True)
+    ready()
+    while count:
+        entries = client.xreadgroup("workers", "one", {"jobs": ">"}, LARGE_WINDOW, 5_000)[0][1]
+        assert all(fields[b"p"] == LARGE for _, fields in entries)
+        client.xack("jobs", "workers", *[entry[0] for entry in entries])
+        count -= len(entries)
 
 
 async def _in_tasks(publish, count):

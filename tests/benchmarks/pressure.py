@@ -1,6 +1,7 @@
 """Slot Router against itself: with ten times the state, watched, and beside a hostile client."""
 
 import itertools
+import math
 import multiprocessing
 import time
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,14 @@ import router
 from router.server.preflight import reserve_descriptors
 from router.wire import frames
 from router.wire.batches import pack_batch
+from router.wire.frames import Feature
+from router.wire.parts import split_frame
 from tests.benchmarks import driver, servers
 from tests.benchmarks.dialects import SlotRouter
 from tests.support.processes import free_port
 
 IDLE_CONNECTIONS = 10_000
+DELAYED_JOBS = 1_000_000
 POLLED = ("api/status?rows=12&unused=0", "metrics")  # as the page and Prometheus ask
 OTHER_PATHS = ("", "static/status.js", "api/status?rows=200&page=49", "api/status?filter=127")
 
@@ -74,6 +78,53 @@ def delivery_cost(seconds, subscriptions=0, names=1, backlog=0):
         return (server.cpu_seconds() - before) / count * 1e6
 
 
+def publish_delayed(port, queue, group, due):
+    """A million jobs that fall due at one time, each with a row of its own in the store."""
+    sock = SlotRouter().connect(port, receives=True).sock
+    hello = frames.HELLO_WITH.pack(frames.MAGIC, 1, Feature.ANY_ORDER, 0, 0, b"1" * 16, b"", b"")
+    _exchange(sock, hello + frames.DECLARE_GROUP.pack(1, queue.encode(), group.encode(), b""))
+    batch = pack_batch([bytes(64)])
+    for _ in range(DELAYED_JOBS // 250):
+        delay = math.ceil((due - time.time()) * 1000)
+        assert delay > 0, "they could not all be published before they were due"
+        publish = frames.PUBLISH_WITH.pack(2, 0, 0, 0, 0, delay, 0, 0, queue.encode(), batch)
+        _exchange(sock, publish * 250, frames.SYNC)
+
+
+def fall_due(port):
+    """The longest round trip in milliseconds, while a worker takes them all. None may be early."""
+
+    def work():
+        with router.connect(port) as client:
+            jobs = client.subscribe("later", group="g", window=1_024)
+            for job in itertools.islice(jobs, DELAYED_JOBS):
+                assert time.time() >= due
+                job.ack()
+
+    due, longest = time.time() + 100, 0
+    publish_delayed(port, "later", "g", due)
+    worker = _processes.Process(target=work, daemon=True)
+    worker.start()
+    time.sleep(max(0, due - 1 - time.time()))
+    while worker.is_alive():
+        assert time.time() < due + 600, "they were not worked off"
+        longest = max(longest, driver.round_trips(SlotRouter(), port, 2)[-1])
+    assert worker.exitcode == 0, "a job came early"
+    return longest * 1000
+
+
+@contextmanager
+def stalled_uploads(port):
+    """A hundred clients, each half way through a message of 4 MiB."""
+    frame = frames.PUBLISH.pack(1, b"jobs", pack_batch([bytes(4 * 2**20)]))
+    half = b"".join(itertools.islice(split_frame(1, frame[:4], frame[4:]), 32))
+    with ExitStack() as stack:
+        for _ in range(100):
+            _exchange(stack.enter_context(_hello(port)), half)
+            time.sleep(0.02)
+        yield
+
+
 def nack_storm(port):
     """A full window of the largest size, nacked in one write, again and again."""
     sock = _hello(port, frames.SUBSCRIBE.pack(1, 0, 4_096, 0, b"storm", b"g"))
@@ -111,10 +162,10 @@ def _hello(port, then=b""):
     return sock
 
 
-def _exchange(sock, burst):
+def _exchange(sock, burst, last=frames.PING):
     """Write, and read until the server has dealt with it all."""
     marker = b"the end!"
-    sock.sendall(burst + frames.PING.pack(int.from_bytes(marker)))
+    sock.sendall(burst + last.pack(int.from_bytes(marker)))
     seen = b""
     while marker not in seen:
         seen = seen[-8:] + sock.recv(2**20)

@@ -1,5 +1,6 @@
 """The rows of the report. Each function measures one round, with every contender in turn."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Row(NamedTuple):
 class Workload(NamedTuple):
     measure: Callable[[float], list[dict[str, float]]]  # seconds: the figures for each row
     rows: list[Row]
+    is_long: bool = False  # it takes minutes, so it gets one round
 
 
 def direct(seconds, **shape):
@@ -161,6 +163,42 @@ single_jobs = _durable(
 )
 
 
+large_jobs = _durable(
+    "Jobs of 1 MiB, one call each",
+    {
+        US: (clients.router_large_publisher, clients.router_large_subscriber, (200, 120)),
+        "Redis Streams": (
+            clients.redis_large_publisher,
+            clients.redis_large_subscriber,
+            (200, 120),
+        ),
+    },
+    bounds=(1, None),
+)
+
+
+def delayed(seconds):
+    ends = clients.router_publisher, clients.router_subscriber
+    rate = partial(clients.rate, ends, count=int(300_000 * seconds))
+    with servers.slot_router() as server:
+        alone, before = rate(server.port), server.resident()
+        pressure.publish_delayed(server.port, "jobs", "workers", due=time.time() + 86_400)
+        beside = rate(server.port)
+        grown = server.resident() - before
+    with servers.slot_router() as server:
+        longest = pressure.fall_due(server.port)
+    return [{US: grown / 1e6}, {US: beside, "without": alone}, {US: longest}]
+
+
+def stalled(seconds):
+    ends = clients.router_large_publisher, clients.router_large_subscriber
+    rate = partial(clients.rate, ends, count=int(200 * seconds))
+    with servers.slot_router() as server:
+        alone = rate(server.port)
+        with pressure.stalled_uploads(server.port):
+            return [{US: rate(server.port), "without": alone}, {US: server.resident() / 1e6}]
+
+
 def crowd(seconds):
     rate = partial(driver.throughput, SlotRouter(), seconds=2 * seconds)
     with servers.slot_router() as server:
@@ -234,6 +272,23 @@ WORKLOADS = {
     "bulk-jobs": bulk_jobs,
     "task-jobs": task_jobs,
     "single-jobs": single_jobs,
+    "large-jobs": large_jobs,
+    "delayed": Workload(
+        delayed,
+        [
+            Row("Memory that a million delayed jobs add", " MB", [Target(20)]),
+            Row("Other jobs of the same group meanwhile", "/s", [Target(0.9, ("without",))]),
+            Row("Longest round trip while they all fall due", " ms", [Target(50)]),
+        ],
+        is_long=True,
+    ),
+    "stalled": Workload(
+        stalled,
+        [
+            Row("Jobs of 1 MiB, beside 100 stalled uploads", "/s", [Target(0.9, ("without",))]),
+            Row("Resident memory meanwhile", " MB", [Target(None)]),
+        ],
+    ),
     "request": Workload(request, [Row("Request and reply", "/s", [Target(1, ("nats-py",))])]),
     "crowd": Workload(
         crowd,

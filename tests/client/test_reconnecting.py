@@ -50,13 +50,13 @@ def test_a_publish_that_is_cut_at_any_byte_is_stored_once(server, proxy, connect
 
 def test_an_outage_longer_than_the_timeout_says_what_became_of_each(serve, connect, background):
     server = serve("--group", "q=g")
-    client = connect(server, timeout=1)
+    client = connect(server)
     server.send_signal(signal.SIGSTOP)
     with pytest.raises(router.ConnectionLost, match="the outcome is unknown") as sent:
-        client.publish("q", "sent")
+        client.publish("q", "sent", timeout=1)
     assert not isinstance(sent.value, router.Unreachable)
     with pytest.raises(router.Unreachable, match="this one was not sent"):
-        client.publish("q", "behind it")
+        client.publish("q", "behind it", timeout=1)
     server.send_signal(signal.SIGCONT)
     assert drain(connect(server).subscribe("q", group="g", window=9)) == ["sent"]
 
@@ -98,7 +98,7 @@ def test_a_worker_on_a_connection_that_went_deaf_finds_a_new_one(
 
 def test_a_paused_server_is_not_given_up(serve, connect, monkeypatch):
     monkeypatch.setattr(heartbeat, "INTERVAL", 0.1)
-    monkeypatch.setattr("router.client.session.LOOK_ELSEWHERE", 0.2)
+    monkeypatch.setattr(heartbeat, "LOOK_ELSEWHERE", 0.2)
     server = serve()
     client = connect(server, timeout=0.8)
     id, plain = client.id, client.subscribe("q")
@@ -246,3 +246,35 @@ def test_a_secret_in_an_address_is_not_repeated(connect, address):
     with pytest.raises(ValueError, match="a token goes in ROUTER_TOKEN") as error:
         connect(SimpleNamespace(port=address))
     assert "hunter2" not in str(error.value)
+
+
+def test_a_link_too_slow_for_its_heartbeat_still_gets_a_publish_through(
+    embed, connect, cleanup, monkeypatch
+):
+    monkeypatch.setattr(heartbeat, "EAGER_INTERVAL", 0.1)
+    monkeypatch.setattr(heartbeat, "LOOK_ELSEWHERE", 0.2)
+    server = embed(groups=["q=g"])
+    proxy = cleanup.enter_context(Proxy(server.port, upload_rate=40_000))
+    assert connect(proxy).publish("q", bytes(60_000))
+    assert server.snapshot()["subscriptions"]["backlog"] == 1
+
+
+def test_a_worker_with_two_addresses_waits_for_its_own_store_to_restart(embed, connect, tmp_path):
+    other = embed()
+    with embed(store=tmp_path, groups=["q=g"]) as own:
+        worker = connect(at(own.port, other.port))
+        jobs = worker.subscribe("q", group="g")
+        worker.publish("q", "x")
+        job = jobs.receive(30)
+    job.ack()
+    until(lambda: other.snapshot()["recent_disconnects"])
+    own = embed(own.port, store=tmp_path)
+    until(lambda: own.snapshot()["messages"]["acked"])
+
+
+def test_a_dial_that_hangs_is_soon_tried_again(server, connect, cleanup):
+    proxy = cleanup.enter_context(Proxy(server.port))
+    client = connect(proxy)
+    proxy.swallow_next()
+    proxy.cut()
+    assert not client.publish("q", "x", optional=True, timeout=10)

@@ -100,7 +100,8 @@ def test_workers_that_stall_in_mid_job_hold_up_only_themselves(rig):
     assert (done, rig.row()["retries"], rig.broker.large_memory.in_transfer) == ([BIG] * 8, 0, 0)
 
 
-def test_a_receiver_that_stalls_holds_up_only_itself_and_its_messages_are_counted(rig):
+def test_a_receiver_that_stalls_holds_up_only_itself_and_its_messages_are_counted():
+    rig = Rig(slots=128, max_payload=2 * MIB)
     sender, stalled, healthy = modern(rig), modern(rig, b"stalled"), modern(rig, b"healthy")
     stalled.appetite, accepted = 10, 0
     while modern(rig).send(b"stalled", BIG[:300_000]).count:
@@ -108,7 +109,7 @@ def test_a_receiver_that_stalls_holds_up_only_itself_and_its_messages_are_counte
     assert sender.send(b"healthy", BIG).count == 1
     assert healthy.take(frames.DELIVER) == [[sender.id, BIG]]
     stalled.crash()
-    assert rig.status()["discards"]["receiver_left"] == accepted == 4
+    assert rig.status()["discards"]["receiver_left"] == accepted == 8
     assert rig.broker.large_memory.held == 0
 
 

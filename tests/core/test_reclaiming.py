@@ -139,6 +139,8 @@ def test_a_late_ack_settles_a_job_wherever_it_is(where):
     if where == "at another member":
         worker(rig, id=2)
     peer.crash()
+    rig.sleep(2.1)
+    assert rig.row()["dead"] == (where == "dead")
     assert rig.row()["backlog"] + rig.row()["dead"] == 1
     heir = client(rig)
     heir.write(frames.ACK_JOBS.pack(peer.identity, job.number, 1))
@@ -181,11 +183,40 @@ def test_a_nack_that_is_repeated_counts_once(rig, arrived):
     assert [job.attempt for job in peer.jobs()] == [2]
 
 
-def test_a_shutdown_is_busy_for_those_who_can_resend_and_unavailable_for_the_rest(rig):
-    new, old = client(rig), rig.client()
+def test_a_shutdown_stores_what_it_can_and_is_then_busy_for_those_who_can_resend(rig):
+    new, old, busy = client(rig), rig.client(), (Status.BUSY, 0, "the server is shutting down")
+    old.subscribe(b"plain"), old.subscribe(b"q", window=1, lossy=True)
     rig.broker.drain()
-    assert publish(new, 1) == (Status.BUSY, 0, "the server is shutting down")
     assert old.publish(b"q", b"x") == (Status.UNAVAILABLE, 0, "the server is shutting down")
+    assert publish(new, 1, queue=b"plain") == busy
+    assert publish(new, 2).count == publish(new, 3).count == 1
+    assert rig.broker.drained()  # it does not wait for the lossy subscriber
+    rig.broker.refuse_publishes()
+    assert publish(new, 4) == busy
+
+
+def test_a_job_on_its_last_attempt_can_be_reclaimed_too():
+    rig = Rig(max_subscriber_retries=0)
+    peer = worker(rig)
+    peer.publish(b"q", b"x")
+    (job,) = peer.jobs()
+    peer.crash()
+    rig.sleep(1.9)
+    assert resume(rig, job).lost == []
+    rig.sleep(1)
+    assert (rig.row()["in_flight"], rig.row()["dead"]) == (1, 0)
+
+
+def test_a_late_ack_counts_even_while_the_disk_is_full(rig):
+    peer = worker(rig)
+    peer.publish(b"q", b"x")
+    rig.store.disk.is_full = True
+    peer.crash()
+    client(rig).write(frames.ACK_JOBS.pack(peer.identity, 0, 1))
+    heir = resume(rig)
+    rig.store.disk.is_full = False
+    rig.sleep(0.2)
+    assert (heir.jobs(), rig.row()["backlog"]) == ([], 0)
 
 
 def test_one_frame_names_at_most_1024_jobs(rig):

@@ -130,7 +130,10 @@ def test_a_groups_dead_letters_count_as_its_own(rig):
     assert (died, rig.row()["dead"], len(rig.dead_letters())) == (64, 64, 64)
     janitor = rig.client()
     assert janitor.publish(b"q", b"x").status == Status.BUSY
-    janitor.write(frames.ACK.pack(janitor.subscribe(b"_dead", b"_dead"), 0, 64))
+    letters = janitor.subscribe(b"_dead", b"_dead")
+    assert janitor.ask(frames.REQUEUE, letters, 0).count == 1  # that needs no more room
+    janitor.write(frames.ACK.pack(letters, 1, 63))
+    assert rig.member().work_off() == [LARGEST]
     assert (rig.row()["dead"], rig.status()["store"]["used_bytes"]) == (0, 0)
 
 
@@ -181,6 +184,19 @@ def test_many_groups_share_the_read_ahead_and_lose_nothing():
             got.setdefault(job.subscriber, []).append(job)
         peer.ack(*jobs)
     assert list(map(payloads, got.values())) == [sent] * 20
+
+
+def test_an_idle_server_does_not_read_the_backlogs_of_many_groups_again_and_again():
+    rig = Rig(store_size=2**30, groups=[f"q=g{n}" for n in range(80)])
+    peer = rig.client()
+    for _ in range(4):
+        peer.publish(b"q", LARGEST)
+    for n in range(80):
+        peer.subscribe(b"q", b"g%d" % n)
+    rig.sleep(0.5)
+    before = rig.store._reads.bytes_read
+    rig.sleep(2)
+    assert (len(peer.jobs()), rig.store._reads.bytes_read) == (80, before)
 
 
 def test_a_dead_letter_of_a_plain_subscription_can_be_requeued(rig):

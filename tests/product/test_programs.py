@@ -12,13 +12,15 @@ import router
 from tests.support.processes import python, until
 
 PRELUDE = "import os, resource, signal, sys, time, router, router.aio\n"
+# uWSGI forks without running Python's hooks.
+NO_FORK_HOOKS = "import logging, os, random; os.register_at_fork = lambda **hooks: None\n"
 
 
 @pytest.fixture
 def program(spawn):
-    def start(server, source):
+    def start(server, source, fork_hooks=True):
         command = python(source)
-        command[2] = PRELUDE + command[2]
+        command[2] = ("" if fork_hooks else NO_FORK_HOOKS) + PRELUDE + command[2]
         return spawn(command, env={"ROUTER_SERVER": str(server.port)})
 
     return start
@@ -292,17 +294,16 @@ def test_greenlets_may_time_out_and_fork(server, spawn):
 
 def test_workers_that_are_forked_without_pythons_hooks_get_their_own_connections(server, program):
     source = """
-        import ctypes
         client = router.connect(timeout=30); ids = [client.id]
         for _ in range(3):
-            if not ctypes.PyDLL(None).fork():  # as uWSGI does
+            if not os.fork():
                 client.send(ids[0], "from a child")
                 os._exit(0)
             os.wait()
             ids.append(client.receive(30).sender)
         print(len(set(ids)), client.id == ids[0])
     """
-    assert program(server, source).finish() == (0, b"4 True\n", "")
+    assert program(server, source, fork_hooks=False).finish() == (0, b"4 True\n", "")
 
 
 @pytest.mark.parametrize("connects", ["client = router.connect()", "pass"])
@@ -324,13 +325,13 @@ def test_the_acks_of_a_multiprocessing_child_count_without_a_close(embed, progra
     assert program(embed(groups=["q=g"]), source).finish() == (0, b"0 10\n", "")
 
 
-@pytest.mark.parametrize("fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"])
-def test_a_forked_child_cannot_settle_its_parents_job(server, program, fork):
-    source = f"""
+@pytest.mark.parametrize("fork_hooks", [True, False])
+def test_a_forked_child_cannot_settle_its_parents_job(server, program, fork_hooks):
+    source = """
         client = router.connect(); jobs = client.subscribe("q", group="g")
         client.publish("q", "x"); job = jobs.receive(30)
         for settle in (job.ack, job.nack):
-            if not {fork}():
+            if not os.fork():
                 try: settle()
                 except router.Closed as error: print(error, flush=True)
                 os._exit(0)
@@ -338,7 +339,7 @@ def test_a_forked_child_cannot_settle_its_parents_job(server, program, fork):
         print(client.stats()["subscriptions"]["rows"][0]["in_flight"])
     """
     why = b"this belongs to the parent process, and cannot be used in a forked child\n"
-    assert program(server, source).finish() == (0, why * 2 + b"1\n", "")
+    assert program(server, source, fork_hooks).finish() == (0, why * 2 + b"1\n", "")
 
 
 def test_the_pool_of_an_asyncio_client_does_not_hold_its_connection_open(server, program, cleanup):

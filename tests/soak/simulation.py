@@ -236,6 +236,9 @@ class World:
         self.broker.drain()
         for move in self.rng.choices((self.serve, self.write, self.dispatch, self.commit), k=50):
             move(client)
+        self.broker.refuse_publishes()
+        for move in self.rng.choices((self.serve, self.write, self.dispatch, self.commit), k=20):
+            move(client)
         for wire in list(self.wires):
             wire.broken = True
             wire.end(Cause.SHUTDOWN)

@@ -65,7 +65,7 @@ def test_the_simulation_catches_a_planted_bug(monkeypatch, method, right, wrong,
     planted = {}
     exec(source.replace(right, wrong), vars(module), planted)
     monkeypatch.setattr(f"{module.__name__}.{method.__qualname__}", planted[method.__name__])
-    with pytest.raises(AssertionError, match=caught_as) as failure:
+    with pytest.raises((AssertionError, ValueError), match=caught_as) as failure:
         for seed in range(60):
             simulate(seed)
     assert f"--seed {seed} " in failure.value.__notes__[0]

@@ -1,7 +1,9 @@
 """A proxy on loopback that can tamper with what the server sends, and fail in several ways."""
 
+import math
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -22,12 +24,12 @@ class _Pair:
 
 
 class Proxy:
-    def __init__(self, port, tamper=lambda frame: frame):
+    def __init__(self, port, tamper=lambda frame: frame, upload_rate=math.inf):
         """`tamper` turns each of the server's frames into the bytes to pass on."""
         self._upstream, self._tamper = port, tamper
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.cuts = 0
+        self.cuts, self._upload_rate, self._swallows = 0, upload_rate, 0
         self._pairs, self._cuts_due, self._is_down = set(), {}, False
         _in_background(self._accept)
 
@@ -46,6 +48,9 @@ class Proxy:
         """Swallow all that the present connections send. New ones work."""
         for pair in list(self._pairs):
             pair.is_deaf = True
+
+    def swallow_next(self):
+        self._swallows = 1
 
     @contextmanager
     def down(self):
@@ -72,7 +77,8 @@ class Proxy:
             server.connect(("127.0.0.1", self._upstream))
             for sock in client, server:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._pairs.add(pair := _Pair(client, server))
+            self._pairs.add(pair := _Pair(client, server, is_deaf=bool(self._swallows)))
+            self._swallows = 0
             if not self._is_down:
                 up = _in_background(self._pump, pair, "up", client, server, lambda frame: frame)
                 self._pump(pair, "down", server, client, self._tamper)
@@ -83,6 +89,8 @@ class Proxy:
         pending, ending = b"", socket.SHUT_RDWR
         with suppress(OSError):
             while data := source.recv(65_536):
+                if direction == "up":
+                    time.sleep(len(data) / self._upload_rate)
                 whole = raw.split(pending := pending + data)
                 pending = pending[sum(map(len, whole)) :]
                 passed = b"" if pair.is_deaf else b"".join(map(tamper, whole))

@@ -27,6 +27,9 @@ class Consumers:
     def __len__(self) -> int:
         return len(self._by_tag)
 
+    def has_group(self) -> bool:
+        return any(consumer.options.group for consumer in self)
+
     def open(
         self, job_type: type[BaseJob], options: ConsumerOptions, max_hold: float
     ) -> Consumer[Any]:

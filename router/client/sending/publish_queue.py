@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from router.client.channel import Callbacks, Channel, ServerInfo
+from router.client.dialer import HURRIED_PAUSE
 from router.client.errors import ConnectionLost, Unreachable
 from router.client.sending.pending_send import Destination, PendingSend
 from router.client.sending.send_queue import SendQueue
@@ -59,9 +60,9 @@ class PublishQueue(SendQueue):
         if self._outstanding and self._channel.epoch:
             since_upload = self._channel.now - self._channel.uploaded_at
             for send in list(self._sends):
-                if min(self._waited(send), since_upload) >= (
-                    timeout := max(send.timeout, self._channel.timeout)
-                ):
+                # A short timeout is meant for Busy, and must still leave time for a commit.
+                timeout = max(send.timeout, 1) if send.timeout else self._channel.timeout
+                if min(self._waited(send), since_upload) >= timeout:
                     why = f"the server did not answer a publish within {timeout:g} s"
                     if send in self._outstanding:
                         self._end(send, ConnectionLost(f"{why}; the outcome is unknown"))
@@ -71,7 +72,9 @@ class PublishQueue(SendQueue):
     def expire(self, until: float) -> None:
         channel = self._channel
         for send in list(self._sends):
-            if send.abandoned or max(send.since, self._progress_at) + send.timeout <= until:
+            # One more dial, or an outage just shorter than the timeout would fail it.
+            timeout = send.timeout and send.timeout + 1.5 * HURRIED_PAUSE
+            if send.abandoned or max(send.since, self._progress_at) + timeout <= until:
                 was_sent = send in self._outstanding
                 self._end(send, channel.unknown_outcome() if was_sent else channel.not_connected())
         self.send_next()

@@ -19,6 +19,10 @@ class SendQueues:
         self._free_streams: list[int] = []
         self._closed = False
 
+    def __bool__(self) -> bool:
+        """Whether any call is waiting."""
+        return bool(self._queues)
+
     def send(
         self,
         destination: Destination,

@@ -20,10 +20,17 @@ FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just
 class Admission:
     def __init__(self, journal: Journal, counters: Counters) -> None:
         self._journal, self._counters = journal, counters
-        self._open = True
+        self._is_draining = self._is_closed = False
+
+    def drain(self) -> None:
+        """Take only what the store will keep, and only from clients that can resend.
+
+        So a slow drain of other messages does not lengthen the outage that those publishers see.
+        """
+        self._is_draining = True
 
     def close(self) -> None:
-        self._open = False
+        self._is_draining = self._is_closed = True
 
     def admit(
         self,
@@ -34,6 +41,7 @@ class Admission:
         targets: list[Subscription[Any]],
         waits_for_commit: bool,
         without_targets: bytes,
+        needs_room: bool = True,
     ) -> int:
         """How many of the first messages all `targets` have room for. With none, answer `source`.
 
@@ -42,11 +50,12 @@ class Admission:
         """
         grants = source.grants(tag)
         source.stop_waiting(tag)
-        if not self._open and source.client_id:  # it will send again to the next run
-            return self._busy(source, tag, "the server is shutting down")
-        if not (targets and self._open):
+        if self._is_draining and source.client_id:
+            if self._is_closed or not waits_for_commit or any(t.kind == "plain" for t in targets):
+                return self._busy(source, tag, "the server is shutting down")
+        elif self._is_draining or not targets:
             self._counters.unavailable += 1
-            why = without_targets if self._open else b"the server is shutting down"
+            why = b"the server is shutting down" if self._is_draining else without_targets
             source.answer(tag, Status.UNAVAILABLE, 0, why)
             return 0
         if waits_for_commit and lengths[0] > self._journal.limit // 2:
@@ -59,7 +68,7 @@ class Admission:
 
         claim = Claim(len(targets), waits_for_commit, lengths[0] if lengths[0] > MAX_PAYLOAD else 0)
         need, least = lengths[0] + 2, FAN_OUT_BYTES // len(targets)
-        for target in targets:
+        for target in targets if needs_room else ():
             if target.publishers in grants:
                 room = target.room(claim._replace(granted=True))
             else:

@@ -105,9 +105,11 @@ class Publishing:
         assert row.death is not None
         home: Subscription[Any] | None = self._queues.groups.get(row.death[3:5])
         home = home or self._queues.subscriptions.get(row.death.origin)
-        targets = [home] if home else []
+        targets, queue = [home] if home else [], row.envelope.queue
+        # It counts as its own group's already, and one that is full of them must get them back.
+        needs_room = not (isinstance(home, Group) and home.id == row.death.origin)
         if self._admission.admit(
-            source, tag, row.envelope.queue, row.lengths, targets, True, b"it is gone"
+            source, tag, queue, row.lengths, targets, True, b"it is gone", needs_room
         ):
             source.owe_answer()
             answer = partial(source.answer_owed, tag)
@@ -115,6 +117,9 @@ class Publishing:
                 self._requeue_to_group(home, lease, answer)
             else:
                 self._requeue_to_plain(cast(Plain, home), lease, answer)
+
+    def drain(self) -> None:
+        self._admission.drain()
 
     def close(self) -> None:
         self._admission.close()

@@ -40,7 +40,13 @@ class Reclaiming:
         numbers, group = _numbers(first, count), self._queues.group_by_id(identity)
         if group is None or group.ack_in_flight(numbers) == count:
             return
-        self._look_up(source, group, numbers, partial(group.ack_located, numbers))
+
+        def ack(located: list[StoredBatch]) -> None:
+            group.ack_located(numbers, located)
+            if (journal := self._queues.journal).is_stuck:  # the job may be in an unwritten row
+                journal.after_commit(partial(self.ack_jobs, source, identity, first, count))
+
+        self._look_up(source, group, numbers, ack)
         if group.backlog.dead:  # the break may have cost it its last attempt
             letters = self._queues.dead_letters
             self._locate(

@@ -15,7 +15,7 @@ from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.cache import Cache
 from router.core.queues.stored.delayed import DelayedCount
 from router.core.queues.stored.journal import Journal, Read
-from router.core.queues.stored.lane import READ_AHEAD, Lane, LaneKind, lane_id
+from router.core.queues.stored.lane import Lane, LaneKind, lane_id
 from router.core.scheduler import Scheduler
 from router.core.trim import trim
 from router.store.records import (
@@ -157,10 +157,10 @@ class StoredBacklog:
 
     # Reading.
 
-    def read_ahead(self) -> None:
+    def read_ahead(self, is_awaited: bool) -> None:
         now = self._storage.scheduler.wall
         for lane in self.lanes:
-            if lane.wants_read(now):
+            if lane.wants_read(now, is_awaited):
                 self._journal.read(self._reads[lane.id])
 
     def locate(
@@ -187,7 +187,8 @@ class StoredBacklog:
         self, lane: Lane
     ) -> tuple[Query, Callable[[tuple[list[Found], Unread | None]], None]]:
         after, now = lane.begin_read(), self._storage.scheduler.wall
-        size = READ_AHEAD if lane.size < READ_AHEAD else 0
+        share = self._storage.cache.share()
+        size = share if lane.size < share else 0
         return (
             lambda store: store.read_lane(self.id, lane.id, after, now, size),
             partial(self._end_read, lane, after),

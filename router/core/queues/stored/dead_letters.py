@@ -119,6 +119,9 @@ class DeadLetters(Group):
         kind = LaneKind.RETURNED if kind == LaneKind.SUSPECT else kind
         super()._move(lease, run, kind, delay, attempt)
 
+    def _is_last_attempt(self, number: int) -> bool:
+        return False
+
     def _dies_if_too_large(self) -> bool:
         return False
 

@@ -92,7 +92,10 @@ class Group(Subscription[BatchRun]):
     def leave(self, member: Member, ending: Ending) -> None:
         super().leave(member, ending)
         if not self._stopped:
-            self.departures.add(member, ending)
+            # A dead letter cannot be reclaimed, so a client that may come back gets time to.
+            may_return = ending is Ending.BROKEN and member.connection.client_id
+            waits = may_return and any(map(self._is_last_attempt, self._to_blame(member)))
+            self.departures.add(member, Ending.REPLACED if waits else ending)
         if not self.members:
             self.backlog.drop_heads()
 
@@ -182,7 +185,7 @@ class Group(Subscription[BatchRun]):
     def _wake(self) -> None:
         super()._wake()
         if self.members and not self._stopped:
-            self.backlog.read_ahead()
+            self.backlog.read_ahead(is_awaited=bool(self._idle))
 
     def _may_have_more(self) -> bool:
         if self._stopped or self._scheduler.now < self._opens_at:
@@ -208,7 +211,7 @@ class Group(Subscription[BatchRun]):
                     is_suspect = kind_of(lane.id) == LaneKind.SUSPECT
                     return lane.head[0].peek(1 if is_suspect else most, room)
             elif lane.has_unread(self._scheduler.wall):
-                self.backlog.read_ahead()
+                self.backlog.read_ahead(is_awaited=True)
                 return None
         return None
 
@@ -263,7 +266,7 @@ class Group(Subscription[BatchRun]):
         now = self._scheduler.now
         self.leases.add(Lease(member, run.batch, run.batch.row.attempt), run.numbers, now)
         self._slowed_until = now + SLOWED_INTERVAL
-        self.backlog.read_ahead()
+        self.backlog.read_ahead(is_awaited=self._window_room(member) > 0)
 
     def _held(self, member: Member, numbers: range) -> Iterator[tuple[Lease, range]]:
         return ((lease, run) for lease, run in self.leases.find(numbers) if lease.member is member)
@@ -277,7 +280,7 @@ class Group(Subscription[BatchRun]):
     def _fail(self, member: Member, number: int, delay: float, reason: bytes, kind: int) -> None:
         for lease, run in self._held(member, range(number, number + 1)):
             self._failures += 1
-            if lease.attempt > self.policy.retries_allowed:
+            if self._is_last_attempt(number):
                 self._die(lease, run, reason)
             else:
                 self._count_retry()
@@ -309,10 +312,16 @@ class Group(Subscription[BatchRun]):
         self._dead_letter(self, lease, run.start, reason)
         self.leases.settle(lease, run)
 
-    def _blame(self, member: Member) -> None:
+    def _to_blame(self, member: Member) -> list[int]:
         """A broken connection costs an attempt only to its suspect, or to its only job."""
         held = member.unacked
-        for number in list(held) if len(held) == 1 else self.leases.suspect_of(member):
+        return list(held) if len(held) == 1 else self.leases.suspect_of(member)
+
+    def _is_last_attempt(self, number: int) -> bool:
+        return self.leases.by_number[number].attempt > self.policy.retries_allowed
+
+    def _blame(self, member: Member) -> None:
+        for number in self._to_blame(member):
             self._fail(member, number, 0, b"connection lost", LaneKind.SUSPECT)
 
     def _row_gone(self, row: BatchRow) -> None:

@@ -7,8 +7,6 @@ from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.cache import Cache
 from router.store.records import BatchRow, Position, Unread
 
-READ_AHEAD = 512 * 1024  # bytes in one read, and in the head below which the next is made
-
 _START: Position = (0.0, 0)
 
 
@@ -47,13 +45,18 @@ class Lane:
     def has_unread(self, now: float) -> bool:
         return self.unread is not None and self.unread.due <= now
 
-    def wants_read(self, now: float) -> bool:
-        return self.size < READ_AHEAD and self.has_unread(now)
+    def wants_read(self, now: float, is_awaited: bool) -> bool:
+        """Only a member that waits is worth dropping another head for, or they would take turns."""
+        if not self.has_unread(now):
+            return False
+        if is_awaited and not self.head:
+            return True
+        return self.size < self._cache.share() and self._cache.has_room()
 
     def can_skip_read(self, row: BatchRow) -> bool:
         """Whether a batch that has just been committed can go straight into the head."""
         is_next = not (self.unread or row.due) and row.position > self.cursor
-        return is_next and self.size < 2 * READ_AHEAD
+        return is_next and self.size < 2 * self._cache.share()
 
     def note_unread(self, unread: Unread) -> None:
         self.unread = min(unread, self.unread or unread)
