@@ -105,7 +105,8 @@ def request(
 
     def ask(group: list[bytes]) -> int:
         for payload in group:
-            print_payload(client.request(to, payload, timeout=timeout, headers=headers), as_json)
+            reply = client.request(to, payload, timeout=timeout, headers=headers)
+            print_payload(reply, as_json, headers=reply.headers)
         return len(group)
 
     to_address(to)

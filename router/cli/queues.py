@@ -134,7 +134,10 @@ def _facts(job: Job) -> dict[str, Any]:
 @group_option
 @window_option
 @click.option(
-    "--max-hold", type=TIME, default="1h", help="Let a job time out after this.  [default: 1h]"
+    "--max-hold",
+    type=TIME,
+    default="1h",
+    help="After this long, let a job's retry timeout run.  [default: 1h]",
 )
 @click.option("--time-limit", type=TIME, help="End COMMAND after this long, and use up a retry.")
 @retries_option

@@ -69,7 +69,8 @@ class Channel:
         else:
             self._offline[tag] = (frame, callbacks, self.now + self.timeout)
 
-    def ask_now(self, tag: int, frame: bytes, callbacks: Callbacks) -> None:
+    def ask_now(self, tag: int, frame: bytes, callbacks: Callbacks, rest: bytes = b"") -> None:
+        """`rest` completes the frame."""
         if callbacks.timed and tag not in self._asked:  # the handshake asks twice under one tag
             if not self._timed:  # the next tick adds the time since the last, which was before
                 self._unanswered_for = -min(self.now - self._ticked_at, LONGEST_STEP)
@@ -77,10 +78,11 @@ class Channel:
         self._asked[tag] = callbacks
         if self._sealed:
             return
-        if len(frame) - 4 <= MAX_CLIENT_BODY:
+        if len(frame) - 4 + len(rest) <= MAX_CLIENT_BODY:
             self.outgoing += frame
+            self.outgoing += rest
         else:
-            self._uploads[tag] = split_frame(tag, frame[:4], memoryview(frame)[4:])
+            self._uploads[tag] = split_frame(tag, frame, rest)
             self._add_part()
 
     def tell(self, frame: bytes) -> None:

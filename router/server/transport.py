@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 from contextlib import closing, suppress
+from time import monotonic
 
 import gevent
 from gevent import monkey
@@ -13,7 +14,7 @@ from gevent.socket import wait_write
 from router.core.broker import CLOSE, PAUSE, READ
 from router.core.connections.connection import Connection
 from router.core.counters import Cause
-from router.server.flusher import Flusher
+from router.server.flusher import PASS_SECONDS, Flusher
 
 CLOSE_DEADLINE = 10.0  # a closing connection that takes no bytes for this long may lose its slot
 AUTH_TIMEOUT = 5.0
@@ -36,7 +37,7 @@ class Transport:
         """It puts itself in `evictable` for as long as it is past the close deadline."""
         self._flusher, self._evictable = flusher, evictable
         self._connection, self._output, self._socket = connection, connection.output, sock
-        self._writable = gevent.get_hub().loop.io(sock.fileno(), 2)  # runs only while stalled
+        self._writable = gevent.get_hub().loop.io(sock.fileno(), 2)  # runs only while more waits
         flusher.add(self._output, self._write)
 
     def serve(self) -> None:
@@ -77,16 +78,20 @@ class Transport:
         connection, advance = self._connection, self._flusher.advance
         receive, hub = self._socket.recv_into, gevent.get_hub()
         with closing(hub.loop.io(self._socket.fileno(), 1)) as readable:
-            # Every branch waits on the hub, so a client that never pauses cannot hold up the rest.
+            # Every branch soon waits on the hub, so a client that never pauses holds nobody up.
+            is_full, turn_ends = False, 0.0
             while (step := advance(connection)) is not CLOSE:
                 if step is READ:
-                    hub.wait(readable)
+                    if not is_full or monotonic() > turn_ends:  # a full read has left more behind
+                        hub.wait(readable)
+                        turn_ends = monotonic() + PASS_SECONDS / 2
                     if connection.cause:
                         continue  # ended from outside, so its buffer may be another's by now
                     try:
-                        connection.received(receive(connection.receive_buffer()))
+                        connection.received(count := receive(room := connection.receive_buffer()))
+                        is_full = count == len(room)
                     except BlockingIOError:
-                        continue
+                        is_full = False
                 elif step is PAUSE:
                     self._wait_for_store()
                 elif self._output.answers_full():
@@ -109,7 +114,7 @@ class Transport:
                     count = 0
                 if not output.sent(count):
                     break
-                if output.stalled:
+                if output.stalled or output.is_between_parts():
                     self._writable.start(self._on_writable)
                     break
         except OSError as error:

@@ -17,7 +17,7 @@ from router.store.schema import FORMAT, TABLES
 FILE = "store.db"
 TEMPORARY = "temporary"
 PAGE_BYTES = 8_192
-LOG_BYTES = 4 * 2**20  # the write-ahead log is copied into the file when it is this long
+LOG_BYTES = 12 * 2**20  # the write-ahead log is copied into the file when it is this long
 SLACK_BYTES = 4 * 2**20  # of unused pages, which are not worth giving back
 SHRINK_SECONDS = 0.02
 

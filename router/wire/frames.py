@@ -79,12 +79,14 @@ class Layout:
         """The start of a frame that `rest` more bytes will complete."""
         return self._head.pack(self._fixed.size + rest, self.type, *fixed)
 
-    def pack(self, *fields: Any) -> bytes:
+    def pack(self, *fields: Any, more: int = 0) -> bytes:
+        """The frame, but for the last `more` bytes of its tail. That saves copying a large one."""
         count = self._count
         rest = pack_texts(*fields[count : count + self._texts]) if self._texts else b""
         if self._tail:
             rest += fields[-1]
-        return self._head.pack(self._fixed.size + len(rest), self.type, *fields[:count]) + rest
+        size = self._fixed.size + len(rest) + more
+        return self._head.pack(size, self.type, *fields[:count]) + rest
 
     def unpack(self, body: memoryview) -> list[Any]:
         """The fields of a body. A tail is a view of `body`, and lives no longer than it."""

@@ -188,3 +188,17 @@ def test_parts_that_make_no_sense_end_the_connection(rig, stream):
     peer = modern(rig)
     peer.write(stream)
     assert (peer.read(), rig.broker.large_memory.in_transfer) == (raw.error(1), 0)
+
+
+def test_large_messages_that_await_a_commit_count_as_held_for_a_plain_subscriber(rig):
+    modern(rig).subscribe(b"q")
+    rig.commits = False
+    for publisher in [modern(rig) for _ in range(3)]:
+        publisher.write(b"".join(parts(1)))
+    assert 0 < rig.broker.large_memory.held <= rig.broker.large_memory.limit // 2
+
+
+def test_a_message_that_is_over_half_of_the_store_is_refused():
+    publisher = modern(Rig(max_payload=MIB, store_size=2 * MIB - 2, groups=["q=g"]))
+    assert publisher.publish(b"q", BIG).detail.startswith(b"the message is over half")
+    assert publisher.publish(b"q", BIG[1:]).count == 1

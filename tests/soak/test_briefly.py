@@ -40,7 +40,7 @@ def test_the_simulation_finds_no_fault(first):
         (DirectMessages._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
         # Accepted before its commit; Acks that a full disk loses; a retry that a read has passed.
         (Publishing._answer, "if committed:", "if True:", "never done"),
-        (Journal._try_again, "old.unsettled | new", "new", "totals|add up|nobody had acked"),
+        (Journal._try_again, "old.unsettled | new", "new", "totals|add up|nobody had acked|len"),
         (StoredBacklog.copy, "self._journal.after_commit(", "(", "did not drain"),
         # A receipt that is not stored; an Ack for a group made again; no time to reclaim.
         (

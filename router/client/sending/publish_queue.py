@@ -18,7 +18,8 @@ class Unanswered(NamedTuple):
     """A batch whose outcome only the server's receipt can tell."""
 
     serial: int
-    batch: bytes
+    lengths: bytes
+    payloads: bytes
     server: ServerInfo  # as it was known when the batch was first sent
 
 
@@ -96,17 +97,16 @@ class PublishQueue(SendQueue):
         self._is_scheduled = False
         if self._may_send():
             self._unanswered = Unanswered(
-                next(self._channel.tags), self._take(), self._channel.server
+                next(self._channel.tags), *self._take(), self._channel.server
             )
             self._ask(self._unanswered, Resend.NO)
 
     def _ask(self, unanswered: Unanswered, resend: Resend) -> None:
-        serial, batch, server = unanswered
-        frame = frames.PUBLISH_WITH.pack(
-            self.tag, self.stream, serial, resend, server.time, *self.destination.fields, batch
-        )
+        serial, lengths, payloads, server = unanswered
+        fields = self.tag, self.stream, serial, resend, server.time, *self.destination.fields
+        frame = frames.PUBLISH_WITH.pack(*fields, lengths, more=len(payloads))
         # Each publish has its own timeout here, and a slow disk is no reason to reconnect.
-        self._channel.ask_now(self.tag, frame, Callbacks(self._answered, timed=False))
+        self._channel.ask_now(self.tag, frame, Callbacks(self._answered, timed=False), payloads)
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         if status == Status.UNKNOWN:

@@ -9,7 +9,7 @@ from router.client.channel import Callbacks, Channel
 from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable
 from router.client.sending.pending_send import Destination, PendingSend
 from router.wire import frames
-from router.wire.batches import fitting, pack_batch
+from router.wire.batches import fitting, pack_lengths
 from router.wire.errors import Malformed
 from router.wire.frames import Status
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
@@ -53,8 +53,9 @@ class SendQueue:
                 self._channel.tell(frames.CANCEL.pack(self.tag))
             self._on_empty(self)
         elif self._may_send():
-            frame = self.destination.layout.pack(self.tag, *self.destination.fields, self._take())
-            self._channel.ask_now(self.tag, frame, Callbacks(self._answered))
+            (layout, fields, _, _), (lengths, payloads) = self.destination, self._take()
+            frame = layout.pack(self.tag, *fields, lengths, more=len(payloads))
+            self._channel.ask_now(self.tag, frame, Callbacks(self._answered), payloads)
 
     def tick(self) -> None:
         if self._refusal is not None:
@@ -94,9 +95,14 @@ class SendQueue:
         """Seconds without progress."""
         return self._channel.now - max(send.since, self._progress_at)
 
-    def _take(self) -> bytes:
-        """The payloads of the next frame."""
-        layout, batch, room = self.destination.layout, list[bytes](), MAX_BATCH_BYTES
+    def _take(self) -> tuple[bytes, bytes]:
+        """The tail of the next frame: its lengths, if it is a batch, and its payloads."""
+        if self.destination.layout not in _BATCHED:
+            send = next(iter(self._sends))
+            self._outstanding[send] = 1
+            return b"", send.staged[0]
+        batch: list[bytes] = []
+        room = MAX_BATCH_BYTES
         for send in self._sends:
             staged = send.staged[: MAX_BATCH - len(batch)]
             lengths = list(map(len, staged))
@@ -106,7 +112,7 @@ class SendQueue:
                 room -= sum(lengths[:count]) + 2 * count
             if count < len(send.staged) or not self.merges:
                 break
-        return pack_batch(batch) if layout in _BATCHED else batch[0]
+        return pack_lengths(list(map(len, batch))), b"".join(batch)
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         sent = self._outstanding

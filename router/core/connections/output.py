@@ -129,6 +129,14 @@ class Output:
         """Whether a write that has not been tried yet may make room."""
         return self.end > self._start and not self.stalled
 
+    def is_between_parts(self) -> bool:
+        """Whether all that is left to write is more of a large message, which can wait a turn."""
+        return (
+            self.downloads.is_active
+            and not (self._leaving or self._part or self.answers)
+            and (self._written == self.end)
+        )
+
     def set_credit(self, size: int) -> None:
         self.credit = size
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from itertools import compress, islice, repeat, takewhile
-from operator import itemgetter
 
 from router.core.connections.connection import Connection
 from router.core.trim import trim
@@ -52,11 +51,14 @@ class Member:
         self.unacked.update(dict.fromkeys(numbers, (now + self.retry_timeout, each)))
         self.unacked_bytes += each * len(numbers)
 
-    def remove(self, numbers: Sequence[int]) -> list[int]:
+    def remove(self, numbers: Sequence[int]) -> Sequence[int]:
         """Return those of `numbers` that it had."""
         entries = list(map(self.unacked.pop, numbers, repeat(None)))
-        self.unacked_bytes -= sum(map(itemgetter(1), filter(None, entries)))
         trim(self.unacked)
+        if entries and (first := entries[0]) and entries.count(first) == len(entries):
+            self.unacked_bytes -= first[1] * len(entries)  # the usual case: they are of one frame
+            return numbers
+        self.unacked_bytes -= sum(size for _, size in filter(None, entries))
         return list(compress(numbers, entries))
 
     def hold(self, numbers: range, now: float) -> None:

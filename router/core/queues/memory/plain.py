@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -63,8 +63,12 @@ class Plain(PagedSubscription):
             self.backlog.release_page()
             if committed:
                 self.append(messages)
+            if is_large:
+                self._memory.release(messages.payloads)
 
         self.backlog.reserve_page()
+        if is_large := len(messages.payloads) > MAX_PAYLOAD:
+            self._memory.hold(messages.payloads)
         return finish
 
     def close(self, reason: Discard) -> None:
@@ -151,7 +155,7 @@ class Plain(PagedSubscription):
             insort(self.redeliveries, run.first)
         self._offer(member)
 
-    def _settle(self, numbers: list[int]) -> None:
+    def _settle(self, numbers: Sequence[int]) -> None:
         for page, runs in groupby(map(self.unacked.pop, numbers), attrgetter("page")):
             self.backlog.settle(page, len(list(runs)))
         trim(self.unacked)

@@ -41,6 +41,9 @@ class Leases:
 
     def find(self, numbers: range) -> list[tuple[Lease, range]]:
         """Those of `numbers` that are in flight, in runs with one lease each."""
+        leases = list(map(self.by_number.get, numbers))
+        if leases and leases.count(leases[0]) == len(leases):
+            return [(leases[0], numbers)] if leases[0] else []
         runs = ((lease, list(run)) for lease, run in groupby(numbers, self.by_number.get))
         return [(lease, range(run[0], run[-1] + 1)) for lease, run in runs if lease]
 
