@@ -20,7 +20,7 @@ from router.client.errors import (
     Unavailable,
     Unreachable,
 )
-from router.client.queries import DeadLetterInfo, Peer
+from router.client.queries import DeadLetterInfo, GroupInfo, JobInfo, Peer
 from router.client.sending.requests import Reply
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_PAYLOAD
@@ -38,7 +38,9 @@ __all__ = [
     "ConnectionLost",
     "DeadLetter",
     "DeadLetterInfo",
+    "GroupInfo",
     "Job",
+    "JobInfo",
     "Message",
     "NoReply",
     "Peer",

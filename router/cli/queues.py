@@ -1,16 +1,13 @@
-"""`routerctl pub`, `sub`, `work`, `dead` and `delete-group`."""
+"""`routerctl pub`, `sub`, `tap` and `work`."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 
 import click
 
 from router.cli.connecting import (
-    EXIT_FAILED,
-    EXIT_UNAVAILABLE,
     Target,
     command,
     count_option,
@@ -18,14 +15,13 @@ from router.cli.connecting import (
     timeout_option,
 )
 from router.cli.consuming import take
-from router.cli.parsing import TIME, Failure, Parsed, say
+from router.cli.parsing import TIME, Parsed, say
 from router.cli.programs import program_argument, run_program
 from router.cli.stdin import header_option, lines_option, send_input
 from router.cli.stdout import Quit, print_json, print_payload, quit_if_unread
 from router.client.blocking.client import Client
-from router.client.blocking.messages import Job
-from router.client.errors import Refused, Unavailable
-from router.wire.limits import MAX_WINDOW
+from router.client.blocking.messages import Job, Subscription
+from router.client.errors import Unavailable
 from router.wire.names import check_pattern, check_queue
 from router.wire.units import parse_duration, plural
 
@@ -99,15 +95,51 @@ def sub(
     check_pattern(pattern)
     with target.wait_for_server(name, False, timeout) as client:
         jobs = client.subscribe(pattern, group=group, lossy=lossy, window=window, max_hold=None)
-        missed = gaps = 0
-        for job in take(jobs.receive, f"subscribed to {pattern}", count, timeout, quit_if_unread):
-            with _working_on(job):
-                print_payload(job.payload, as_json, **_facts(job), headers=job.headers)
-            if jobs.missed > missed:
-                say(f"missed {plural(jobs.missed - missed, 'message')}")
-            if lossy and jobs.gaps > gaps:
-                say("missed whatever was published while the connection was lost")
-            missed, gaps = jobs.missed, jobs.gaps
+        _print_jobs(jobs, lossy, f"subscribed to {pattern}", count, timeout, as_json)
+
+
+@command
+@click.argument("pattern")
+@count_option
+@timeout_option("Give up after this long without a message.  [default: never]")
+def tap(
+    target: Target, pattern: str, count: int | None, timeout: float | None, as_json: bool
+) -> None:
+    """Watch the messages that others are sent. It changes no publisher's answer.
+
+    \b
+    Example:
+      routerctl tap 'jobs.>' --json
+    """
+    check_pattern(pattern)
+    with target.wait_for_server(None, False, timeout) as client:
+        _print_jobs(
+            client.subscribe(pattern, tap=True),
+            True,
+            f"watching {pattern}",
+            count,
+            timeout,
+            as_json,
+        )
+
+
+def _print_jobs(
+    jobs: Subscription[Job],
+    is_lossy: bool,
+    greeting: str,
+    count: int | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    missed = gaps = 0
+    for job in take(jobs.receive, greeting, count, timeout, quit_if_unread):
+        with _working_on(job):
+            print_payload(job.payload, as_json, **_facts(job), headers=job.headers)
+        if jobs.missed > missed:
+            say(f"missed {plural(jobs.missed - missed, 'message')}")
+        if is_lossy and jobs.gaps > gaps:
+            say("missed whatever was published while the connection was lost")
+        missed, gaps = jobs.missed, jobs.gaps
 
 
 class CommandFailed(Exception):
@@ -190,108 +222,3 @@ def work(
                     raise CommandFailed(problem)
             if as_json:
                 print_json(_facts(job) | {"error": problem})
-
-
-@command
-@click.option("--requeue", is_flag=True, help="Return each one to its own group.")
-@click.option("--purge", is_flag=True, help="Delete them.")
-@count_option
-@timeout_option("Give up on --requeue after this long of Busy.  [default: never]")
-def dead(
-    target: Target,
-    requeue: bool,
-    purge: bool,
-    count: int | None,
-    timeout: float | None,
-    as_json: bool,
-) -> None:
-    """List the dead letters, oldest first, and leave them there.
-
-    \b
-    Example:
-      routerctl dead --requeue --count 10
-    """
-    if requeue and purge:
-        raise click.UsageError("give either --requeue or --purge, not both")
-    with target.connect(timeout=timeout) as client:
-        if requeue or purge:
-            return _clear_dead(client, requeue, count, timeout, as_json)
-        letters = islice(client.list_dead_letters(), count)
-        if not as_json:
-            from router.cli.tables import print_dead_letters
-
-            return print_dead_letters(letters)
-        for letter in letters:
-            facts = letter._asdict()
-            print_payload(facts.pop("payload"), True, **facts)
-    return None
-
-
-def _clear_dead(
-    client: Client, requeue: bool, count: int | None, timeout: float | None, as_json: bool
-) -> None:
-    """Take only those that are there now: a requeued one may die again at once."""
-    present = client.stats()["dead_letters"]["count"]
-    done = homeless = 0
-    with client.dead_letters(window=MAX_WINDOW) as letters, suppress(TimeoutError):
-        while done + homeless < present and done != count:
-            letter = letters.receive(timeout=1)  # another client may be holding the rest
-            try:
-                letter.requeue(timeout=timeout) if requeue else letter.ack()
-                done += 1
-            except Unavailable:
-                homeless += 1
-    verb = "requeued" if requeue else "purged"
-    if as_json:
-        print_json({verb: done, "left": present - done})
-    else:
-        say(f"{verb} {done:,} of {plural(present, 'dead letter')}")
-    if homeless:
-        why = f"{plural(homeless, 'dead letter')} stayed: the subscription is gone"
-        raise Failure(EXIT_UNAVAILABLE, why)
-
-
-@command
-@click.argument("pattern")
-@click.argument("group")
-@retries_option
-@backoff_option
-def declare_group(target: Target, pattern: str, group: str, as_json: bool, **policy: Any) -> None:
-    """Make a group, so that it collects jobs before any worker is up, or change its policy.
-
-    \b
-    Example:
-      routerctl declare-group 'jobs.*' workers --retries 10 --backoff 1s,10s,1min,10min
-    """
-    with target.connect() as client:
-        client.declare_group(pattern, group, **policy)
-    if as_json:
-        print_json({"pattern": pattern, "group": group})
-
-
-@command
-@click.argument("pattern")
-@click.argument("name", metavar="GROUP", required=False)
-@click.option("--group", help="Another way to give GROUP.")
-@click.option("--force", is_flag=True, help="Even if it holds messages, which are discarded.")
-def delete_group(
-    target: Target, pattern: str, name: str | None, group: str | None, force: bool, as_json: bool
-) -> None:
-    """Delete a group, so that it collects no more.
-
-    \b
-    Example:
-      routerctl delete-group 'jobs.*' workers
-    """
-    if (name is None) == (group is None):
-        raise click.UsageError("give the group's name once, after its pattern")
-    with target.connect() as client:
-        try:
-            discarded = client.delete_group(pattern, name or group or "", if_empty=not force)
-        except Refused as error:
-            hint = "; --force deletes it anyway" if str(error).startswith("group ") else ""
-            raise Failure(EXIT_FAILED, f"{error}{hint}") from None
-    if as_json:
-        print_json({"discarded": discarded})
-    else:
-        say(f"deleted it, and discarded {plural(discarded, 'message')}")

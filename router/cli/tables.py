@@ -1,6 +1,7 @@
 """Tables for people. It is imported late, because rich takes a while to load."""
 
 import os
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from router.cli.parsing import say
 from router.cli.stdout import write
-from router.client.queries import DeadLetterInfo, Peer
+from router.client.queries import DeadLetterInfo, GroupInfo, JobInfo, Peer
 from router.wire.names import printable
 from router.wire.units import format_duration, format_size
 
@@ -31,7 +32,12 @@ def show(*parts: RenderableType) -> None:
 def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     """A head that starts with `>` is aligned to the right."""
     columns = [
-        Column(head.lstrip(">"), justify="right" if head[:1] == ">" else "left", overflow="fold")
+        Column(
+            head.lstrip(">"),
+            justify="right" if head[:1] == ">" else "left",
+            overflow="fold",
+            no_wrap=head == "ID",  # so that it can be copied
+        )
         for head in heads
     ]
     made = Table(*columns, box=None, pad_edge=False, show_header=any(c.header for c in columns))
@@ -43,22 +49,59 @@ def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
 def print_peers(peers: list[Peer]) -> None:
     if not peers:
         return say("no other client is connected")
-    rows = [(str(peer.id), peer.name, "shared" if peer.shared else "") for peer in peers]
-    return show(table(("ID", "NAME", ""), rows))
+    rows = [
+        (str(peer.id), peer.name, peer.host, peer.pid and str(peer.pid), "shared" * peer.shared)
+        for peer in peers
+    ]
+    return show(table(("ID", "NAME", "HOST", ">PID", ""), rows))
 
 
-def print_dead_letters(letters: Iterable[DeadLetterInfo]) -> None:
+def print_groups(groups: list[GroupInfo]) -> None:
+    if not groups:
+        return say("there are no groups")
+    heads = "PATTERN", "GROUP", ">WAITING", ">IN FLIGHT", ">DELAYED", ">DEAD", ">MEMBERS"
+    rows = [
+        (
+            *group[:7],
+            group.retries,
+            ",".join(f"{step:g}s" for step in group.backoff),
+            "paused" * group.paused,
+        )
+        for group in groups
+    ]
+    return show(table((*heads, ">RETRIES", "BACKOFF", ""), rows))
+
+
+def print_jobs(jobs: list[JobInfo]) -> None:
+    if not jobs:
+        return say("no job is waiting")
+    rows = [
+        (
+            job.id,
+            job.queue,
+            job.attempt,
+            job.priority,
+            _when(job.published_at),
+            _when(job.due_at),
+            _preview(job.payload),
+        )
+        for job in jobs
+    ]
+    heads = "ID", "QUEUE", ">ATTEMPT", ">PRIORITY", "PUBLISHED", "DUE", "PAYLOAD"
+    return show(table(heads, rows))
+
+
+def print_dead_letters(letters: Iterable[DeadLetterInfo], is_filtered: bool) -> None:
     rows: list[tuple[object, ...]] = []
     for letter in letters:
         if len(rows) == MAX_LISTED:
             say(f"these are the oldest {MAX_LISTED:,}; --json lists them all")
             break
-        start = letter.payload[:60].decode(errors="backslashreplace")
-        preview = start + "…" * (len(letter.payload) > 60)
-        rows.append((letter.queue, letter.group, letter.attempt, letter.reason, preview))
+        facts = letter.queue, letter.group, letter.attempt, _when(letter.died_at), letter.reason
+        rows.append((letter.id, *facts, _preview(letter.payload)))
     if not rows:
-        return say("there are no dead letters")
-    return show(table(("QUEUE", "GROUP", ">ATTEMPTS", "REASON", "PAYLOAD"), rows))
+        return say("no dead letter matches" if is_filtered else "there are no dead letters")
+    return show(table(("ID", "QUEUE", "GROUP", ">ATTEMPTS", "DIED", "REASON", "PAYLOAD"), rows))
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -91,7 +134,18 @@ def print_status(status: dict[str, Any]) -> None:
         heads = "PATTERN", "SUBSCRIPTION", ">BACKLOG", ">OLDEST", ">MEMBERS", ">WINDOW", ">RETRIES"
         show("", table((*heads, ">DEAD"), map(_subscription, queues["rows"])))
     if rest := queues["total"] - len(queues["rows"]):
-        show(f"… and {rest:,} more, on the status page")
+        show(f"… and {rest:,} more: `routerctl groups` lists every group")
+
+
+def _preview(payload: bytes) -> str:
+    return payload[:60].decode(errors="backslashreplace") + "…" * (len(payload) > 60)
+
+
+def _when(moment: float | None) -> str | None:
+    if moment is None:
+        return None
+    ahead = moment - time.time()
+    return f"in {format_duration(ahead)}" if ahead > 0 else f"{format_duration(-ahead)} ago"
 
 
 def _store(store: dict[str, Any]) -> str:
@@ -106,7 +160,8 @@ def _store(store: dict[str, Any]) -> str:
 def _subscription(row: dict[str, Any]) -> tuple[object, ...]:
     return (
         row["pattern"],
-        f"{row['kind']} {row['group'] or row['client']}" + " (full)" * row["full"],
+        f"{row['kind']} {row['group'] or row['client']}"
+        + f" ({row['state']})" * (row["state"] != "ok"),
         row["backlog"],
         None if row["oldest"] is None else format_duration(row["oldest"]),
         row["members"],

@@ -22,7 +22,6 @@ from router.client.options import (
     to_seconds,
 )
 from router.client.pending import Pending
-from router.client.queries import DeadLetterInfo, Peer, read_dead_letters, read_peers
 from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.session import Session
 from router.wire import frames
@@ -110,7 +109,8 @@ def decline(session: Session, message: BaseMessage) -> None:
 def requeue(session: Session, letter: BaseJob, timeout: Timeout) -> PendingSend:
     holder = letter._delivery.session
     if letter._settled or not holder.is_current():
-        raise Refused("this dead letter is no longer held: it was settled, or the connection ended")
+        why = "this dead letter is no longer held: it was settled, or the connection ended"
+        raise Refused(why, "not_held")
     label = f"the home of this dead letter on {letter.queue}"
     destination = Destination(frames.REQUEUE, (holder.tag, letter._number), label)
     return session.sends.send(destination, Encoding(), b"", session.options.resolve(timeout))
@@ -138,15 +138,17 @@ def subscribe(
     max_hold: float | None,
     retries: int | None = None,
     backoff: Sequence[Duration] | Duration | None = None,
+    tap: bool = False,
 ) -> Consumer[Any]:
-    if lossy and group is not None:
+    if (lossy or tap) and group is not None:
         raise ValueError("a subscription is either lossy or in a group, not both")
     if (policy := to_policy(retries, backoff)) != Policy() and group is None:
         raise ValueError("retries and backoff are a group's policy: give a group")
     if retry_timeout is not None:
         check_retry_timeout("the retry timeout", retry_timeout)
     options = ConsumerOptions(
-        bool(lossy),
+        bool(lossy or tap),
+        bool(tap),
         _window(window),
         round((retry_timeout or 0) * 1000),
         check_pattern(pattern),
@@ -162,23 +164,8 @@ def resize(session: Session, consumer: Consumer[Any], window: int) -> Pending[No
 
 
 def dead_letters(session: Session, window: int | None) -> Consumer[Any]:
-    options = ConsumerOptions(False, _window(window), 0, DEAD_LETTERS, DEAD_LETTERS, b"")
+    options = ConsumerOptions(False, False, _window(window), 0, DEAD_LETTERS, DEAD_LETTERS, b"")
     return session.consumers.open(session.shell.dead_letter, options, 0)
-
-
-def list_dead_letters(session: Session, first: int) -> Pending[list[DeadLetterInfo]]:
-    return Question(session.channel, read_dead_letters, frames.LIST_DEAD, first)
-
-
-def delete_group(session: Session, pattern: str, group: str, if_empty: bool) -> Pending[int]:
-    fields = (bool(if_empty), check_pattern(pattern), check_name(group, "group name"))
-    return Question(session.channel, lambda count, _: count, frames.DELETE_GROUP, *fields)
-
-
-def peers(session: Session, found: list[Peer]) -> Pending[list[Peer]]:
-    """The next page of peers, after those already `found`."""
-    first_slot = found[-1].id.slot + 1 if found else 0
-    return Question(session.channel, read_peers, frames.PEERS, first_slot)
 
 
 def stats(session: Session) -> Pending[dict[str, Any]]:

@@ -4,7 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
+from router.client.errors import (
+    Busy,
+    Closed,
+    ConnectionLost,
+    Refused,
+    RouterError,
+    Unreachable,
+    code_name,
+)
 from router.client.pending import Pending
 from router.wire.errors import Malformed
 from router.wire.frames import Layout, Status
@@ -198,5 +206,7 @@ class Question(Pending[T], Generic[T]):
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         if status == Status.ACCEPTED:
             self.succeed(self._read(count, detail))
+        elif status == Status.BUSY:
+            self.fail(Busy(detail.decode(errors="replace")))
         else:
-            self.fail(Refused(detail.decode(errors="replace")))
+            self.fail(Refused(detail.decode(errors="replace"), code_name(count)))

@@ -1,5 +1,7 @@
 """The ways in which a call can fail."""
 
+from router.wire.errors import Code
+
 
 class RouterError(Exception):
     """The base of all of Slot Router's own errors.
@@ -20,7 +22,15 @@ class Unavailable(RouterError):
 
 
 class Refused(RouterError):
-    """The server said no: it has no free slot, the token is wrong, a name is taken, or a limit."""
+    """The server said no: it has no free slot, the token is wrong, a name is taken, or a limit.
+
+    Attributes:
+        code: Why, for a program to act on: "no_group", "name_taken" and so on.
+    """
+
+    def __init__(self, why: str = "", code: str = "other") -> None:
+        super().__init__(why)
+        self.code = code
 
 
 class NoReply(RouterError):
@@ -37,3 +47,8 @@ class Unreachable(ConnectionLost, ConnectionError):
 
 class Closed(RouterError):
     """The client was closed, or the subscription was stopped."""
+
+
+def code_name(number: int) -> str:
+    """For `Refused.code`. A newer server may give a number that is not known here."""
+    return next((code for code in Code if code == number), Code.OTHER).name.lower()

@@ -1,17 +1,20 @@
 """The start of one connection: the server's Register, our Hello, and its answer."""
 
 import json
+import os
+import platform
 from collections.abc import Callable
 
 from router.client.channel import Callbacks, Channel, ServerInfo
-from router.client.errors import Refused, Unreachable
+from router.client.errors import Refused, Unreachable, code_name
 from router.client.options import Options
 from router.wire import frames
 from router.wire.errors import Malformed
 from router.wire.frames import Feature, Status
+from router.wire.limits import MAX_TEXT
 from router.wire.tcp import Endpoint
 
-FEATURES = Feature.ANY_ORDER | Feature.HEADERS | Feature.LARGE
+FEATURES = Feature.ANY_ORDER | Feature.HEADERS | Feature.LARGE | Feature.CODES
 NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
 REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]
@@ -62,12 +65,14 @@ class Handshake:
             options.shared,
             credit,
             self._client_id,
+            os.getpid(),
             options.name,
             options.token,
+            platform.node().encode(errors="replace")[:MAX_TEXT],
         )
         self._channel.ask_now(0, frame, Callbacks(self._answered))
 
-    def _answered(self, status: int, _: int, detail: bytes) -> None:
+    def _answered(self, status: int, count: int, detail: bytes) -> None:
         if status == Status.BUSY:
             now = self._channel.now
             self._name_wanted_since = self._name_wanted_since or now
@@ -76,7 +81,8 @@ class Handshake:
                 return
         if status != Status.ACCEPTED:
             why = detail.decode(errors="replace")
-            raise Refused(f"{self._endpoint} refused the connection: {why}")
+            code = "name_taken" if status == Status.BUSY else code_name(count)
+            raise Refused(f"{self._endpoint} refused the connection: {why}", code)
         facts = json.loads(detail)
         time, max_payload = int(facts["time"]) % 2**64, int(facts["max_payload"])
         self._on_accepted(ServerInfo(facts["store"], facts["run"], time, max_payload))

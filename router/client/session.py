@@ -355,7 +355,7 @@ class Session:
     def _protocol_error(self, reason: int) -> None:
         where = self.endpoint
         if reason == Reason.NO_SLOT:
-            raise Refused(f"{where} has no free slot; --slots sets how many it has")
+            raise Refused(f"{where} has no free slot; --slots sets how many it has", "no_slot")
         raise ConnectionLost(f"{where} ended the connection with protocol error {reason}")
 
     def _ended(self, tag: int) -> None:

@@ -13,10 +13,12 @@ from router.core.connections.handshake import Handshake, HandshakeError
 from router.core.connections.output import Output
 from router.core.connections.slots import SlotTable
 from router.core.connections.uploads import Uploads
-from router.core.counters import Cause, Counters, Disconnect, Log
+from router.core.counters import Cause, Counters, Discard, Disconnect, Incident, Log
 from router.core.direct.messages import DirectMessages
 from router.core.direct.sends import route_sends
 from router.core.large_memory import LargeMemory
+from router.core.oncall.dead_letters import DeadLetterCommands
+from router.core.oncall.groups import GroupCommands
 from router.core.queues.member import Ending
 from router.core.queues.publishing import Publishing
 from router.core.queues.reclaiming import Reclaiming
@@ -28,8 +30,8 @@ from router.core.settings import Settings
 from router.core.status.queries import AdminQueries
 from router.store.records import Contents
 from router.wire import frames
-from router.wire.errors import Malformed, Refusal
-from router.wire.frames import Layout, Reason, Status
+from router.wire.errors import Code, Malformed, Refusal
+from router.wire.frames import Layout, Reason
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_BODY, MAX_CLIENT_BODY, MIN_SEND_BODY
 
@@ -46,7 +48,11 @@ class Step(Enum):
 
 
 MORE, FLUSH, READ, WAIT, PAUSE, CLOSE = Step
-_ENDINGS = {Cause.SHUTDOWN: Ending.CLEAN, Cause.REPLACED: Ending.REPLACED}
+_ENDINGS = {
+    Cause.SHUTDOWN: Ending.CLEAN,
+    Cause.KICKED: Ending.CLEAN,
+    Cause.REPLACED: Ending.REPLACED,
+}
 _MAY_BE_LARGE = {
     layout.type
     for layout in (
@@ -106,6 +112,8 @@ class Broker:
                 queues.create_group(pattern, name)
         admin = AdminQueries(self.slots, scheduler, summary)
         reclaiming = Reclaiming(queues, subscribing, counters)
+        groups = GroupCommands(queues, subscribing, scheduler, counters)
+        letters = DeadLetterCommands(queues, publishing, scheduler)
 
         handlers = [
             Handler(frames.HELLO, self._handshake.hello),
@@ -123,8 +131,8 @@ class Broker:
             Handler(frames.REQUEUE, publishing.requeue),
             Handler(frames.SUBSCRIBE, subscribing.subscribe),
             Handler(frames.UNSUBSCRIBE, subscribing.unsubscribe),
-            Handler(frames.DELETE_GROUP, subscribing.delete_group),
-            Handler(frames.LIST_DEAD, subscribing.list_dead),
+            Handler(frames.DELETE_GROUP, groups.delete_group),
+            Handler(frames.LIST_DEAD, letters.list_dead),
             Handler(frames.ACK, subscribing.ack),
             Handler(frames.HOLD, subscribing.hold),
             Handler(frames.NACK, subscribing.nack),
@@ -138,7 +146,7 @@ class Broker:
             Handler(frames.RECLAIM, reclaiming.reclaim),
             Handler(frames.RESIZE, reclaiming.resize),
             Handler(frames.SYNC, reclaiming.sync),
-            Handler(frames.DECLARE_GROUP, subscribing.declare_group),
+            Handler(frames.DECLARE_GROUP, groups.declare_group),
             Handler(frames.NACK_WITH, subscribing.nack),
             Handler(
                 frames.SEND_WITH, partial(direct.send_batch, has_headers=True), direct.needs_flush
@@ -151,6 +159,12 @@ class Broker:
             ),
             Handler(frames.LARGE, self._uploads.large),
             Handler(frames.PART, self._uploads.part),
+            Handler(frames.GROUPS, groups.groups),
+            Handler(frames.PEEK, groups.peek),
+            Handler(frames.PURGE, groups.purge),
+            Handler(frames.PAUSE, groups.pause),
+            Handler(frames.KICK, self._kick),
+            Handler(frames.SWEEP_DEAD, letters.sweep_dead),
         ]
         self._handlers = {handler.layout.type: handler for handler in handlers}
 
@@ -227,6 +241,9 @@ class Broker:
         elif connection.cause is Cause.CLOSED:
             connection.set_cause(cause, detail)
         assert connection.cause is not None
+        if connection.output.unwritten_direct:
+            incident = Incident(self.scheduler.now, f"client {connection}")
+            self.counters.last_discards[Discard.RECEIVER_LEFT] = incident
         connection.output.close()
         self.slots.free(connection.id.slot)
         self._record(connection.peer, connection, connection.cause, connection.detail)
@@ -266,6 +283,20 @@ class Broker:
         self.close(ghost, Cause.REPLACED, "the same client has connected again")
         ghost.output.hang_up()
 
+    def _kick(self, source: Connection, tag: int, address: bytes) -> None:
+        holders, text = self._directory.find(address), address.decode(errors="replace")
+        if not holders:
+            raise Refusal(Code.NO_CLIENT, f"there is no client {text}")
+        if len(holders) > 1:
+            why = f"{len(holders):,} clients share the name {text}; give the id of one"
+            raise Refusal(Code.SHARED_NAME, why)
+        if (target := holders[0]) is source:
+            raise Refusal(Code.BAD_VALUE, "a client cannot kick itself")
+        self._directory.remember_kick(target)
+        self.close(target, Cause.KICKED, f"by client {source}")
+        target.output.hang_up()
+        source.answer(tag)
+
     def _new_connection(self, peer: str, id: RouterId) -> Connection:
         region, scheduler, max_queued = self.region, self.scheduler, self.settings.max_queued
         output = Output(
@@ -301,11 +332,11 @@ class Broker:
             tag = fields[0]
             self.counters.refused += 1
             connection.stop_waiting(tag)
-            connection.answer(tag, Status.REFUSED, 0, str(refusal).encode())
+            connection.refuse(tag, refusal)
         except Malformed as error:
             self._fail(connection, Reason.BAD_FRAME, str(error))
         except HandshakeError as error:
-            connection.answer(0, Status.REFUSED, 0, str(error).encode())
+            connection.refuse(0, error.refusal)
             self._begin_close(connection, error.cause, str(error))
         return True
 

@@ -18,6 +18,8 @@ class Discard(StrEnum):
     GROUP_DELETED = "group_deleted"
     LOSSY_OVERFLOW = "lossy_overflow"
     DEAD_LETTERS_FULL = "dead_letters_full"
+    PURGED = "purged"
+    TAP_BEHIND = "tap_behind"
     STORE_DAMAGED = "store_damaged"
 
 
@@ -32,6 +34,7 @@ class Cause(StrEnum):
     NO_TOKEN = "no_token"
     CLOSE_DEADLINE = "close_deadline"
     REPLACED = "replaced"  # by a new connection of the same client
+    KICKED = "kicked"
     VANISHED = "vanished"
     SHUTDOWN = "shutdown"
 
@@ -42,6 +45,11 @@ class Disconnect(NamedTuple):
     peer: str
     cause: Cause
     detail: str
+
+
+class Incident(NamedTuple):
+    at: float
+    where: str  # a queue, a pattern or a client
 
 
 class Durations:
@@ -78,8 +86,16 @@ class Counters:
         self.in_flight = 0  # towards the limit on copies that are handed out and not yet settled
         self.commits = Durations()
         self.discards = dict.fromkeys(Discard, 0)
+        self.last_discards: dict[Discard, Incident] = {}
+        self.last_unavailable: Incident | None = None  # of a publish
+        self.last_published_at = -math.inf
         self.disconnects = dict.fromkeys(Cause, 0)
         self.recent_disconnects: deque[Disconnect] = deque(maxlen=20)
+
+    def discard(self, reason: Discard, count: int, at: float, pattern: bytes) -> None:
+        if count:
+            self.discards[reason] += count
+            self.last_discards[reason] = Incident(at, pattern.decode())
 
     def count_disconnect(self, disconnect: Disconnect) -> None:
         self.disconnects[disconnect.cause] += 1

@@ -26,6 +26,7 @@ class Scheduler:
         self.tick_interval = LONGEST_TICK
         self.tasks: OrderedDict[Task, None] = OrderedDict()
         self._repeating: dict[Task, None] = {}
+        self._once: dict[Task, None] = {}
         self._wall_offset = 0.0
         self._seen: float | None = None
 
@@ -56,8 +57,12 @@ class Scheduler:
     def stop_repeating(self, task: Task) -> None:
         self._repeating.pop(task, None)
 
+    def after_tick(self, task: Task) -> None:
+        self._once[task] = None
+
     def tick(self) -> None:
-        self.tasks.update(self._repeating)
+        self.tasks.update(self._repeating | self._once)
+        self._once = {}
 
     def run_next(self) -> None:
         self.tasks.popitem(last=False)[0]()

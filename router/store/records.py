@@ -23,6 +23,7 @@ class GroupRow(NamedTuple):
     delayed: int = 0  # its messages that fall due after `delayed_after`
     delayed_after: float = 0.0
     policy: bytes = b""  # as on the wire
+    paused: int = 0
 
 
 class Envelope(NamedTuple):

@@ -47,7 +47,8 @@ TABLES = (
     dead_size BIGINT NOT NULL,
     delayed BIGINT NOT NULL,
     delayed_after DOUBLE PRECISION NOT NULL,
-    policy {bytes} NOT NULL
+    policy {bytes} NOT NULL,
+    paused INTEGER NOT NULL
 )""",
     "CREATE TABLE deleted_groups (id {key})",  # whose batches have yet to be deleted
     f"CREATE TABLE batches ({_BATCH})",

@@ -37,6 +37,7 @@ class Feature(IntFlag):
     ANY_ORDER = 1  # an answer may pass earlier ones that wait for the disk
     HEADERS = 2  # it takes the frames that carry headers, ids and times
     LARGE = 4  # it takes frames in parts
+    CODES = 8  # the count of an Answer that is Refused says why
 
 
 class Resend(IntEnum):
@@ -61,6 +62,16 @@ class Mode(IntFlag):
 
     LOSSY = 1
     RESUMING = 2  # its window stays at 0 until it sends Resize
+    TAP = 4  # it is lossy, and does not count as a receiver
+
+
+class Sweep(IntEnum):
+    """What to do with the dead letters that match."""
+
+    LIST = 0
+    COUNT = 1
+    REQUEUE = 2
+    PURGE = 3
 
 
 class Layout:
@@ -132,8 +143,8 @@ REQUEUE = Layout(25, "QQQ")  # tag, subscriber, number
 LIST_DEAD = Layout(26, "QQ")  # tag, first number
 PEERS = Layout(27, "QI")  # tag, first slot
 STATS = Layout(28, "Q")  # tag
-# magic, version, features, shared, credit, client id; name, token
-HELLO_WITH = Layout(29, "8sHIBI16s", texts=2)
+# magic, version, features, shared, credit, client id, process id; name, token, host
+HELLO_WITH = Layout(29, "8sHIBI16sI", texts=3)
 HEARTBEAT = Layout(30, "Q")  # tag
 SYNC = Layout(31, "Q")  # tag
 # tag, stream, serial, resend, sent after, delay, priority, has headers; queue; batch
@@ -145,6 +156,12 @@ SEND_WITH = Layout(67, "Q", texts=1, tail=True)  # as SendBatch, with headers in
 REQUEST_WITH = Layout(68, "Q", texts=1, tail=True)  # likewise
 REPLY_WITH = Layout(69, "Q12sQ", tail=True)  # likewise
 DECLARE_GROUP = Layout(70, "Q", texts=2, tail=True)  # tag; pattern, group; policy
+GROUPS = Layout(71, "Q", texts=2)  # tag; the pattern and the name to go on after
+PEEK = Layout(72, "QI", texts=2, tail=True)  # tag, limit; pattern, group; cursor
+PURGE = Layout(73, "QB", texts=3, tail=True)  # tag, only count; pattern, group, queue; cursor
+PAUSE = Layout(74, "QB", texts=2)  # tag, paused; pattern, group
+KICK = Layout(75, "Q", texts=1)  # tag; address
+SWEEP_DEAD = Layout(76, "QBQQI", texts=3)  # tag, action, first, end, limit; group, queue, id
 
 # Statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes
@@ -181,3 +198,8 @@ RETURN_WITH = Layout(58, "Q", tail=True)  # likewise
 JOBS_WITH = Layout(59, "QQI16sQB", texts=1, tail=True)
 # as DeadLetter, with id, published at, died at and has headers after the origin
 DEAD_LETTER_WITH = Layout(60, "QQIQ16sQQB", texts=4, tail=True)
+
+# Only inside an Answer.
+# id, published at, due at, attempt, priority, has headers; queue; message
+WAITING = Layout(61, "16sQQIBB", texts=1, tail=True)
+SWEPT = Layout(62, "QQIB")  # next number, end, letters with no home, stopped at a full home

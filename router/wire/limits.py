@@ -19,6 +19,7 @@ MAX_BATCH_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for 
 MAX_NUMBER = 2**62  # of a job, and of a serial
 MAX_WINDOW = 4_096
 MAX_WINDOW_BYTES = 16 * 2**20
+MAX_PEEK = 1_000
 MAX_CALLS = 256  # requests that one connection may await replies to
 MAX_WAITS = 256  # refused batches that one connection may await room for
 

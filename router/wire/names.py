@@ -4,6 +4,7 @@ Each check takes text from a caller or bytes from the wire, and returns the UTF-
 """
 
 import re
+import unicodedata
 
 from router.wire.errors import BadValue
 from router.wire.ids import ID_TEXT
@@ -57,6 +58,14 @@ def check_token(token: str) -> bytes:
 def printable(text: str) -> str:
     """Escape whatever could start a new line or steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def searchable(text: str) -> str:
+    """Without case and accents, so that `cafe` finds Café."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 def _check_words(what: str, value: str | bytes) -> str:

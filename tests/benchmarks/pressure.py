@@ -18,7 +18,7 @@ from tests.benchmarks.dialects import SlotRouter
 from tests.support.processes import free_port
 
 IDLE_CONNECTIONS = 10_000
-DELAYED_JOBS = 1_000_000
+MILLION = 1_000_000
 POLLED = ("api/status?rows=12&unused=0", "metrics")  # as the page and Prometheus ask
 OTHER_PATHS = ("", "static/status.js", "api/status?rows=200&page=49", "api/status?filter=127")
 
@@ -81,10 +81,12 @@ def delivery_cost(seconds, subscriptions=0, names=1, backlog=0):
 def publish_delayed(port, queue, group, due):
     """A million jobs that fall due at one time, each with a row of its own in the store."""
     sock = SlotRouter().connect(port, receives=True).sock
-    hello = frames.HELLO_WITH.pack(frames.MAGIC, 1, Feature.ANY_ORDER, 0, 0, b"1" * 16, b"", b"")
+    hello = frames.HELLO_WITH.pack(
+        frames.MAGIC, 1, Feature.ANY_ORDER, 0, 0, b"1" * 16, 0, b"", b"", b""
+    )
     _exchange(sock, hello + frames.DECLARE_GROUP.pack(1, queue.encode(), group.encode(), b""))
     batch = pack_batch([bytes(64)])
-    for _ in range(DELAYED_JOBS // 250):
+    for _ in range(MILLION // 250):
         delay = math.ceil((due - time.time()) * 1000)
         assert delay > 0, "they could not all be published before they were due"
         publish = frames.PUBLISH_WITH.pack(2, 0, 0, 0, 0, delay, 0, 0, queue.encode(), batch)
@@ -97,19 +99,48 @@ def fall_due(port):
     def work():
         with router.connect(port) as client:
             jobs = client.subscribe("later", group="g", window=1_024)
-            for job in itertools.islice(jobs, DELAYED_JOBS):
+            for job in itertools.islice(jobs, MILLION):
                 assert time.time() >= due
                 job.ack()
 
-    due, longest = time.time() + 100, 0
+    due = time.time() + 100
     publish_delayed(port, "later", "g", due)
-    worker = _processes.Process(target=work, daemon=True)
+    return _longest_during(port, work, start_at=due - 1)
+
+
+def purge_a_million(port):
+    publish_delayed(port, "later", "g", due=time.time() + 86_400)
+    return _clearing(port, lambda client: client.purge("later", "g"))
+
+
+def requeue_a_million(port):
+    with router.connect(port) as client:
+        jobs = client.subscribe("poison", group="g", window=1_024)
+        client.publish_many("poison", itertools.repeat(bytes(64), MILLION))
+        for job in itertools.islice(jobs, MILLION):
+            job.reject()
+    return _clearing(port, router.Client.requeue_dead_letters)
+
+
+def _clearing(port, clear):
+    def work():
+        with router.connect(port) as client:
+            assert clear(client) == MILLION
+
+    began = time.monotonic()
+    return _longest_during(port, work), MILLION / (time.monotonic() - began)
+
+
+def _longest_during(port, work, start_at=0):
+    """The longest round trip in milliseconds, from `start_at` until `work` has ended."""
+    worker, longest = _processes.Process(target=work, daemon=True), 0
     worker.start()
-    time.sleep(max(0, due - 1 - time.time()))
+    time.sleep(max(0, start_at - time.time()))
+    deadline = time.monotonic() + 600
     while worker.is_alive():
-        assert time.time() < due + 600, "they were not worked off"
-        longest = max(longest, driver.round_trips(SlotRouter(), port, 2)[-1])
-    assert worker.exitcode == 0, "a job came early"
+        assert time.monotonic() < deadline, "the work did not end"
+        longest = max(longest, driver.round_trips(SlotRouter(), port, 1)[-1])
+    assert worker.exitcode == 0, "the work failed"
     return longest * 1000
 
 

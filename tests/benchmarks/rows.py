@@ -190,6 +190,15 @@ def delayed(seconds):
     return [{US: grown / 1e6}, {US: beside, "without": alone}, {US: longest}]
 
 
+def clearing(seconds):
+    figures = []
+    for clear in (pressure.purge_a_million, pressure.requeue_a_million):
+        with servers.slot_router() as server:
+            longest, rate = clear(server.port)
+        figures += [{US: longest}, {US: rate}]
+    return figures
+
+
 def stalled(seconds):
     ends = clients.router_large_publisher, clients.router_large_subscriber
     rate = partial(clients.rate, ends, count=int(200 * seconds))
@@ -279,6 +288,16 @@ WORKLOADS = {
             Row("Memory that a million delayed jobs add", " MB", [Target(20)]),
             Row("Other jobs of the same group meanwhile", "/s", [Target(0.9, ("without",))]),
             Row("Longest round trip while they all fall due", " ms", [Target(50)]),
+        ],
+        is_long=True,
+    ),
+    "clearing": Workload(
+        clearing,
+        [
+            Row("Longest round trip while a million jobs are purged", " ms", [Target(50)]),
+            Row("Jobs purged, each with a row of its own", "/s", [Target(None)]),
+            Row("Longest round trip while a million are requeued", " ms", [Target(50)]),
+            Row("Dead letters requeued", "/s", [Target(None)]),
         ],
         is_long=True,
     ),

@@ -64,7 +64,7 @@ class Rig:
         peer = self.base()
         peer.write(
             frames.HELLO_WITH.pack(
-                frames.MAGIC, 1, features, shared, credit, id.to_bytes(16), name, b""
+                frames.MAGIC, 1, features, shared, credit, id.to_bytes(16), 0, name, b"", b""
             )
         )
         assert peer.answer().status == Status.ACCEPTED

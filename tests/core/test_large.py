@@ -200,5 +200,5 @@ def test_large_messages_that_await_a_commit_count_as_held_for_a_plain_subscriber
 
 def test_a_message_that_is_over_half_of_the_store_is_refused():
     publisher = modern(Rig(max_payload=MIB, store_size=2 * MIB - 2, groups=["q=g"]))
-    assert publisher.publish(b"q", BIG).detail.startswith(b"the message is over half")
+    assert publisher.publish(b"q", BIG).detail.startswith("the message is over half")
     assert publisher.publish(b"q", BIG[1:]).count == 1

@@ -1,5 +1,7 @@
 """The simulated clients: the real state machine, or a base client, on a wire of two buffers."""
 
+from contextlib import suppress
+
 from router.client import calls
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError
@@ -142,7 +144,7 @@ class Client(Actor):
             self.wire.broken, self.wire = True, None
         self.session = Session(self._options, Shell(self, Message, Job, BaseDeadLetter))
         self.session.channel.set_time(self.world.now)
-        self.sends, self.holding, self._groups = [], [], {}
+        self.sends, self.holding, self._groups, self.procedures = [], [], {}, {}
 
     def clock(self):
         return self.world.now
@@ -184,6 +186,16 @@ class Client(Actor):
             self.sends.remove(entry)
             self.world.model.concluded(*entry)
             entry[0].abandon()
+        for procedure, pending in list(self.procedures.items()):
+            if pending.done:
+                del self.procedures[procedure]
+                if not pending.error:
+                    self.perform(procedure, pending.value)
+
+    def perform(self, procedure, answer=None):
+        """Take one of the operator's calls a step further."""
+        with suppress(StopIteration, RouterError):
+            self.procedures[procedure] = procedure.send(answer)(self.session)
 
     def pour(self, call, to, count, timeout, **options):
         if len(self.sends) < 6:

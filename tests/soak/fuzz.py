@@ -7,14 +7,14 @@ from types import SimpleNamespace
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.client import calls
+from router.client import calls, oncall
 from router.client.errors import RouterError
 from router.client.options import Options
 from router.client.session import Session
 from router.client.shell import Shell
 from router.wire import frames
 from router.wire.batches import pack_batch
-from router.wire.frames import Status
+from router.wire.frames import Status, Sweep
 from router.wire.tcp import Endpoint
 from tests.core.rig import Rig
 from tests.soak.invariants import Run, check_broker
@@ -23,6 +23,7 @@ from tests.support import raw
 LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]
 TEXTS = [b"", b"q", b"q", b"q", b"g", b"q.*", b"_dead", b"me", b"2:1", b"\xff", b"a b", b"x" * 255]
 TAILS = [
+    *(bytes(33), b"\xff" * 33, b"\x7f" * 33),  # as long as a cursor
     *(b"\0\5\0\1a\0\0x", pack_batch([b"\0\5\0\1a\0\0", b"\0\0"]), bytes(8), b"\xff" * 12),
     *(b"", b"x", raw.LARGEST + b"!", b"\0\0", b"[]", b"[1]", b"null", b"[" * 5_000),
     *(pack_batch(batch) for batch in ([b""], [b"a", b"bc"], [raw.LARGEST], [b""] * 1_025)),
@@ -85,7 +86,7 @@ def server_parser(pieces, greets, step):
     message = raw.send(partner.id, b"whole")
     bystander.write(message[:10])
 
-    stranger = rig.client(b"me", features=7, id=1) if greets else rig.base()
+    stranger = rig.client(b"me", features=15, id=1) if greets else rig.base()
     stranger.step = max(step, 500)
     if greets:
         stranger.subscribe(b"q", window=2)
@@ -129,9 +130,12 @@ def client_parser(pieces, progress, step):
         consumer.opening,
         calls.request(session, "a", b"", 1),
         calls.publish(session, "q", b"", 1, False),
-        calls.peers(session, []),
+        *(
+            next(call)(session)
+            for call in (oncall.peers(), oncall.groups(), oncall.peek("q", "g", 1))
+        ),
         calls.stats(session),
-        calls.list_dead_letters(session, 0),
+        oncall.sweep_step(Sweep.LIST, oncall.LetterFilter(b"", b"", b""), None, None)(session),
     ]
     step = max(step, 500)
     with suppress(RouterError):

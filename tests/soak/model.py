@@ -36,6 +36,8 @@ class Model:
         self.sent = []
         self.done = set()  # (group, serial) of what a client has acked, as a job or a dead letter
         self.requeued = set()
+        self.purged = set()  # the names of groups
+        self.keeps_order = True  # until dead letters are requeued without our knowing which
         self._latest = {}
         self._numbered = defaultdict(dict)  # for each membership, the serial of each number
 
@@ -117,7 +119,8 @@ class Model:
             for index, at in enumerate(_starts(row)):
                 if row.group_id and (before & ~unsettled) >> index & 1 and (id, at) not in moved:
                     job = names[row.group_id], _serial(row, payloads, at)
-                    assert job in self.done, "a job was removed that nobody had acked"
+                    is_purged = job[0] in self.purged
+                    assert is_purged or job in self.done, "a job was removed that nobody had acked"
 
     def committed(self, transaction):
         for row, payloads in transaction.published:
@@ -128,7 +131,7 @@ class Model:
 
     def check_at_end(self, wires):
         """`wires` are all that there have been, by id."""
-        for numbers in self._numbered.values():
+        for numbers in self._numbered.values() if self.keeps_order else ():
             latest = {}
             for _, serial in sorted(numbers.items()):
                 sent = self.sent[serial]

@@ -3,7 +3,7 @@
 import random
 from contextlib import closing
 
-from router.client import calls
+from router.client import calls, oncall
 from router.client.consuming.jobs import BaseDeadLetter
 from router.client.errors import Refused
 from router.client.inbox import INBOX_BYTES
@@ -11,7 +11,7 @@ from router.core.broker import Broker
 from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
-from router.wire.frames import Verdict
+from router.wire.frames import Sweep, Verdict
 from tests.soak.actors import BaseClient, Client
 from tests.soak.invariants import Run, check_broker, check_store
 from tests.soak.model import LARGEST, LASTING_GROUPS, Model
@@ -40,6 +40,7 @@ def simulate(seed):
 class World:
     def __init__(self, seed, store):
         self.rng = rng = random.Random(seed)
+        self.seed = seed
         self.only_restarts = seed % 4 == 3  # the one fault is that the server stops or crashes
         self.group_names = {}
         self.settings = Settings(
@@ -85,10 +86,13 @@ class World:
             **dict.fromkeys((self.pause, self.crash_server, self.stop_server), 0.2),
             self.delete_group: 1,
             self.resize: 1,
+            self.operate: 3 * (self.seed % 3 == 1),
         }
         if self.only_restarts:
             faults = self.stall, self.unsubscribe, self.cut, self.crash, self.half_close, self.pause
-            moves |= dict.fromkeys((*faults, self.delete_group, self.fill_disk, self.resize), 0)
+            moves |= dict.fromkeys(
+                (*faults, self.delete_group, self.fill_disk, self.resize, self.operate), 0
+            )
             moves |= {self.crash_server: 0.7, self.stop_server: 0.5, self.tick: 60}
         weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
         for move in self.rng.choices(list(moves), weights, k=STEPS):
@@ -122,7 +126,9 @@ class World:
                 or self.broker.large_memory.held + self.broker.large_memory.in_transfer
                 or not self.broker.journal.is_idle()
                 or any(client.session.consumers.settlements for client in self.clients)
-                or any(client.sends or client.holding for client in self.clients)
+                or any(
+                    client.sends or client.holding or client.procedures for client in self.clients
+                )
                 or any(wire.up or wire.down or wire.broken for wire in self.wires)
                 or any(wire.connection.start < wire.connection.end for wire in self.wires)
                 or any(output.waiting for output in outputs)
@@ -141,6 +147,9 @@ class World:
         for pattern, group in TERMS[:3]:
             if group.encode() not in joined:
                 calls.subscribe(keeper.session, pattern, group, False, DRAINING_WINDOW, None, None)
+        for group in self.broker.queues.groups.values():
+            if group.is_paused() and not keeper.procedures:
+                keeper.perform(oncall.pause(group.pattern.decode(), group.group.decode(), False))
         if b"_dead" not in joined:
             calls.dead_letters(keeper.session, DRAINING_WINDOW)
         for wire in list(self.wires):
@@ -319,7 +328,10 @@ class World:
         else:
             pattern, group = self.rng.choice(TERMS)
             lossy, window = not group and self.rng.random() < 0.5, self.rng.choice((1, 4, 40))
-            calls.subscribe(client.session, pattern, group, lossy, window, None, self.timeout())
+            tap = lossy and window == 4
+            calls.subscribe(
+                client.session, pattern, group, lossy, window, None, self.timeout(), tap=tap
+            )
 
     def unsubscribe(self, client):
         if client.session.consumers:
@@ -336,9 +348,26 @@ class World:
                 )
 
     def delete_group(self, client):
-        calls.delete_group(client.session, "a.*", "brief", False)
+        client.perform(oncall.delete_group("a.*", "brief", False))
         if self.rng.random() < 0.5:
             calls.subscribe(client.session, "a.*", "brief", False, 40, None, None)
+
+    def operate(self, client):
+        terms, luck = self.rng.choice(TERMS[:3]), self.rng.random()
+        if luck < 0.3:
+            client.perform(oncall.pause(*terms, luck < 0.1))
+        elif luck < 0.5:
+            client.perform(oncall.peek(*terms, 30))
+        elif luck < 0.7:
+            self.model.purged.add(b"brief")
+            queue = self.rng.choice((None, "a.x"))
+            client.perform(oncall.purge("a.*", "brief", queue, False, None))
+        elif luck < 0.8:
+            client.perform(oncall.kick(self.address()))
+        else:
+            self.model.keeps_order = False
+            wanted = oncall.LetterFilter.read(None, self.rng.choice((None, "b")), None)
+            client.perform(oncall.sweep(Sweep.REQUEUE, wanted, None, None, 1, client.clock))
 
     def take_job(self, client):
         for consumer in list(client.session.consumers) * 2:

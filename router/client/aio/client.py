@@ -14,12 +14,12 @@ from typing import Any, Self
 from router.client import calls
 from router.client.aio.driver import AsyncDriver
 from router.client.aio.messages import DeadLetter, Job, Message, Subscription
+from router.client.aio.oncall import OnCall
 from router.client.aio.opening import Opening
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
 from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
-from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
 from router.client.sending.requests import Reply
 from router.client.shell import Shell
@@ -41,7 +41,7 @@ def connect(
     return Opening(_open_client(Options.read(addr, name, shared, token, timeout, lazy)))
 
 
-class Client(Local):
+class Client(OnCall, Local):
     """A connection that looks after itself. The tasks of one event loop may share it."""
 
     def __init__(self, driver: AsyncDriver) -> None:
@@ -164,6 +164,7 @@ class Client(Local):
         *,
         group: str | None = None,
         lossy: bool = False,
+        tap: bool = False,
         window: int | None = None,
         retry_timeout: float | None = None,
         max_hold: float | None = 3600,
@@ -171,35 +172,12 @@ class Client(Local):
         backoff: Sequence[Duration] | Duration | None = None,
     ) -> Opening[Subscription[Job]]:
         """Subscribe as `router.Client.subscribe` does. Await it, or use `async with`."""
-        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff)
+        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff, tap)
         return Opening(self._open(calls.subscribe, *options))
 
     def dead_letters(self, *, window: int | None = None) -> Opening[Subscription[DeadLetter]]:
         """Join the group of dead letters, to requeue or to delete them."""
         return Opening(self._open(calls.dead_letters, window))
-
-    async def list_dead_letters(self) -> AsyncIterator[DeadLetterInfo]:
-        """Read the dead letters with `async for`, oldest first, and leave them where they are."""
-        first = 0
-        while letters := await self._driver.run(calls.list_dead_letters, first):
-            for letter in letters:
-                yield letter
-            first = letters[-1].number + 1
-
-    async def delete_group(self, pattern: str, group: str, *, if_empty: bool = False) -> int:
-        """Delete a group, and return how many messages went with it. Its members get Refused."""
-        return await self._driver.run(calls.delete_group, pattern, group, if_empty)
-
-    async def peers(self) -> list[Peer]:
-        """List the connected clients, this one included."""
-        found: list[Peer] = []
-        while page := await self._driver.run(calls.peers, found):
-            found += page
-        return found
-
-    async def stats(self) -> dict[str, Any]:
-        """The server's snapshot, with only the ten worst rows of each table."""
-        return await self._driver.run(calls.stats)
 
     async def ping(self) -> float:
         """Time a round trip to the server, in seconds."""

@@ -8,11 +8,11 @@ from typing import Any, Self
 from router.client import calls
 from router.client.blocking.driver import BlockingDriver, log_later
 from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
+from router.client.blocking.oncall import OnCall
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
 from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
-from router.client.queries import DeadLetterInfo, Peer
 from router.client.sending.pending_send import PendingSend, iterate
 from router.client.sending.requests import Reply
 from router.client.shell import Shell
@@ -42,7 +42,7 @@ def connect(
     return Client(Options.read(addr, name, shared, token, timeout, lazy))
 
 
-class Client(Local):
+class Client(OnCall, Local):
     """A connection that looks after itself. Threads, greenlets and forked children may share it.
 
     Calls that send return on Accepted. They wait out Busy for `timeout` seconds without progress
@@ -178,6 +178,7 @@ class Client(Local):
         *,
         group: str | None = None,
         lossy: bool = False,
+        tap: bool = False,
         window: int | None = None,
         retry_timeout: float | None = None,
         max_hold: float | None = 3600,
@@ -190,40 +191,19 @@ class Client(Local):
             pattern: A queue's name, in which `*` stands for a word and a final `>` for the rest.
             group: Share the messages with this group, which collects them until it is deleted.
             lossy: Skip old messages when behind, and never slow a publisher. It needs no Acks.
+            tap: Only watch. It is lossy, and never counts as a receiver.
             window: How many messages may be unsettled: by default 1 in a group, and else 128.
             retry_timeout: Seconds after which a message that is not held is sent again: by
                 default 30 minutes in a group, and else 10 seconds.
             max_hold: Seconds without a message taken or settled, after which none is held.
             retries, backoff: The group's policy, as for `declare_group`.
         """
-        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff)
+        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff, tap)
         return self._open(self._driver.start(calls.subscribe, *options))
 
     def dead_letters(self, *, window: int | None = None) -> Subscription[DeadLetter]:
         """Join the group of dead letters, to requeue or to delete them."""
         return self._open(self._driver.start(calls.dead_letters, window))
-
-    def list_dead_letters(self) -> Iterator[DeadLetterInfo]:
-        """Read the dead letters, oldest first, and leave them where they are."""
-        first = 0
-        while letters := self._driver.run(calls.list_dead_letters, first):
-            yield from letters
-            first = letters[-1].number + 1
-
-    def delete_group(self, pattern: str, group: str, *, if_empty: bool = False) -> int:
-        """Delete a group, and return how many messages went with it. Its members get Refused."""
-        return self._driver.run(calls.delete_group, pattern, group, if_empty)
-
-    def peers(self) -> list[Peer]:
-        """List the connected clients, this one included."""
-        found: list[Peer] = []
-        while page := self._driver.run(calls.peers, found):
-            found += page
-        return found
-
-    def stats(self) -> dict[str, Any]:
-        """The server's snapshot, with only the ten worst rows of each table."""
-        return self._driver.run(calls.stats)
 
     def ping(self) -> float:
         """Time a round trip to the server, in seconds."""

@@ -279,7 +279,7 @@ class BlockingDriver:
             self._failed(error)
 
     def _failed(self, error: RouterError | OSError) -> None:
-        if isinstance(error, OSError) and not error.errno:
+        if not isinstance(error, RouterError) and not error.errno:
             raise error  # a signal handler's TimeoutError
         if not isinstance(error, BlockingIOError):
             self._disconnect(error)

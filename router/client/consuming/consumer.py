@@ -2,8 +2,9 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import count, repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,7 +13,14 @@ from router.client.consuming.consumer_session import ConsumerSession
 from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery, describe_error
 from router.client.consuming.settlements import Settlements
-from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
+from router.client.errors import (
+    Closed,
+    ConnectionLost,
+    Refused,
+    RouterError,
+    Unreachable,
+    code_name,
+)
 from router.client.pending import Pending, Signal
 from router.wire import frames
 from router.wire.frames import Mode, Status
@@ -27,6 +35,7 @@ class ConsumerOptions(NamedTuple):
     """The fields of a Subscribe frame. Zero asks for the server's default."""
 
     lossy: bool
+    tap: bool
     window: int
     retry_ms: int
     pattern: bytes
@@ -53,7 +62,7 @@ class Consumer(Signal, Generic[J]):
         self.session = ConsumerSession(channel, driver.clock)  # until the server has answered
         self.live = False
         self.missed = self.gaps = 0
-        self.ended: tuple[type[RouterError], str] | None = None
+        self.ended: tuple[Callable[[str], RouterError], str] | None = None
         self._current: J | None = None  # the last one taken
         self._stopping = self._close_wanted = False
         self._window: int | None = None  # if it has been resized
@@ -64,8 +73,8 @@ class Consumer(Signal, Generic[J]):
         self.tag = next(channel.tags)  # on every connection, so that the server knows it again
 
     def subscribe(self) -> None:
-        lossy, *rest = self.options
-        mode = Mode.LOSSY * lossy | Mode.RESUMING * self._is_resuming()
+        lossy, tap, *rest = self.options
+        mode = Mode.LOSSY * lossy | Mode.TAP * tap | Mode.RESUMING * self._is_resuming()
         frame = frames.SUBSCRIBE_WITH.pack(self.tag, mode, *rest)
         self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
 
@@ -147,7 +156,7 @@ class Consumer(Signal, Generic[J]):
         self._channel.withdraw(self.tag)
         return Pending[None]().succeed(None)
 
-    def end(self, kind: type[RouterError], why: str) -> None:
+    def end(self, kind: Callable[[str], RouterError], why: str) -> None:
         self.ended = self.ended or (kind, why)
         self._stopping, self.live = True, False
         self.session.clear_buffer()
@@ -197,9 +206,9 @@ class Consumer(Signal, Generic[J]):
         pattern = self.options.pattern.decode()
         raise ConnectionLost(f"the connection was lost: messages on {pattern} may be missing")
 
-    def _answered(self, status: int, _: int, detail: bytes) -> None:
+    def _answered(self, status: int, code: int, detail: bytes) -> None:
         if status != Status.ACCEPTED:
-            self.end(Refused, detail.decode(errors="replace"))
+            self.end(partial(Refused, code=code_name(code)), detail.decode(errors="replace"))
             return
         self._start_session(**json.loads(detail))
         self.live = True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from router.client.channel import Channel
@@ -79,7 +80,8 @@ class Consumers:
 
     def group_deleted(self, tag: int) -> None:
         if consumer := self._live(tag):
-            consumer.end(Refused, f"the group {consumer.options.group.decode()} was deleted")
+            why = f"the group {consumer.options.group.decode()} was deleted"
+            consumer.end(partial(Refused, code="no_group"), why)
 
     def shortest_retry_timeout(self) -> float:
         return min((c.session.retry_timeout for c in self if c.live), default=math.inf)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import copy
 
 from router.client.channel import Callbacks, Channel
-from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable
+from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable, code_name
 from router.client.sending.pending_send import Destination, PendingSend
 from router.wire import frames
 from router.wire.batches import fitting, pack_lengths
@@ -134,10 +134,12 @@ class SendQueue:
                 send.count_refusal()
             self._give_up_on_busy()
         else:
-            kind = Unavailable if status == Status.UNAVAILABLE else Refused
-            why = f"is {kind.__name__.lower()}: {detail.decode(errors='replace')}"
+            label, why = self.destination.label, detail.decode(errors="replace")
             for send in sent:
-                self._end(send, kind(f"{self.destination.label} {why}"))
+                if status == Status.UNAVAILABLE:
+                    self._end(send, Unavailable(f"{label} is unavailable: {why}"))
+                else:
+                    self._end(send, Refused(f"{label} is refused: {why}", code_name(count)))
         self.send_next()
 
     def _give_up_on_busy(self) -> None:

@@ -8,11 +8,12 @@ from router.core.counters import Cause
 from router.core.region import RECEIVE_BUFFER_BYTES, Region
 from router.core.wait_queue import Waiter, WaitQueue
 from router.wire import frames
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.frames import Feature, Status
 from router.wire.headers import split_headers
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_PAYLOAD, MAX_WAITS
+from router.wire.names import searchable
 
 MAX_ANSWERS_OWED = 256
 
@@ -26,6 +27,7 @@ class Connection:
         "_max_owed",
         "_on_answer",
         "_region",
+        "_takes_codes",
         "answers_owed",
         "at_eof",
         "authenticated",
@@ -35,12 +37,14 @@ class Connection:
         "detail",
         "end",
         "extended",
+        "host",
         "id",
         "name",
         "opened_at",
         "output",
         "packed_id",
         "peer",
+        "pid",
         "search_text",
         "shared",
         "stamp",
@@ -48,6 +52,7 @@ class Connection:
         "takes_headers",
         "takes_large",
         "waiters",
+        "was_kicked",
     )
 
     def __init__(self, id: RouterId, peer: str, region: Region, output: Output, now: float) -> None:
@@ -65,6 +70,9 @@ class Connection:
         self.client_id = b""  # the same on all of a client's connections; never to be shown
         self.name = b""
         self.shared = self.takes_headers = self.takes_large = False
+        self._takes_codes = False
+        self.host, self.pid = "", 0  # as the client says
+        self.was_kicked = False  # on its last connection, so it can reclaim nothing
         self.search_text = f"{id} {peer}"  # what the status page's filter looks in
         self.cause: Cause | None = None  # set from the moment that it is closing
         self.detail = ""
@@ -95,6 +103,10 @@ class Connection:
     def authenticate(self) -> None:
         self.authenticated = True
 
+    def introduce(self, features: Feature, host: str, pid: int) -> None:
+        """Note what its Hello says, whether or not that is accepted."""
+        self._takes_codes, self.host, self.pid = Feature.CODES in features, host, pid
+
     def accept_hello(
         self, name: bytes, shared: bool, credit: int, features: Feature, client_id: bytes
     ) -> None:
@@ -107,7 +119,14 @@ class Connection:
             self._max_owed = MAX_ANSWERS_OWED
         if name:
             self.name, self.shared = name, shared
-            self.search_text += " " + name.decode().casefold()
+        self.search_text = searchable(f"{self} {self.peer} {self.process or ''}")
+
+    def note_kicked(self) -> None:
+        self.was_kicked = True
+
+    @property
+    def process(self) -> str | None:
+        return f"{self.host} pid {self.pid}".strip() if self.pid else None
 
     def payload_limit(self, max_payload: int) -> int:
         """The largest that it may send. A client that takes no large messages sends none."""
@@ -129,6 +148,9 @@ class Connection:
         self, tag: int, status: Status = Status.ACCEPTED, count: int = 0, detail: bytes = b""
     ) -> None:
         self.output.answer(frames.ANSWER.head(len(detail), tag, status, count) + detail)
+
+    def refuse(self, tag: int, refusal: Refusal) -> None:
+        self.answer(tag, Status.REFUSED, refusal.code * self._takes_codes, str(refusal).encode())
 
     def owe_answer(self) -> None:
         """Note a question that will be answered by `answer_owed`, once the store has done."""
@@ -171,7 +193,7 @@ class Connection:
     ) -> None:
         """Have a Room frame sent for `tag` when it is granted room."""
         if len(self.waiters) >= MAX_WAITS:
-            raise Refusal(f"{MAX_WAITS} batches wait for room, which is the limit")
+            raise Refusal(Code.LIMIT, f"{MAX_WAITS} batches wait for room, which is the limit")
         room = partial(self.output.answer, frames.ROOM.pack(tag))
         self.waiters[tag] = queue.join(need, fits, room, grants)
 

@@ -6,6 +6,8 @@ from router.core.connections.connection import Connection
 from router.core.connections.output import Output
 from router.wire import frames
 
+MAX_KICKED = 1_024
+
 
 class Directory:
     """The connections that take messages. One look-up checks slot, generation and state."""
@@ -15,12 +17,16 @@ class Directory:
         self._by_id: dict[bytes, Connection] = {}  # by the id's text form
         self._by_name: dict[bytes, deque[Connection]] = {}  # the next to take a message is first
         self.by_client_id: dict[bytes, Connection] = {}
+        self._kicked: dict[bytes, None] = {}  # the ids of clients that have yet to come back
         self._open = True
 
     def add(self, connection: Connection) -> None:
         """Make it reachable by its id, and by its name if it has one by now."""
         if connection.client_id:
             self.by_client_id[connection.client_id] = connection
+            if connection.client_id in self._kicked:
+                del self._kicked[connection.client_id]
+                connection.note_kicked()
         if self._open:
             self.routes[_route(connection)] = connection.output
             self._by_id[str(connection.id).encode()] = connection
@@ -45,6 +51,11 @@ class Directory:
             holders.remove(connection)
             if not holders:
                 del self._by_name[connection.name]
+
+    def remember_kick(self, connection: Connection) -> None:
+        self._kicked[connection.client_id] = None
+        if len(self._kicked) > MAX_KICKED:
+            del self._kicked[next(iter(self._kicked))]
 
     def close(self) -> None:
         """Make everyone Unavailable, for good."""

@@ -8,9 +8,9 @@ from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
 from router.core.counters import Cause
 from router.wire import frames, limits
-from router.wire.errors import BadValue, Malformed
+from router.wire.errors import BadValue, Code, Malformed, Refusal
 from router.wire.frames import Feature, Status
-from router.wire.names import check_name, check_token
+from router.wire.names import check_name, check_token, printable
 
 NO_CLIENT_ID = bytes(16)
 
@@ -27,9 +27,9 @@ _LIMITS: dict[str, object] = {
 class HandshakeError(Exception):
     """A Hello was refused, which ends the connection."""
 
-    def __init__(self, cause: Cause, why: str) -> None:
-        super().__init__(why)
-        self.cause = cause
+    def __init__(self, cause: Cause, refusal: Refusal) -> None:
+        super().__init__(str(refusal))
+        self.cause, self.refusal = cause, refusal
 
 
 class Handshake:
@@ -58,9 +58,12 @@ class Handshake:
         version: int,
         shared: int,
         credit: int,
-        *texts: bytes,
+        name: bytes,
+        token: bytes,
     ) -> None:
-        self.hello_with(source, magic, version, 0, shared, credit, NO_CLIENT_ID, *texts)
+        self.hello_with(
+            source, magic, version, 0, shared, credit, NO_CLIENT_ID, 0, name, token, b""
+        )
 
     def hello_with(
         self,
@@ -71,22 +74,25 @@ class Handshake:
         shared: int,
         credit: int,
         client_id: bytes,
+        pid: int,
         name: bytes,
         token: bytes,
+        host: bytes,
     ) -> None:
         if magic != frames.MAGIC or source.extended:
             raise Malformed("a Hello has the wrong magic, or is not the first")
+        source.introduce(Feature(features), printable(host.decode(errors="replace"))[:64], pid)
         if self._token and not hmac.compare_digest(token, self._token):
             why = "the token is wrong" if token else "this server needs a token (ROUTER_TOKEN)"
-            raise HandshakeError(Cause.NO_TOKEN, why)
+            raise HandshakeError(Cause.NO_TOKEN, Refusal(Code.BAD_TOKEN, why))
         if version != frames.VERSION:
             why = f"it speaks version {version}, and this server speaks {frames.VERSION}"
-            raise HandshakeError(Cause.BAD_HELLO, why)
+            raise HandshakeError(Cause.BAD_HELLO, Refusal(Code.BAD_VERSION, why))
         try:
             if name:
                 check_name(name)
         except BadValue as error:
-            raise HandshakeError(Cause.BAD_HELLO, str(error)) from None
+            raise HandshakeError(Cause.BAD_HELLO, error) from None
         if client_id == NO_CLIENT_ID:
             client_id = b""
         elif ghost := self._directory.by_client_id.get(client_id):

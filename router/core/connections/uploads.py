@@ -9,7 +9,7 @@ from router.core.counters import Counters
 from router.core.large_memory import Drop, LargeMemory
 from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
-from router.wire.errors import Malformed, Refusal
+from router.wire.errors import Code, Malformed, Refusal
 from router.wire.frames import Status
 from router.wire.limits import MAX_OVERHEAD, MAX_WAITS
 from router.wire.parts import Assembly
@@ -42,7 +42,8 @@ class Uploads:
             raise Malformed("a large frame begins before the last has ended")
         if size > self._max_payload + MAX_OVERHEAD:
             raise Refusal(
-                f"the frame is {size:,} bytes; a payload's limit is {self._max_payload:,}"
+                Code.TOO_LARGE,
+                f"the frame is {size:,} bytes; a payload's limit is {self._max_payload:,}",
             )
         drop = partial(self._drop, source, tag)
         if self._memory.begin_transfer(drop, size):

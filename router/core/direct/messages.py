@@ -8,7 +8,7 @@ from router.core.counters import Counters
 from router.core.direct.requests import PendingRequests
 from router.wire import frames
 from router.wire.batches import Batch, check_message, fitting, strip_headers
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.frames import Layout, Status
 from router.wire.headers import split_headers
 from router.wire.limits import MAX_PAYLOAD
@@ -254,4 +254,4 @@ def _has_room(
 
 
 def _too_large_for(receiver: Connection) -> Refusal:
-    return Refusal(f"client {receiver} takes no message over {MAX_PAYLOAD:,} bytes")
+    return Refusal(Code.TOO_LARGE, f"client {receiver} takes no message over {MAX_PAYLOAD:,} bytes")

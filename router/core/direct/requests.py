@@ -2,7 +2,7 @@
 
 from router.core.connections.connection import Connection
 from router.core.trim import trim
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.limits import MAX_CALLS
 
 
@@ -19,9 +19,13 @@ class PendingRequests:
     def check_new(self, caller: Connection, tag: int) -> None:
         made = self._made.get(caller, ())
         if tag in made:
-            raise Refusal(f"the tag {tag} belongs to a request that awaits its reply")
+            raise Refusal(
+                Code.BAD_VALUE, f"the tag {tag} belongs to a request that awaits its reply"
+            )
         if len(made) >= MAX_CALLS:
-            raise Refusal(f"{MAX_CALLS} requests await their replies, which is the limit")
+            raise Refusal(
+                Code.LIMIT, f"{MAX_CALLS} requests await their replies, which is the limit"
+            )
 
     def add(self, caller: Connection, tag: int, callee: Connection) -> None:
         self._made.setdefault(caller, {})[tag] = callee

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from router.core.connections.connection import Connection
-from router.core.counters import Counters
+from router.core.counters import Counters, Incident
 from router.core.queues.stored.journal import Journal
 from router.core.queues.subscription import Claim, Subscription
+from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
 from router.wire import frames
 from router.wire.batches import fitting
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.frames import Status
 from router.wire.limits import MAX_PAYLOAD
 
@@ -18,8 +19,8 @@ FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just
 
 
 class Admission:
-    def __init__(self, journal: Journal, counters: Counters) -> None:
-        self._journal, self._counters = journal, counters
+    def __init__(self, journal: Journal, scheduler: Scheduler, counters: Counters) -> None:
+        self._journal, self._scheduler, self._counters = journal, scheduler, counters
         self._is_draining = self._is_closed = False
 
     def drain(self) -> None:
@@ -55,12 +56,14 @@ class Admission:
                 return self._busy(source, tag, "the server is shutting down")
         elif self._is_draining or not targets:
             self._counters.unavailable += 1
+            self._counters.last_unavailable = Incident(self._scheduler.now, queue.decode())
             why = b"the server is shutting down" if self._is_draining else without_targets
             source.answer(tag, Status.UNAVAILABLE, 0, why)
             return 0
         if waits_for_commit and lengths[0] > self._journal.limit // 2:
             raise Refusal(
-                f"the message is over half of --store-size, {self._journal.limit:,} bytes"
+                Code.TOO_LARGE,
+                f"the message is over half of --store-size, {self._journal.limit:,} bytes",
             )
         if waits_for_commit and self._journal.is_behind():
             source.wait(tag, self._journal.publishers, 0, lambda: False, grants)

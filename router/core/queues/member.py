@@ -21,6 +21,7 @@ class Member:
     """Its window starts at 0, so that no job can overtake the answer to its Subscribe."""
 
     __slots__ = (
+        "_stuck_since",
         "_timed_out_at",
         "_waiter",
         "connection",
@@ -39,6 +40,7 @@ class Member:
         # By number, earliest deadline first: that deadline, and the mean size in its frame.
         self.unacked: dict[int, tuple[float, int]] = {}
         self.unacked_bytes = 0
+        self._stuck_since: float | None = None  # None if it has settled one since the last tick
         self._timed_out_at = -1  # in bytes received from its connection
         self._waiter: Waiter | None = None
 
@@ -55,6 +57,7 @@ class Member:
         """Return those of `numbers` that it had."""
         entries = list(map(self.unacked.pop, numbers, repeat(None)))
         trim(self.unacked)
+        self._stuck_since = None
         if entries and (first := entries[0]) and entries.count(first) == len(entries):
             self.unacked_bytes -= first[1] * len(entries)  # the usual case: they are of one frame
             return numbers
@@ -70,6 +73,17 @@ class Member:
     def overdue(self, now: float, most: int) -> list[int]:
         late = takewhile(lambda item: item[1][0] <= now, self.unacked.items())
         return [number for number, _ in islice(late, most)]
+
+    def tick(self, now: float) -> None:
+        """To be called while it holds messages."""
+        if self._stuck_since is None:
+            self._stuck_since = now
+
+    def stuck_for(self, now: float) -> float:
+        """The seconds for which it has held messages, and settled none."""
+        if self.is_silent():
+            return self.retry_timeout
+        return 0.0 if self._stuck_since is None else now - self._stuck_since
 
     def note_timeout(self) -> None:
         self._timed_out_at = self.connection.bytes_in

@@ -13,14 +13,15 @@ from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.memory.plain import Plain
 from router.core.queues.messages import Messages
 from router.core.queues.registry import Queues
+from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.leases import Lease
 from router.core.queues.subscribing import Subscribing
-from router.core.queues.subscription import Subscription
+from router.core.queues.subscription import Claim, Subscription
 from router.core.scheduler import Scheduler
-from router.store.records import Envelope, Found, Query, ReceiptRow
+from router.store.records import DeadLetterMetadata, Envelope, Found, Query, ReceiptRow
 from router.wire.batches import Batch
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.frames import Resend, Status
 from router.wire.limits import (
     MAX_DELAY,
@@ -48,7 +49,7 @@ class Publishing:
     ) -> None:
         self._queues, self._subscribing, self._journal = queues, subscribing, queues.journal
         self._scheduler, self._counters = scheduler, counters
-        self._admission = Admission(queues.journal, counters)
+        self._admission = Admission(queues.journal, scheduler, counters)
         self._max_payload = max_payload
         self._next_id = queues.new_id() << 64  # so that no two runs or servers give the same ids
         self._logged = 0
@@ -72,7 +73,9 @@ class Publishing:
         data: memoryview,
     ) -> None:
         if not source.client_id or serial > MAX_NUMBER:
-            raise Refusal("a receipt needs a client id in the Hello, and a serial up to 2^62")
+            raise Refusal(
+                Code.BAD_VALUE, "a receipt needs a client id in the Hello, and a serial up to 2^62"
+            )
         check_range("the delay", delay_ms / 1000, 0, MAX_DELAY, " s")
         check_count("the priority", priority, 0, MAX_PRIORITY)
         key, receipts = (source.client_id, stream), self._queues.receipts
@@ -100,23 +103,39 @@ class Publishing:
         letters, found = self._queues.dead_letters, self._subscribing.find(source, subscriber)
         lease = letters.leases.by_number.get(number)
         if found is None or lease is None or lease.member is not found.member:
-            raise Refusal(f"this connection does not hold dead letter {number}")
+            raise Refusal(Code.NOT_HELD, f"this connection does not hold dead letter {number}")
         row = lease.batch.row
         assert row.death is not None
-        home: Subscription[Any] | None = self._queues.groups.get(row.death[3:5])
-        home = home or self._queues.subscriptions.get(row.death.origin)
+        home = self._queues.home_of(row.death)
         targets, queue = [home] if home else [], row.envelope.queue
-        # It counts as its own group's already, and one that is full of them must get them back.
-        needs_room = not (isinstance(home, Group) and home.id == row.death.origin)
+        needs_room = _needs_room(row.death, home)
         if self._admission.admit(
             source, tag, queue, row.lengths, targets, True, b"it is gone", needs_room
         ):
             source.owe_answer()
-            answer = partial(source.answer_owed, tag)
             if isinstance(home, Group):
-                self._requeue_to_group(home, lease, answer)
+                self._copy_to_group(home, lease.batch)
+                letters.ack(lease.member, range(number, number + 1))
+                self._journal.after_sync(partial(source.answer_owed, tag, count=1))
             else:
-                self._requeue_to_plain(cast(Plain, home), lease, answer)
+                self._requeue_to_plain(cast(Plain, home), lease, source, tag)
+
+    def requeue_located(self, letter: StoredBatch, body: bytes | memoryview | None) -> Status:
+        """Requeue a dead letter that nobody holds, if its home is there and has room now."""
+        row, (size,) = letter.row, letter.row.lengths[:1]
+        home = row.death and self._queues.home_of(row.death)
+        if not (row.death and home) or body is None:
+            return Status.UNAVAILABLE
+        claim = Claim(1, False, size if size > MAX_PAYLOAD else 0)
+        if _needs_room(row.death, home) and home.room(claim) < size + 2:
+            return Status.BUSY
+        if isinstance(home, Group):
+            self._copy_to_group(home, letter)
+        else:
+            cast(Plain, home).append(Messages(row.envelope, row.lengths, body))
+            self._count(1)
+        self._queues.dead_letters.delete_located([letter])
+        return Status.ACCEPTED
 
     def drain(self) -> None:
         self._admission.drain()
@@ -155,6 +174,8 @@ class Publishing:
         count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored, nobody)
         if not count:
             return
+        if self._queues.tap_count and not delay:
+            targets += self._queues.taps.match(queue)
         lengths = batch.lengths[:count]
         payloads = batch.payloads[: sum(lengths)]
         if is_stored or is_large:
@@ -191,16 +212,14 @@ class Publishing:
         else:
             self._admission.disk_was_full(source, tag)
 
-    def _requeue_to_group(self, home: Group, letter: Lease, answer: Callable[..., None]) -> None:
-        row = letter.batch.row
+    def _copy_to_group(self, home: Group, letter: StoredBatch) -> None:
+        row = letter.row
         job = home.backlog.new_row(Messages(row.envelope, row.lengths, b""))
-        home.backlog.copy(job, letter.batch, row.first)
-        self._queues.dead_letters.ack(letter.member, range(row.first, row.first + 1))
+        home.backlog.copy(job, letter, row.first)
         self._counters.copies += 1
         self._count(1)
-        self._journal.after_sync(partial(answer, Status.ACCEPTED, 1))
 
-    def _requeue_to_plain(self, home: Plain, letter: Lease, answer: Callable[..., None]) -> None:
+    def _requeue_to_plain(self, home: Plain, letter: Lease, source: Connection, tag: int) -> None:
         """Its payload has to be read first."""
         row, letters = letter.batch.row, self._queues.dead_letters
 
@@ -213,9 +232,11 @@ class Publishing:
                 home.append(Messages(row.envelope, row.lengths, found[0].payloads))
                 letters.ack(letter.member, range(row.first, row.first + 1))
                 self._count(1)
-                answer(Status.ACCEPTED, 1)
+                source.answer(tag, count=1)
             else:
-                answer(Status.REFUSED, 0, b"the dead letter is no longer held, or is damaged")
+                why = "the dead letter is no longer held, or is damaged"
+                source.refuse(tag, Refusal(Code.NOT_HELD, why))
+            source.end_owed()
 
         home.backlog.reserve_page()
         self._journal.read(read)
@@ -223,7 +244,13 @@ class Publishing:
     def _count(self, count: int) -> None:
         self._counters.accepted += count
         self._counters.published += count
+        self._counters.last_published_at = self._scheduler.now
 
 
 def _is_stored(targets: list[Subscription[Any]]) -> bool:
     return any(target.group for target in targets)
+
+
+def _needs_room(death: DeadLetterMetadata, home: Subscription[Any] | None) -> bool:
+    """A letter counts as its own group's already, and one full of them must get them back."""
+    return not (isinstance(home, Group) and home.id == death.origin)

@@ -5,7 +5,7 @@ it is not in flight, the store has to be asked for it first.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from router.core.connections.connection import Connection
@@ -21,7 +21,7 @@ from router.core.scheduler import Task
 from router.store.records import Found, Reader
 from router.wire import frames
 from router.wire.batches import ranges
-from router.wire.errors import Malformed, Refusal
+from router.wire.errors import Code, Malformed, Refusal
 from router.wire.frames import Verdict
 from router.wire.limits import MAX_BATCH, MAX_NUMBER, MAX_WINDOW, check_count
 
@@ -41,7 +41,7 @@ class Reclaiming:
         if group is None or group.ack_in_flight(numbers) == count:
             return
 
-        def ack(located: list[StoredBatch]) -> None:
+        def ack(located: Iterable[StoredBatch]) -> None:
             group.ack_located(numbers, located)
             if (journal := self._queues.journal).is_stuck:  # the job may be in an unwritten row
                 journal.after_commit(partial(self.ack_jobs, source, identity, first, count))
@@ -84,15 +84,15 @@ class Reclaiming:
             else:
                 group.release(member, number)
 
-        def reclaim_and_settle(located: list[StoredBatch]) -> None:
+        def reclaim_and_settle(located: Iterable[StoredBatch]) -> None:
             stand_in = Member(0, source, 0, math.inf)
             group.reclaim(stand_in, numbers, attempt, located)
             settle(stand_in)
 
         lease = group.leases.by_number.get(number)
-        if lease is None:
+        if lease is None and not source.was_kicked:
             self._look_up(source, group, numbers, reclaim_and_settle)
-        elif lease.is_held_by(source, attempt):
+        elif lease and lease.is_held_by(source, attempt):
             settle(lease.member)
 
     def reclaim(
@@ -104,14 +104,14 @@ class Reclaiming:
             return
         member = found.member
 
-        def take(located: list[StoredBatch]) -> list[int]:
+        def take(located: Iterable[StoredBatch]) -> list[int]:
             """Return the numbers that the member still lacks."""
             has_room = len(member.unacked) <= MAX_WINDOW and self._counters.in_flight < _MOST
-            if has_room and member in group.members:
+            if has_room and member in group.members and not source.was_kicked:
                 group.reclaim(member, numbers, attempt, located)
             return [number for number in numbers if number not in member.unacked]
 
-        def take_or_lose(located: list[StoredBatch]) -> None:
+        def take_or_lose(located: Iterable[StoredBatch]) -> None:
             for lost in ranges(take(located)):
                 source.output.answer(frames.LOST.pack(subscriber, *lost))
 
@@ -122,7 +122,7 @@ class Reclaiming:
         check_count("the window", window, 0, MAX_WINDOW)
         found = self._subscribing.find(source, subscriber)
         if found is None:
-            raise Refusal(f"this connection has no subscriber {subscriber}")
+            raise Refusal(Code.NOT_HELD, f"this connection has no subscriber {subscriber}")
 
         def resize() -> None:
             source.answer_owed(tag)
@@ -143,7 +143,7 @@ class Reclaiming:
         source: Connection,
         group: Group,
         numbers: range,
-        then: Callable[[list[StoredBatch]], None],
+        then: Callable[[Iterable[StoredBatch]], None],
     ) -> None:
         self._locate(source, group.backlog, lambda store: store.find(group.id, numbers), then)
 
@@ -152,9 +152,9 @@ class Reclaiming:
         source: Connection,
         backlog: StoredBacklog,
         query: Callable[[Reader], list[Found]],
-        then: Callable[[list[StoredBatch]], None],
+        then: Callable[[Iterable[StoredBatch]], None],
     ) -> None:
-        def done(located: list[StoredBatch]) -> None:
+        def done(located: Iterable[StoredBatch]) -> None:
             then(located)
             self._lookups[source] -= 1
             if not self._lookups[source]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from router.core.counters import Counters, Discard
 from router.core.large_memory import LargeMemory
-from router.core.queues.memory.lossy import Lossy
+from router.core.queues.memory.lossy import Lossy, Tap
 from router.core.queues.memory.pages import Pool
 from router.core.queues.memory.plain import Plain
 from router.core.queues.patterns import PatternIndex
@@ -20,11 +20,14 @@ from router.core.queues.subscription import Context, Subscription
 from router.core.region import Region
 from router.core.scheduler import Scheduler
 from router.core.settings import Settings
-from router.store.records import Contents, GroupRow, Unread
-from router.wire.errors import Refusal
+from router.store.records import Contents, DeadLetterMetadata, GroupRow, Unread
+from router.wire.errors import Code, Refusal
+from router.wire.frames import Mode
+from router.wire.names import check_name
 from router.wire.policy import DEFAULT_BACKOFF, Policy
 
 MAX_GROUPS = 10_000
+MAX_TAPS = 16
 
 
 class Queues:
@@ -47,10 +50,10 @@ class Queues:
         self._storage = Storage(scheduler, counters, self.journal, self.cache)
         self.subscriptions: dict[int, Subscription[Any]] = {}  # by id
         self.groups: dict[tuple[bytes, bytes], Group] = {}  # by pattern and name
-        self.uncommitted: dict[
-            Subscription[Any], object
-        ] = {}  # made or changed, and not yet stored
-        self.index: PatternIndex[Subscription[Any]] = PatternIndex()
+        self.uncommitted: dict[Subscription[Any], object] = {}  # changed, and not yet stored
+        self.index: PatternIndex[Subscription[Any]] = PatternIndex()  # of all but the taps
+        self.taps: PatternIndex[Subscription[Any]] = PatternIndex()
+        self.tap_count = 0
 
         stored = {row.id: (row, lanes) for row, lanes in contents.groups}
         letters = stored.pop(dead_letters.EMPTY.id, (dead_letters.EMPTY, {}))
@@ -68,35 +71,49 @@ class Queues:
     def create_group(self, pattern: bytes, name: bytes) -> Group:
         self.check_enabled()
         if len(self.groups) >= MAX_GROUPS:
-            raise Refusal(f"the server has {MAX_GROUPS:,} groups, which is the limit")
+            raise Refusal(Code.LIMIT, f"the server has {MAX_GROUPS:,} groups, which is the limit")
         group = self._add_group(GroupRow(self.new_id(), pattern, name), {})
         self._save(group, Policy())
         return group
+
+    def find_or_create_group(self, pattern: bytes, name: bytes) -> Group:
+        existing = self.groups.get((pattern, check_name(name, "group name")))
+        return existing or self.create_group(pattern, name)
+
+    def home_of(self, death: DeadLetterMetadata) -> Subscription[Any] | None:
+        """Where a dead letter goes back to. A group that was made again will do."""
+        return self.groups.get((death.pattern, death.group)) or self.subscriptions.get(death.origin)
 
     def change_policy(self, group: Group, given: Policy) -> None:
         if (policy := given.over(group.backlog.policy)) != group.backlog.policy:
             self._save(group, policy)
 
-    def create_paged(self, pattern: bytes, lossy: bool) -> Subscription[Any]:
+    def create_paged(self, pattern: bytes, mode: Mode) -> Subscription[Any]:
+        if Mode.TAP in mode and self.tap_count >= MAX_TAPS:
+            raise Refusal(Code.LIMIT, f"the server has {MAX_TAPS} taps, which is the limit")
         if len(self.subscriptions) - len(self.groups) >= self.pool.owned:
             raise Refusal(
+                Code.LIMIT,
                 f"the limit of {self.pool.owned:,} subscriptions outside groups is reached; "
-                "more --queue-memory raises it"
+                "more --queue-memory raises it",
             )
         terms = self._context, self.pool, self.new_id(), pattern
-        subscription = Lossy(*terms) if lossy else Plain(*terms, self.dead_letters)
+        lossy = Tap if Mode.TAP in mode else Lossy if Mode.LOSSY in mode else None
+        subscription = lossy(*terms) if lossy else Plain(*terms, self.dead_letters)
         self._add(subscription)
         return subscription
 
     def remove(self, subscription: Subscription[Any], reason: Discard) -> None:
         del self.subscriptions[subscription.id]
         self.groups.pop((subscription.pattern, subscription.group), None)
-        self.index.remove(subscription.pattern, subscription)
+        is_tap = isinstance(subscription, Tap)
+        (self.taps if is_tap else self.index).remove(subscription.pattern, subscription)
+        self.tap_count -= is_tap
         subscription.close(reason)
 
     def check_enabled(self) -> None:
         if not self.pool.total:
-            raise Refusal("this server has no queues: its --queue-memory is 0")
+            raise Refusal(Code.NO_QUEUES, "this server has no queues: its --queue-memory is 0")
 
     def tick(self) -> None:
         if self.pool.total:
@@ -124,7 +141,9 @@ class Queues:
 
     def _add(self, subscription: Subscription[Any]) -> None:
         self.subscriptions[subscription.id] = subscription
-        self.index.add(subscription.pattern, subscription)
+        is_tap = isinstance(subscription, Tap)
+        (self.taps if is_tap else self.index).add(subscription.pattern, subscription)
+        self.tap_count += is_tap
 
     def group_by_id(self, id: int) -> Group | None:
         found = self.subscriptions.get(id)

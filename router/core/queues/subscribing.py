@@ -1,7 +1,6 @@
 """The frames that join a subscription, settle its messages, and leave it."""
 
 import json
-import logging
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +14,11 @@ from router.core.scheduler import LONGEST_TICK, Scheduler, tick_interval
 from router.core.settings import Settings
 from router.core.trim import trim
 from router.wire import frames
-from router.wire.errors import Malformed, Refusal
+from router.wire.errors import Code, Malformed, Refusal
 from router.wire.frames import Mode
 from router.wire.limits import MAX_SECONDS, MAX_WINDOW, check_count, check_retry_timeout
-from router.wire.names import DEAD_LETTERS, check_name, check_pattern
+from router.wire.names import DEAD_LETTERS, check_pattern
 from router.wire.policy import Policy
-from router.wire.units import plural
 
 MAX_SUBSCRIBERS = 16_384
 
@@ -62,22 +60,23 @@ class Subscribing:
     ) -> None:
         policy = Policy.unpack(packed_policy).check()
         if policy != Policy() and (not group or pattern == DEAD_LETTERS):
-            raise Refusal("only a group has a retry policy")
-        lossy = Mode.LOSSY in Mode(mode)
+            raise Refusal(Code.BAD_VALUE, "only a group has a retry policy")
         if self.find(source, tag):
-            raise Refusal(f"the tag {tag} already belongs to a subscriber")
+            raise Refusal(Code.BAD_VALUE, f"the tag {tag} already belongs to a subscriber")
         if self.count >= MAX_SUBSCRIBERS:
-            raise Refusal(f"the server has {MAX_SUBSCRIBERS:,} subscribers, which is the limit")
+            raise Refusal(
+                Code.LIMIT, f"the server has {MAX_SUBSCRIBERS:,} subscribers, which is the limit"
+            )
         if window:
             check_count("the window", window, 1, MAX_WINDOW)
         if retry_ms:
             check_retry_timeout("the retry timeout", retry_ms / 1000)
-        if lossy and group:
-            raise Refusal("a subscription is either lossy or a group, not both")
+        if mode & (Mode.LOSSY | Mode.TAP) and group:
+            raise Refusal(Code.BAD_VALUE, "a subscription is either lossy or a group, not both")
 
         # A worker that reconnects must not undo a change that was made since it started.
         keeps_policy = Mode.RESUMING in Mode(mode) and (pattern, group) in self._queues.groups
-        subscription = self._find_or_create(pattern, group, lossy)
+        subscription = self._find_or_create(pattern, group, Mode(mode))
         if isinstance(subscription, Group) and not keeps_policy:
             self._queues.change_policy(subscription, policy)
         if subscription is self._queues.dead_letters:
@@ -105,43 +104,13 @@ class Subscribing:
         else:
             accept()
 
-    def declare_group(
-        self, source: Connection, tag: int, pattern: bytes, name: bytes, packed_policy: memoryview
-    ) -> None:
-        policy = Policy.unpack(packed_policy).check()
-        group = self._find_or_create_group(check_pattern(pattern), name)
-        self._queues.change_policy(group, policy)
-        self._answer_after_sync(source, tag)
-
     def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> None:
         found = self.find(source, subscriber)
         if found:
             self._remove(found, Ending.CLEAN)
         if found and found.subscription.group:  # the answer says that its Acks are stored
-            self._answer_after_sync(source, tag)
-        else:
-            source.answer(tag)
-
-    def delete_group(
-        self, source: Connection, tag: int, if_empty: int, pattern: bytes, name: bytes
-    ) -> None:
-        group = self._queues.groups.get((check_pattern(pattern), check_name(name, "group name")))
-        if group is None:
-            raise Refusal(f"there is no group {name.decode()} on {pattern.decode()}")
-        held = group.backlog.messages
-        if held and if_empty:
-            raise Refusal(f"{group} holds {plural(held, 'message')}")
-        group.stop()
-        for member in list(group.members):
-            self._remove(Subscriber(group, member), Ending.CLEAN)
-            member.connection.output.answer(frames.ENDED.pack(member.tag))
-        self._queues.remove(group, Discard.GROUP_DELETED)
-        self._counters.log(logging.INFO, f"client {source} deleted {group}; discarded {held:,}")
-        self._answer_after_sync(source, tag, min(held, 2**32 - 1))
-
-    def list_dead(self, source: Connection, tag: int, first: int) -> None:
-        if self._queues.dead_letters.backlog.messages:
-            self._queues.dead_letters.list_from(source, tag, first)
+            source.owe_answer()
+            self._journal.after_sync(partial(source.answer_owed, tag))
         else:
             source.answer(tag)
 
@@ -175,6 +144,11 @@ class Subscribing:
         if found := self.find(source, subscriber):
             found.subscription.reject(found.member, number, reason)
 
+    def end_members(self, group: Group) -> None:
+        for member in list(group.members):
+            self._remove(Subscriber(group, member), Ending.CLEAN)
+            member.connection.output.answer(frames.ENDED.pack(member.tag))
+
     def disconnect(self, connection: Connection, ending: Ending) -> None:
         for subscriber in list(self._subscribers.get(connection, {}).values()):
             self._remove(subscriber, ending)
@@ -183,19 +157,15 @@ class Subscribing:
     def tick(self) -> None:
         self._scheduler.set_tick_interval(min(self._hurried.values(), default=LONGEST_TICK))
 
-    def _find_or_create(self, pattern: bytes, group: bytes, lossy: bool) -> Subscription[Any]:
+    def _find_or_create(self, pattern: bytes, group: bytes, mode: Mode) -> Subscription[Any]:
         queues = self._queues
         queues.check_enabled()
         if pattern == group == DEAD_LETTERS:
             return queues.dead_letters
         check_pattern(pattern)
         if not group:
-            return queues.create_paged(pattern, lossy)
-        return self._find_or_create_group(pattern, group)
-
-    def _find_or_create_group(self, pattern: bytes, name: bytes) -> Group:
-        existing = self._queues.groups.get((pattern, check_name(name, "group name")))
-        return existing or self._queues.create_group(pattern, name)
+            return queues.create_paged(pattern, mode)
+        return queues.find_or_create_group(pattern, group)
 
     def _add(self, subscriber: Subscriber) -> None:
         subscription, member = subscriber
@@ -215,10 +185,6 @@ class Subscribing:
         subscription.leave(member, ending)
         if not subscription.group:
             self._queues.remove(subscription, Discard.SUBSCRIPTION_ENDED)
-
-    def _answer_after_sync(self, source: Connection, tag: int, count: int = 0) -> None:
-        source.owe_answer()
-        self._journal.after_sync(partial(source.answer_owed, tag, count=count))
 
 
 def check_delay(delay_ms: int) -> float:

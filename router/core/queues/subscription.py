@@ -107,7 +107,7 @@ class Subscription(ABC, Generic[R]):
     def close(self, reason: Discard) -> None:
         """Discard everything. The members have left."""
         self.closed = True
-        self._counters.discards[reason] += len(self)
+        self._discard(reason, len(self))
         self.publishers.wake_all()
 
     # Settling. Each touches only what `member` holds.
@@ -135,6 +135,16 @@ class Subscription(ABC, Generic[R]):
 
     @abstractmethod
     def delayed(self) -> int: ...
+
+    def waiting(self) -> int:
+        return max(0, len(self) - self.in_flight() - self.delayed())
+
+    def is_paused(self) -> bool:
+        return False
+
+    def hung_member(self) -> Member | None:
+        """One that has long settled none of its messages, while others wait."""
+        return None
 
     @abstractmethod
     def is_failing(self) -> bool:
@@ -186,6 +196,7 @@ class Subscription(ABC, Generic[R]):
         most, now = TIMEOUTS_PER_TASK, self._scheduler.now
         for member in self.members:
             if member.unacked:
+                member.tick(now)
                 for number in member.overdue(now, most):
                     member.note_timeout()
                     self.nack(member, number, 0, b"timed out")
@@ -198,11 +209,10 @@ class Subscription(ABC, Generic[R]):
         """Go round the idle members, giving each an equal share of what waits."""
         frames = 0
         for others in reversed(range(len(self._idle))):
-            waiting = len(self) - self.in_flight() - self.delayed()
             if frames >= FRAMES_PER_TASK or not self._may_have_more():
                 break
             member, _ = self._idle.popitem(last=False)
-            frames += self._serve(member, share=max(0, waiting) // (others + 1) + 1)
+            frames += self._serve(member, share=self.waiting() // (others + 1) + 1)
         if frames and self._idle and self._may_have_more():
             self._scheduler.defer(self._dispatch)
 
@@ -242,6 +252,9 @@ class Subscription(ABC, Generic[R]):
         member.stop_waiting()
         self._serve(member, member.window, granted=True)
         self._wake()
+
+    def _discard(self, reason: Discard, count: int) -> None:
+        self._counters.discard(reason, count, self._scheduler.now, self.pattern)
 
     def _count_acks(self, count: int) -> None:
         self.acked += count

@@ -9,7 +9,7 @@ from router.core.connections.connection import Connection
 from router.core.connections.slots import SlotTable
 from router.core.scheduler import Scheduler
 
-PEERS_PER_ANSWER = 100
+PEERS_PER_ANSWER = 64
 
 
 class AdminQueries:
@@ -31,6 +31,7 @@ class AdminQueries:
         present = (c for c in holders if c and c.authenticated and not c.cause)
         rows = [
             {"id": str(c.id), "name": c.name.decode() or None, "shared": c.shared}
+            | {"host": c.host or None, "pid": c.pid or None}
             for c in islice(present, PEERS_PER_ANSWER)
         ]
         _answer_json(source, tag, rows)

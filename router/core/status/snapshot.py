@@ -1,6 +1,7 @@
 """The core's state as plain data. It holds no payload and no secret."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
@@ -12,10 +13,13 @@ from router.core.queues.registry import MAX_GROUPS
 from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
 from router.core.region import PAGE_BYTES, SLOT_BYTES
-from router.core.status.diagnostics import describe_trouble, is_full, is_starved
+from router.core.status.diagnostics import Condition, Conditions, condition_of, is_starved
 from router.core.status.state import State
+from router.core.status.trouble import describe_trouble
+from router.wire.names import searchable
 
 MAX_ROWS = 200
+_OF_A_CLIENT = "name", "peer", "process", "age", "waiting", "bytes_in", "bytes_out"
 _STATES = {"s": "stalled", "c": "closing", "a": "active", ".": "free"}  # worst first
 
 
@@ -27,6 +31,8 @@ class Query:
     filter: str = ""
     unused: bool = True  # whether to list slots that never had a connection
     queue_page: int = 1
+    queue_filter: str = ""
+    by_name: bool = False  # so that rows keep their places; or else the largest backlog is first
     rows: int = 100
 
 
@@ -34,7 +40,8 @@ def snapshot(state: State, query: Query) -> dict[str, Any]:
     counters, pool, queues = state.counters, state.queues.pool, state.queues
     now = state.scheduler.now
     marks = "".join([_mark(state, connection) for connection in state.slots.holders])
-    trouble = describe_trouble(state, stalled=_find(marks, "s"))
+    conditions = {s: condition_of(state, s) for s in queues.subscriptions.values()}
+    trouble = describe_trouble(state, conditions, stalled=_find(marks, "s"))
     return {
         "health": "draining" if state.draining else "trouble" if trouble else "ok",
         "trouble": trouble,
@@ -73,7 +80,7 @@ def snapshot(state: State, query: Query) -> dict[str, Any]:
             for end in counters.recent_disconnects
         ],
         "slots": _slots(state, marks, query),
-        "subscriptions": _subscriptions(state, query),
+        "subscriptions": _subscriptions(state, conditions, query),
         "dead_letters": {
             "count": len(queues.dead_letters),
             "bytes": queues.dead_letters.backlog.size,
@@ -125,7 +132,7 @@ def _slots(state: State, marks: str, query: Query) -> dict[str, Any]:
     table = state.slots
     order: Iterator[int] = chain.from_iterable(_find(marks, mark) for mark in _STATES)
     matching = len(marks)
-    if wanted := query.filter.strip().casefold():
+    if wanted := _wanted(query.filter):
         found = [slot for slot in order if _matches(state, slot, marks[slot], wanted)]
         order, matching = iter(found), len(found)
     elif query.unused:
@@ -144,11 +151,25 @@ def _slots(state: State, marks: str, query: Query) -> dict[str, Any]:
 
 
 def _matches(state: State, slot: int, mark: str, wanted: str) -> bool:
-    """A number picks one slot; anything else a state, or a part of a name, an id or a peer."""
-    if wanted.isdecimal() or wanted in _STATES.values():
-        return wanted in (str(slot), _STATES[mark])
+    """A number is a slot, a port, a process id or a part of a name. Most ids contain it too."""
+    if wanted in (str(slot), f"slot {slot}", _STATES[mark]):
+        return True
     connection = state.slots.holders[slot]
-    return connection is not None and wanted in connection.search_text
+    if connection is None or wanted not in connection.search_text:
+        return False
+    if wanted.isdecimal():
+        numbers = (
+            connection.peer.rpartition(":")[2],
+            str(connection.pid),
+            str(connection.id.generation),
+        )
+        return wanted in numbers or wanted.encode() in connection.name
+    return True
+
+
+def _wanted(filter: str) -> str:
+    """What is pasted from the page may end where that cut it short."""
+    return searchable(filter.partition("…")[0].strip())
 
 
 def _slot(state: State, slot: int, mark: str) -> dict[str, Any]:
@@ -163,10 +184,11 @@ def _slot(state: State, slot: int, mark: str) -> dict[str, Any]:
     }
     connection = table.holders[slot] if was_used else None
     if connection is None:
-        return row | dict.fromkeys(("name", "peer", "age", "waiting", "bytes_in", "bytes_out"))
+        return row | dict.fromkeys(_OF_A_CLIENT)
     return row | {
         "name": connection.name.decode() or None,
         "peer": connection.peer,
+        "process": connection.process,
         "age": round(state.scheduler.now - connection.opened_at, 3),
         "waiting": connection.output.waiting,
         "bytes_in": connection.bytes_in,
@@ -174,22 +196,36 @@ def _slot(state: State, slot: int, mark: str) -> dict[str, Any]:
     }
 
 
-def _subscriptions(state: State, query: Query) -> dict[str, Any]:
-    everything = state.queues.subscriptions.values()
-    paging, start, stop = _paging(len(everything), query.queue_page, query.rows)
-    worst = heapq.nlargest(stop, everything, key=lambda s: (is_full(state, s), len(s)))
+def _subscriptions(state: State, conditions: Conditions, query: Query) -> dict[str, Any]:
+    def place(s: Subscription[Any]) -> tuple[Any, ...]:
+        is_ok = conditions[s] is Condition.OK
+        if query.by_name:
+            return is_ok, s.pattern, s.group, s.id
+        return (
+            conditions[s] is not Condition.FULL,
+            is_ok or conditions[s] is Condition.UNATTENDED,
+            -len(s),
+        )
+
+    found, counts = list(conditions), Counter(conditions.values())
+    if wanted := _wanted(query.queue_filter):
+        found = [s for s in found if wanted in searchable(f"{s.kind} {s} {conditions[s]}")]
+    paging, start, stop = _paging(len(found), query.queue_page, query.rows)
     return {
-        "total": len(everything),
+        "total": len(conditions),
         "limit": state.queues.pool.owned + MAX_GROUPS,
         "subscribers": state.subscribing.count,
-        "full": sum(is_full(state, s) for s in everything),
-        "backlog": sum(len(s) for s in everything),
+        "full": counts[Condition.FULL],
+        "states": {condition.value: counts[condition] for condition in Condition},
+        "backlog": sum(map(len, conditions)),
         **paging,
-        "rows": [_subscription(state, s) for s in worst[start:]],
+        "rows": [
+            _subscription(s, conditions[s]) for s in heapq.nsmallest(stop, found, place)[start:]
+        ],
     }
 
 
-def _subscription(state: State, subscription: Subscription[Any]) -> dict[str, Any]:
+def _subscription(subscription: Subscription[Any], condition: Condition) -> dict[str, Any]:
     age = subscription.oldest_age()
     alone = None if subscription.group else next(iter(subscription.members))
     return {
@@ -197,8 +233,11 @@ def _subscription(state: State, subscription: Subscription[Any]) -> dict[str, An
         "kind": subscription.kind,
         "group": subscription.group.decode() or None,
         "client": str(alone.connection) if alone else None,
-        "full": is_full(state, subscription),
+        "state": condition.value,
+        "full": condition is Condition.FULL,
+        "paused": subscription.is_paused(),
         "backlog": len(subscription),
+        "waiting": subscription.waiting(),
         "bytes": subscription.size(),
         "oldest": None if age is None else round(age, 3),
         "members": len(subscription.members),

@@ -14,8 +14,6 @@ from router.core.queues.subscription import Claim, Context
 from router.core.region import PAGE_BYTES
 from router.wire.limits import MAX_PAYLOAD
 
-MAX_PAGES = 4
-
 
 class Lossy(PagedSubscription):
     """A message is settled once it is sent, and a full backlog drops its oldest.
@@ -24,6 +22,7 @@ class Lossy(PagedSubscription):
     """
 
     kind = "lossy"
+    max_pages = 4
 
     def __init__(self, context: Context, pool: Pool, id: int, pattern: bytes) -> None:
         super().__init__(context, pool, id, pattern)
@@ -44,10 +43,10 @@ class Lossy(PagedSubscription):
         if size > MAX_PAYLOAD:
             if not self._make_room_for_large(messages):
                 self._counters.copies += 1
-                self._counters.discards[Discard.LOSSY_OVERFLOW] += 1
+                self._discard(Discard.LOSSY_OVERFLOW, 1)
                 return
             size = 0
-        may_grow = backlog.held < max(1, min(MAX_PAGES, self._pool.shared_free))
+        may_grow = backlog.held < max(1, min(self.max_pages, self._pool.shared_free))
         if not may_grow and 2 * len(messages.lengths) + size > backlog.tail_room():
             self._drop_oldest_page()
         super().append(messages)
@@ -69,6 +68,9 @@ class Lossy(PagedSubscription):
     def in_flight(self) -> int:
         return len(self._buffered)
 
+    def waiting(self) -> int:
+        return len(self)
+
     def delayed(self) -> int:
         return 0
 
@@ -88,15 +90,18 @@ class Lossy(PagedSubscription):
         backlog, size = self.backlog, len(messages.payloads)
         if not self._can_take(messages.payloads, messages.envelope.has_headers):
             return False
-        while not self._memory.may_hold(size, backlog.large_bytes):
+        while not self._may_hold(size):
             if not backlog.waiting:
                 backlog.skip_number()
                 return False
             self._drop_oldest_page()
         return True
 
+    def _may_hold(self, size: int) -> bool:
+        return self._memory.may_hold(size, self.backlog.large_bytes)
+
     def _drop_oldest_page(self) -> None:
-        self._counters.discards[Discard.LOSSY_OVERFLOW] += self.backlog.drop_oldest_page()
+        self._discard(Discard.LOSSY_OVERFLOW, self.backlog.drop_oldest_page())
 
     def _peek(self, member: Member, most: int, room: int) -> PageRun | None:
         return self.backlog.peek(most, room) if self.backlog.waiting else None
@@ -110,3 +115,16 @@ class Lossy(PagedSubscription):
         self.backlog.take(run)
         self.backlog.forget_large([run.first])
         self.backlog.settle(run.page, count)
+
+
+class Tap(Lossy):
+    """It watches what others are sent, and keeps out of the memory that their answers depend on."""
+
+    kind = "tap"
+    max_pages = 1  # its own
+
+    def _may_hold(self, size: int) -> bool:
+        return not self._memory.held and super()._may_hold(size)
+
+    def _discard(self, reason: Discard, count: int) -> None:
+        self._counters.discards[Discard.TAP_BEHIND] += count

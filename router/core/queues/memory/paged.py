@@ -24,7 +24,7 @@ class PagedSubscription(Subscription[PageRun]):
         """The caller has checked its `room`."""
         self._counters.copies += len(messages.lengths)
         if self.closed:  # while they awaited their commit
-            self._counters.discards[Discard.SUBSCRIPTION_ENDED] += len(messages.lengths)
+            self._discard(Discard.SUBSCRIPTION_ENDED, len(messages.lengths))
         else:
             self.backlog.append(messages)
             self._wake()

@@ -16,7 +16,7 @@ from router.core.queues.stored.dead_letters import DeadLetters
 from router.core.queues.subscription import Claim, Context
 from router.core.region import PAGE_BYTES
 from router.core.trim import trim
-from router.wire.errors import Refusal
+from router.wire.errors import Code, Refusal
 from router.wire.limits import MAX_PAYLOAD
 
 MAX_PENDING_RETRIES = 128  # with this many waiting to go out again, nothing new is handed out
@@ -54,7 +54,7 @@ class Plain(PagedSubscription):
 
     def check_large(self, message: memoryview, has_headers: bool) -> None:
         if not self._can_take(message, has_headers):
-            raise Refusal(f"{self} takes no message over {MAX_PAYLOAD:,} bytes")
+            raise Refusal(Code.TOO_LARGE, f"{self} takes no message over {MAX_PAYLOAD:,} bytes")
 
     def prepare(self, messages: Messages) -> Callable[[bool], None]:
         """Other publishes may fill its last page before the commit is made, so it reserves one."""

@@ -32,6 +32,8 @@ from router.store.records import (
 from router.wire.policy import Policy
 from router.wire.units import plural
 
+Located = dict[StoredBatch, bytes | memoryview | None]  # each with the payloads that were read
+
 
 @dataclass(frozen=True, slots=True)
 class Storage:
@@ -60,7 +62,7 @@ class StoredBacklog:
         self.messages = row.messages  # unsettled, the `incoming` ones included
         self.incoming = 0  # published and not yet committed
         self.dead, self.dead_size = row.dead, row.dead_size
-        self.policy = Policy.unpack(row.policy)
+        self.policy, self.paused = Policy.unpack(row.policy), bool(row.paused)
         self.delayed = DelayedCount(row, storage.journal, storage.scheduler)
         self.lanes: list[Lane] = []  # highest first
         self.known: dict[int, StoredBatch] = {}  # by id
@@ -87,6 +89,11 @@ class StoredBacklog:
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
         self.save()
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.save()
+        self._on_change()
 
     def count_dead(self, count: int, size: int) -> None:
         self.dead += count
@@ -123,7 +130,7 @@ class StoredBacklog:
                 lane.announce(row)
             self._on_change()
 
-        row = row._replace(id=next(self._journal.batch_ids))
+        row = row._replace(id=self._journal.new_batch_id())
         self._journal.insert(row, payloads)
         self.incoming += len(row.lengths)
         self._count(row, len(row.lengths), row.size)
@@ -131,7 +138,7 @@ class StoredBacklog:
 
     def copy(self, row: BatchRow, source: StoredBatch, number: int) -> None:
         """Add `row`, with the payloads that `source` has from message `number` on."""
-        row = row._replace(id=next(self._journal.batch_ids))
+        row = row._replace(id=self._journal.new_batch_id())
         self._journal.copy(Copy(row, source.row.id, source.offset(number)))
         self._count(row, len(row.lengths), row.size)
         # Announced now, newer messages wait for it. But if the disk is full, a read can pass its
@@ -164,12 +171,12 @@ class StoredBacklog:
                 self._journal.read(self._reads[lane.id])
 
     def locate(
-        self, query: Callable[[Reader], list[Found]], then: Callable[[list[StoredBatch]], None]
+        self, query: Callable[[Reader], list[Found]], then: Callable[[Located], None]
     ) -> None:
         """Call `then` with the batches that `query` finds. Until then, `lookups` counts it."""
 
         def found(rows: list[Found]) -> None:
-            batches = [] if self.deleted else list(map(self._know, rows))
+            batches = {} if self.deleted else {self._know(row): row.payloads for row in rows}
             then(batches)
             for batch in batches:
                 self._forget_if_idle(batch)
@@ -267,4 +274,6 @@ class StoredBacklog:
     def _row(self) -> GroupRow:
         totals = self.next_number, self.messages, self.size, self.dead, self.dead_size
         delayed = self.delayed.count, self.delayed.after
-        return GroupRow(self.id, *self._names, *totals, *delayed, self.policy.pack())
+        return GroupRow(
+            self.id, *self._names, *totals, *delayed, self.policy.pack(), int(self.paused)
+        )

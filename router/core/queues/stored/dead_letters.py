@@ -1,29 +1,23 @@
 """The built-in group of dead letters."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from router.core.connections.connection import Connection
-from router.core.connections.downloads import Download
 from router.core.counters import Discard
 from router.core.queues.member import Member
 from router.core.queues.messages import Messages
 from router.core.queues.stored.backlog import Storage, StoredBacklog
-from router.core.queues.stored.batch import StoredBatch, dead_letter_frame
+from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.lane import LaneKind
 from router.core.queues.stored.leases import Lease
 from router.core.queues.subscription import Context, Subscription
-from router.store.records import BatchRow, DeadLetterMetadata, Found, GroupRow, Query, Unread
-from router.wire import frames
-from router.wire.frames import Status
-from router.wire.limits import MAX_SERVER_BODY
+from router.store.records import BatchRow, DeadLetterMetadata, GroupRow, Unread
 from router.wire.names import DEAD_LETTERS
 
 EMPTY = GroupRow(0, DEAD_LETTERS, DEAD_LETTERS)
 PLAIN_SHARE = 64  # the dead letters of plain subscriptions may take one part in this many
-LISTING_BYTES = 8_192
 
 
 class DeadLetters(Group):
@@ -59,45 +53,19 @@ class DeadLetters(Group):
             on_commit(committed)
             if not committed:
                 self._charge(row, -1)
-                self._overflow()
+                self._overflow(origin)
 
         row = self._new_letter(origin, number, attempt, message, reason)
         if row.size > min(self.plain_limit - self.backlog.dead_size, self._journal.free()):
-            return self._overflow()
+            return self._overflow(origin)
         on_commit = self.backlog.insert(row, bytes(message.payloads), cache=False)
         self._charge(row, 1)
         return self._journal.after_publish(finish)
 
-    def list_from(self, source: Connection, tag: int, first: int) -> None:
-        """Answer with the frames of a few letters, from number `first` on."""
-
-        def read() -> tuple[Query, Callable[[list[Found]], None]]:
-            return lambda store: store.read_from(self.id, first, LISTING_BYTES), answer
-
-        def answer(letters: list[Found]) -> None:
-            nonlocal first
-            listing = b"".join(
-                part
-                for row, body, _ in letters
-                if body is not None and source.can_take(memoryview(body), row.envelope.has_headers)
-                for part in dead_letter_frame(source, 0, row, memoryview(body))
-            )
-            if (
-                letters and not listing
-            ):  # they are all damaged or too large for it, and there may be more
-                first = letters[-1].row.first + 1
-                self._journal.read(read)
-            else:
-                _answer(source, tag, listing)
-
-        first = min(first, 2**63 - 1)
-        source.owe_answer()
-        self._journal.read(read)
-
     def reject(self, member: Member, number: int, reason: bytes) -> None:
         self.ack(member, range(number, number + 1))
 
-    def delete_located(self, letters: list[StoredBatch]) -> None:
+    def delete_located(self, letters: Iterable[StoredBatch]) -> None:
         for letter in letters:
             self.ack_located(range(letter.row.first, letter.row.first + 1), [letter])
 
@@ -147,19 +115,6 @@ class DeadLetters(Group):
             return group.backlog
         return None if death.group else self.backlog  # a deleted group's letters are nobody's
 
-    def _overflow(self) -> None:
-        self._counters.discards[Discard.DEAD_LETTERS_FULL] += 1
+    def _overflow(self, origin: Subscription[Any]) -> None:
+        self._counters.discard(Discard.DEAD_LETTERS_FULL, 1, self._scheduler.now, origin.pattern)
         self._unlogged += 1
-
-
-def _answer(source: Connection, tag: int, listing: bytes) -> None:
-    def on_end(is_written: bool) -> None:
-        if not is_written:
-            source.answer(tag, Status.BUSY, 0, b"the memory for large messages is in use")
-        source.end_owed()
-
-    head = frames.ANSWER.head(len(listing), tag, Status.ACCEPTED, 0)
-    if len(head) + len(listing) <= MAX_SERVER_BODY:
-        source.answer_owed(tag, detail=listing)
-    elif not source.output.download(Download(None, head, listing, on_end), may_drop=True):
-        on_end(False)

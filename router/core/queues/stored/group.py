@@ -1,6 +1,6 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from router.core.connections.downloads import Download
 from router.core.counters import Discard
@@ -18,6 +18,7 @@ from router.wire.policy import Policy
 
 KEPT_FOR_OTHERS = 1.0  # seconds for which a retry does not go to the member that failed it
 MAX_FAILURES = 128  # in a row, after which the group is slowed
+HUNG_SECONDS = 60  # without a job settled, after which the status names a member
 SLOWED_INTERVAL = 1.0  # seconds between the jobs of a group that is slowed
 
 
@@ -121,7 +122,7 @@ class Group(Subscription[BatchRun]):
             self._ack(lease, run)
         return sum(len(run) for _, run in found)
 
-    def ack_located(self, numbers: range, batches: list[StoredBatch]) -> None:
+    def ack_located(self, numbers: range, batches: Iterable[StoredBatch]) -> None:
         self.ack_in_flight(numbers)  # they may have been reclaimed while the store was asked
         for batch in batches:
             for run in batch.unsent_among(numbers):
@@ -129,7 +130,7 @@ class Group(Subscription[BatchRun]):
                 self._count_acks(len(run))
 
     def reclaim(
-        self, member: Member, numbers: range, attempt: int, batches: list[StoredBatch]
+        self, member: Member, numbers: range, attempt: int, batches: Iterable[StoredBatch]
     ) -> None:
         """Lease to `member` those that its client last had as `attempt`, and nobody has had since.
 
@@ -170,6 +171,16 @@ class Group(Subscription[BatchRun]):
     def is_failing(self) -> bool:
         return self._failures >= MAX_FAILURES
 
+    def is_paused(self) -> bool:
+        return self.backlog.paused
+
+    def hung_member(self) -> Member | None:
+        if self.backlog.paused or not self.waiting():
+            return None
+        now = self._scheduler.now
+        hung = (m for m in self.members if m.is_silent() or m.stuck_for(now) >= HUNG_SECONDS)
+        return next(hung, None)
+
     def oldest_age(self) -> float | None:
         """A delayed job's age counts from when it fell due."""
         now, lanes = self._scheduler.wall, self.backlog.lanes
@@ -188,7 +199,7 @@ class Group(Subscription[BatchRun]):
             self.backlog.read_ahead(is_awaited=bool(self._idle))
 
     def _may_have_more(self) -> bool:
-        if self._stopped or self._scheduler.now < self._opens_at:
+        if self._stopped or self.backlog.paused or self._scheduler.now < self._opens_at:
             return False
         if self.departures.leavers:  # what is going back goes ahead of newer jobs
             return False

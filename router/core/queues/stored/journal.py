@@ -8,7 +8,6 @@ retries is synced by the next that does, or at the next tick. Otherwise each pub
 twice: for the sync of the last Ack, and then for its own.
 """
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,7 +55,7 @@ class Journal:
         self._scheduler, self._counters, self._read_limit = scheduler, counters, cache // 2
         self.limit, self.disk_free = limit, contents.disk_free
         self.used = sum(group.size for group, _ in contents.groups)
-        self.batch_ids = itertools.count(contents.next_batch_id)
+        self.next_batch_id = contents.next_batch_id
         self.publishers = WaitQueue(scheduler)  # wait for the next transaction to begin
         self.is_stuck = False  # the last commit found no room on the disk
         self.ready = False  # a transaction is wanted, and none is running
@@ -88,6 +87,10 @@ class Journal:
     def has_uncommitted(self, batch_id: int) -> bool:
         """Whether the batch has changed since the last transaction began."""
         return batch_id in self._next.transaction.unsettled
+
+    def new_batch_id(self) -> int:
+        self.next_batch_id += 1
+        return self.next_batch_id - 1
 
     def change_group(self, id: int, row: Callable[[], GroupRow], grown_by: int = 0) -> None:
         """Have `row()` stored. It is called as the transaction begins."""

@@ -1,0 +1,199 @@
+"""An operator's calls, which may each take several questions.
+
+Each is a generator that yields the next question to ask, and is sent its answer. Its own code
+runs outside the shell's lock, so a `progress` callback may use the client.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from difflib import get_close_matches
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+from router.client.channel import Question
+from router.client.errors import Busy, Refused, RouterError, Unavailable
+from router.client.options import Address, to_address
+from router.client.pending import Pending
+from router.client.queries import (
+    GroupInfo,
+    JobInfo,
+    Peer,
+    Swept,
+    read_groups,
+    read_peek,
+    read_peers,
+    read_swept,
+)
+from router.client.session import Session
+from router.wire import frames
+from router.wire.frames import Layout, Sweep
+from router.wire.limits import MAX_PEEK, check_count
+from router.wire.names import check_name, check_pattern, check_queue
+from router.wire.units import plural
+
+T = TypeVar("T")
+
+Step: TypeAlias = Callable[[Session], Pending[Any]]
+Procedure: TypeAlias = Generator[Step, Any, T]
+Progress: TypeAlias = Callable[[int], object] | None  # is given the count so far
+
+_NO_LIMIT = 2**32 - 1
+
+
+class LetterFilter(NamedTuple):
+    group: bytes
+    queue: bytes
+    id: bytes
+
+    @classmethod
+    def read(cls, group: str | None, queue: str | None, id: str | None) -> Self:
+        if id is not None and not re.fullmatch("[0-9a-fA-F]{32}", id.strip()):
+            raise ValueError(f"{id!r} is not a job's id, which is 32 hexadecimal digits")
+        return cls(
+            b"" if group is None else check_name(group, "group name"),
+            b"" if queue is None else check_queue(queue),
+            bytes.fromhex(id or ""),
+        )
+
+
+def peers() -> Procedure[list[Peer]]:
+    found: list[Peer] = []
+    while page := (yield _ask(read_peers, frames.PEERS, found[-1].id.slot + 1 if found else 0)):
+        found += page
+    return found
+
+
+def groups() -> Procedure[list[GroupInfo]]:
+    found: list[GroupInfo] = []
+    after = b"", b""
+    while page := (yield _ask(read_groups, frames.GROUPS, *after)):
+        found += page
+        after = found[-1].pattern.encode(), found[-1].group.encode()
+    return found
+
+
+def peek(pattern: str, group: str, limit: int) -> Procedure[list[JobInfo]]:
+    check_count("the limit", limit, 1, MAX_PEEK)
+    key, found, cursor = _key(pattern, group), list[JobInfo](), b""
+    while True:
+        step = _ask(read_peek, frames.PEEK, limit - len(found), *key, cursor)
+        cursor, page = yield from _about_group(key, step)
+        found += page
+        if not cursor or len(found) >= limit:
+            return found
+
+
+def purge(
+    pattern: str, group: str, queue: str | None, dry_run: bool, progress: Progress
+) -> Procedure[int]:
+    key, total, cursor = _key(pattern, group), 0, b""
+    only = b"" if queue is None else check_queue(queue)
+    while True:
+        step = _ask(lambda *answer: answer, frames.PURGE, bool(dry_run), *key, only, cursor)
+        count, cursor = yield from _counting(_about_group(key, step), total)
+        total += int(count)
+        if not cursor:
+            return total
+        if progress:
+            progress(total)
+
+
+def pause(pattern: str, group: str, paused: bool) -> Procedure[None]:
+    key = _key(pattern, group)
+    yield from _about_group(key, _ask(lambda *_: None, frames.PAUSE, paused, *key))
+
+
+def delete_group(pattern: str, group: str, if_empty: bool) -> Procedure[int]:
+    key = _key(pattern, group)
+    step = _ask(lambda count, _: count, frames.DELETE_GROUP, bool(if_empty), *key)
+    return int((yield from _about_group(key, step)))
+
+
+def kick(client: Address) -> Procedure[None]:
+    address = to_address(client)
+    try:
+        yield _ask(lambda *_: None, frames.KICK, address)
+    except Refused as error:
+        if error.code != "no_client":
+            raise
+        names = {peer.name or str(peer.id) for peer in (yield from peers())}
+        raise _with_suggestion(error, address.decode(), names) from None
+
+
+def sweep_step(action: Sweep, wanted: LetterFilter, last: Swept | None, limit: int | None) -> Step:
+    place = (last.following, last.end) if last else (0, 0)
+    most = _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)
+    return _ask(read_swept, frames.SWEEP_DEAD, action, *place, most, *wanted)
+
+
+def sweep(
+    action: Sweep,
+    wanted: LetterFilter,
+    limit: int | None,
+    progress: Progress,
+    timeout: float,
+    clock: Callable[[], float],
+) -> Procedure[int]:
+    if limit is not None:
+        check_count("the limit", limit, 1, 2**63)
+    last: Swept | None = None
+    total, homeless, moved_at = 0, 0, clock()
+    while not (last and last.is_last) and total != limit:
+        step = sweep_step(action, wanted, last, limit and limit - total)
+        last = yield from _counting(_only(step), total)
+        assert last is not None
+        total, homeless = total + last.done, homeless + last.homeless
+        if last.done or not last.is_full:
+            moved_at = clock()
+        elif clock() - moved_at >= timeout:
+            raise _after(total, Busy("the next dead letter's subscription is full"))
+        if progress:
+            progress(total)
+    if homeless:
+        why = f"{plural(homeless, 'dead letter')} stayed: the subscription is gone"
+        raise _after(total, Unavailable(why))
+    return total
+
+
+def _ask(read: Callable[[int, bytes], Any], layout: Layout, *fields: object) -> Step:
+    return lambda session: Question(session.channel, read, layout, *fields)
+
+
+def _counting(steps: Procedure[T], so_far: int) -> Procedure[T]:
+    """If it fails, the error says how many the earlier steps did."""
+    try:
+        return (yield from steps)
+    except RouterError as error:
+        _after(so_far, error)
+        raise
+
+
+def _only(step: Step) -> Procedure[Any]:
+    return (yield step)
+
+
+def _after(count: int, error: RouterError) -> RouterError:
+    error.accepted = count
+    return error
+
+
+def _key(pattern: str, group: str) -> tuple[bytes, bytes]:
+    return check_pattern(pattern), check_name(group, "group name")
+
+
+def _about_group(key: tuple[bytes, bytes], step: Step) -> Procedure[Any]:
+    try:
+        return (yield step)
+    except Refused as error:
+        if error.code != "no_group":
+            raise
+        pattern, name = (text.decode() for text in key)
+        known = [f"{found.group} on {found.pattern}" for found in (yield from groups())]
+        is_swapped = f"{pattern} on {name}" in known
+        wanted = f"{pattern} on {name}" if is_swapped else f"{name} on {pattern}"
+        raise _with_suggestion(error, wanted, known) from None
+
+
+def _with_suggestion(error: Refused, wanted: str, known: Iterable[str]) -> Refused:
+    by_folded = {text.casefold(): text for text in known}
+    near = get_close_matches(wanted.casefold(), by_folded, n=1, cutoff=0.7)
+    return Refused(f"{error}; did you mean {by_folded[near[0]]}?", error.code) if near else error
