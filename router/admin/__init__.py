@@ -13,6 +13,8 @@ from router.admin.metrics import SnapshotCollector
 
 Snapshot = Callable[..., dict[str, Any]]
 
+_TEXTS = ("filter", "queue_filter")
+_NUMBERS = ("page", "queue_page", "rows", "unused", "by_name")
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
@@ -58,8 +60,8 @@ def create_app(snapshot: Snapshot, token: str | None, *, loopback: bool = True) 
 
 
 def _query() -> dict[str, Any]:
-    query: dict[str, Any] = {"filter": request.args.get("filter", "")}
-    for name in ("page", "queue_page", "rows", "unused"):
+    query: dict[str, Any] = {name: request.args.get(name, "") for name in _TEXTS}
+    for name in _NUMBERS:
         if (text := request.args.get(name)) is not None:
             if not (text.isdecimal() and len(text) < 10):
                 abort(400, f"{name} must be a whole number of up to nine digits")

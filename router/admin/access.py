@@ -20,8 +20,18 @@ def guard(token: str | None, loopback: bool) -> None:
     elif request.path != "/healthz" and not hmac.compare_digest(_offered(), token.strip().encode()):
         raise Unauthorized(
             "Give the token: as a Bearer token, or as the password with any user name.",
-            www_authenticate=WWWAuthenticate("basic", {"realm": "Slot Router", "charset": "UTF-8"}),
+            www_authenticate=_challenge(),
         )
+
+
+def _challenge() -> WWWAuthenticate:
+    """Basic opens a browser's password dialog, which the page's polling must not do.
+
+    A poll that timed out would close the dialog while someone typed in it.
+    """
+    if "X-Requested-With" in request.headers:
+        return WWWAuthenticate("bearer", {"realm": "Slot Router"})
+    return WWWAuthenticate("basic", {"realm": "Slot Router", "charset": "UTF-8"})
 
 
 def _offered() -> bytes:

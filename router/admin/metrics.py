@@ -37,8 +37,14 @@ _PER_GROUP = [
     (Gauge, "group_backlog_messages", "backlog", "A group's unsettled messages."),
     (Gauge, "group_oldest_seconds", "oldest", "The age of a group's oldest message."),
     (Gauge, "group_members", "members", "A group's members."),
+    (Gauge, "group_waiting_messages", "waiting", "A group's messages that wait for a member."),
+    (Gauge, "group_delayed_messages", "delayed", "A group's messages that are not due yet."),
     (Gauge, "group_in_flight_messages", "in_flight", "Messages that a group's members hold."),
     (Gauge, "group_full", "full", "Whether a group causes Busy."),
+    (Gauge, "group_dead_letters", "dead", "A group's dead letters that are kept."),
+    (Gauge, "group_paused", "paused", "Whether a group is paused."),
+    (Gauge, "group_failing", "failing", "Whether a group's state is failing: slowed by failures."),
+    (Gauge, "group_hung", "hung", "Whether a group's state is hung: a member settles nothing."),
     (Counter, "group_retries", "retries", "A group's messages sent again."),
     (Counter, "group_died", "died", "A group's messages rejected or out of retries."),
 ]
@@ -58,21 +64,36 @@ class SnapshotCollector(Collector):
         yield Counter("router_log_lines_dropped", "Unwritten lines.", status["log_lines_dropped"])
         for kind, name, section, key, text in _PLAIN:
             yield kind(f"router_{name}", text, status[section][key])
-        store = status["store"]
-        yield Info("router_store", "Where the store is.", {"location": store["location"] or ""})
-        buckets = [(le.replace("inf", "+Inf"), n) for le, n in store["commit_buckets"].items()]
-        text = "The time that commits took to reach the disk."
-        yield Histogram("router_store_commit_seconds", text, buckets, store["commit_seconds"])
-        groups = [row for row in status["subscriptions"]["rows"] if row["group"]]
-        for kind, name, key, text in _PER_GROUP:
-            family = kind(f"router_{name}", text, labels=["pattern", "group"])
-            for row in groups:
-                family.add_metric([row["pattern"], row["group"]], row[key] or 0)
-            yield family
+        yield from _store(status["store"])
+        yield from _subscriptions(status["subscriptions"])
 
 
-def _by(name: str, text: str, label: str, counts: dict[str, int]) -> Metric:
-    family = Counter(f"router_{name}", text, labels=[label])
+def _store(store: dict[str, Any]) -> Iterator[Metric]:
+    yield Info("router_store", "Where the store is.", {"location": store["location"] or ""})
+    buckets = [(le.replace("inf", "+Inf"), n) for le, n in store["commit_buckets"].items()]
+    text = "The time that commits took to reach the disk."
+    yield Histogram("router_store_commit_seconds", text, buckets, store["commit_seconds"])
+
+
+def _subscriptions(subscriptions: dict[str, Any]) -> Iterator[Metric]:
+    text = "Subscriptions, each counted under its worst state."
+    yield _by("subscriptions_by_state", text, "state", subscriptions["states"], Gauge)
+    groups = [
+        row | {state: row["state"] == state for state in ("failing", "hung")}
+        for row in subscriptions["rows"]
+        if row["group"]
+    ]
+    for kind, name, key, text in _PER_GROUP:
+        family = kind(f"router_{name}", text, labels=["pattern", "group"])
+        for row in groups:
+            family.add_metric([row["pattern"], row["group"]], row[key] or 0)
+        yield family
+
+
+def _by(
+    name: str, text: str, label: str, counts: dict[str, int], kind: type[Counter | Gauge] = Counter
+) -> Metric:
+    family = kind(f"router_{name}", text, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
     return family

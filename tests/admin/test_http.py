@@ -107,6 +107,32 @@ def test_metrics_pass_promtool_and_their_labels_are_bounded(embed, connect):
     assert (checked.returncode, checked.stderr) == (0, b"")
 
 
+def test_metrics_count_each_groups_jobs_and_the_states(embed, connect):
+    server = embed(admin=":0", groups=["idle=g"])
+    client = connect(server)
+    jobs = client.subscribe("q", group="g", window=1)
+    client.publish_many("q", ["x"] * 4)
+    client.publish_many("q", ["x"] * 3, delay=3_600)
+    jobs.receive().reject()
+    jobs.receive()
+    client.pause("q", "g")
+    families = text_string_to_metric_families(fetch(server, "/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    of_group = {s.name: s.value for s in samples if s.labels.get("pattern") == "q"}
+    expected = {
+        "router_group_waiting_messages": 2,
+        "router_group_in_flight_messages": 1,
+        "router_group_delayed_messages": 3,
+        "router_group_dead_letters": 1,
+        "router_group_paused": 1,
+        "router_group_failing": 0,
+        "router_group_hung": 0,
+    }
+    assert {name: of_group[name] for name in expected} == expected
+    states = {s.labels["state"]: s.value for s in samples if "state" in s.labels and s.value}
+    assert states == {"paused": 1, "unattended": 1}
+
+
 def test_idle_clients_give_way_to_a_probe(server, cleanup, connect):
     idle = [open_socket(server, cleanup) for _ in range(32)]
     for sock in idle:

@@ -1,0 +1,37 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.processes import tool
+
+expect.set_options(timeout=30_000)
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture
+def visit(cleanup):
+    """Open a server's page. At the end, check that it raised no error and went nowhere else."""
+    path = tool("chromium")
+    browser = cleanup.enter_context(sync_playwright()).chromium.launch(
+        executable_path=path, args=QUIET
+    )
+    cleanup.callback(browser.close)
+    faults = []
+
+    def open_page(server, query="", prepare=None, **options):
+        page, url = browser.new_page(**options), f"http://{server.admin_addr}/"
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("request", lambda request: request.url.startswith(url) or faults.append(request))
+        if prepare:
+            prepare(page)
+        page.goto(url + query)
+        return page
+
+    yield open_page
+    assert faults == []
+
+
+@pytest.fixture(params=[1280, 360], ids=["desktop", "phone"])
+def viewport(request):
+    return {"width": request.param, "height": 800}
