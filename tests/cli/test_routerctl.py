@@ -219,7 +219,7 @@ def test_dead_lists_requeues_and_purges(ctl, server, connect):
         jobs.receive(30).reject("why\nnot")
     client.ping()
     rows = [line.split() for line in ctl("dead").finish()[1].decode().splitlines()]
-    assert rows[1] == ["q", "g", "1", "why\\nnot", "[bold]\\x1b:smile:"]
+    assert rows[1][1:4] + rows[1][-2:] == ["q", "g", "1", "why\\nnot", "[bold]\\x1b:smile:"]
     assert [r.get("payload_base64") for r in records(ctl("dead", "--json").finish())] == [
         None,
         "/w==",

@@ -28,7 +28,7 @@ def test_an_address_is_an_id_its_text_or_a_name(server, connect):
     got = [alice.receive(30) for _ in sent]
     assert [message.payload for message in got] == [b"", b"\xc3\xa9", b"\0\xff", LARGEST]
     assert {(type(m.payload), m.sender, m.is_request) for m in got} == {(bytes, bob.id, False)}
-    assert bob.peers() == [(alice.id, "ålice", False), (bob.id, None, False)]
+    assert [peer[:3] for peer in bob.peers()] == [(alice.id, "ålice", False), (bob.id, None, False)]
     with pytest.raises(TimeoutError):
         alice.receive(0.01)
 

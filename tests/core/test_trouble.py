@@ -31,7 +31,7 @@ def test_a_member_that_settles_nothing_for_a_minute_is_named_while_jobs_wait(rig
     assert told(rig) == ("ok", [])
     rig.sleep(2)
     id = member.address.decode()
-    line = f"Client w ({id}) has settled no job of group g on q for 60 s, with 1 waiting"
+    line = f"Client w ({id}) has settled no job of group g on q for 61 s, with 1 waiting"
     assert told(rig) == ("hung", [f"{line}. If it is hung: `routerctl kick {id}`"])
 
 

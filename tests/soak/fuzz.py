@@ -92,6 +92,7 @@ def server_parser(pieces, greets, step):
         stranger.subscribe(b"q", window=2)
         stranger.subscribe(b"q", b"g", window=2)
         stranger.publish(b"q", b"a", b"b", b"c")
+    check_broker(rig.broker, run)
     for piece in pieces:
         if greets and piece[4:5] in BY_IDENTITY and piece[5:12] == bytes(7):
             piece = piece[:5] + stranger.identity.to_bytes(8) + piece[13:]
