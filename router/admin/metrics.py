@@ -43,8 +43,8 @@ _PER_GROUP = [
     (Gauge, "group_full", "full", "Whether a group causes Busy."),
     (Gauge, "group_dead_letters", "dead", "A group's dead letters that are kept."),
     (Gauge, "group_paused", "paused", "Whether a group is paused."),
-    (Gauge, "group_failing", "failing", "Whether a group's state is failing: slowed by failures."),
-    (Gauge, "group_hung", "hung", "Whether a group's state is hung: a member settles nothing."),
+    (Gauge, "group_failing", "failing", "Whether a group is slowed by failures."),
+    (Gauge, "group_hung", "hung", "Whether a member settles nothing while jobs wait."),
     (Counter, "group_retries", "retries", "A group's messages sent again."),
     (Counter, "group_died", "died", "A group's messages rejected or out of retries."),
 ]
@@ -78,11 +78,7 @@ def _store(store: dict[str, Any]) -> Iterator[Metric]:
 def _subscriptions(subscriptions: dict[str, Any]) -> Iterator[Metric]:
     text = "Subscriptions, each counted under its worst state."
     yield _by("subscriptions_by_state", text, "state", subscriptions["states"], Gauge)
-    groups = [
-        row | {state: row["state"] == state for state in ("failing", "hung")}
-        for row in subscriptions["rows"]
-        if row["group"]
-    ]
+    groups = [row for row in subscriptions["rows"] if row["group"]]
     for kind, name, key, text in _PER_GROUP:
         family = kind(f"router_{name}", text, labels=["pattern", "group"])
         for row in groups:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from router.cli.parsing import say
-from router.client.errors import ConnectionLost
+from router.client.errors import Closed, ConnectionLost
 
 T = TypeVar("T")
 
@@ -20,10 +20,14 @@ def take(
     count: int | None,
     timeout: float | None,
     check: Callable[[], None] = lambda: None,
+    stop: Callable[[], None] | None = None,
 ) -> Iterator[T]:
-    """Yield messages until `count` or SIGTERM, which lets the current one finish."""
+    """Yield messages until `count` or SIGTERM, which lets the current one finish.
+
+    With `stop`, SIGTERM calls that, and the messages go on until they end.
+    """
     terminated: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
+    signal.signal(signal.SIGTERM, lambda number, _: stop() if stop else terminated.append(number))
     say(greeting)
     limit = math.inf if timeout is None else timeout
     taken, since = 0, time.monotonic()
@@ -34,6 +38,8 @@ def take(
         except TimeoutError:
             if time.monotonic() - since >= limit:
                 raise TimeoutError(f"no message came within {limit:g} s") from None
+        except Closed:
+            return
         except ConnectionLost as gap:
             say(str(gap))
         else:

@@ -71,7 +71,9 @@ def listen(
       routerctl listen --name alice
     """
     with target.wait_for_server(name, shared, timeout) as client:
-        for message in take(client.receive, _greeting(client), count, timeout, quit_if_unread):
+        for message in take(
+            client.receive, _greeting(client), count, timeout, quit_if_unread, client.stop
+        ):
             print_payload(
                 message.payload, as_json, sender=str(message.sender), headers=message.headers
             )
@@ -132,17 +134,17 @@ def reply(
 ) -> None:
     """Answer each request with COMMAND's output.
 
-    COMMAND gets the payload on standard input. If it fails, the caller is told at once that no
-    reply will come.
+    COMMAND gets the payload on standard input. If it fails, the caller is told how. On SIGTERM it
+    gives up its name, and answers the requests that it has already been sent.
 
     \b
     Example:
       routerctl reply --name upper --shared -- tr a-z A-Z
     """
     with target.wait_for_server(name, shared, timeout) as client:
-        for message in take(client.receive, _greeting(client), count, timeout):
+        for message in take(client.receive, _greeting(client), count, timeout, stop=client.stop):
             if problem := _answer(message, program, client.max_payload):
-                message.decline()
+                message.fail(problem)
                 say(f"no reply to {message.sender}: {problem}")
             if as_json:
                 print_json({"sender": str(message.sender), "error": problem})

@@ -8,7 +8,7 @@ from typing import Any
 from router.client.channel import Question
 from router.client.consuming.consumer import Consumer, ConsumerOptions
 from router.client.consuming.jobs import BaseJob
-from router.client.errors import Refused
+from router.client.errors import Busy, Refused, Unavailable
 from router.client.inbox import BaseMessage
 from router.client.options import (
     Address,
@@ -22,6 +22,7 @@ from router.client.options import (
     to_seconds,
 )
 from router.client.pending import Pending
+from router.client.reasons import pack_reason
 from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.session import Session
 from router.wire import frames
@@ -63,7 +64,9 @@ def publish(
 ) -> PendingSend:
     limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
     destination = _to_queue(queue, delay, priority, headers)
-    return session.sends.send(destination, encoding, payload, limit, optional)
+    return session.sends.send(
+        destination, encoding, payload, limit, (Unavailable,) * bool(optional)
+    )
 
 
 def publish_many(
@@ -98,12 +101,19 @@ def reply(
         destination = Destination(layout, (message._sender, message._call), "the caller")
     else:
         return Pending[int]().succeed(0)  # the caller was told that we went away
-    return session.sends.send(destination, encoding, payload, limit, optional=True)
+    # A plain message's sender is like any other receiver, but a caller never makes a reply raise.
+    harmless = (Unavailable, Busy) if message.is_request else (Unavailable,)
+    return session.sends.send(destination, encoding, payload, limit, harmless)
 
 
 def decline(session: Session, message: BaseMessage) -> None:
     if message._call is not None and message._epoch is session.channel.epoch:
         session.channel.tell(frames.DECLINE.pack(message._sender, message._call))
+
+
+def fail(session: Session, message: BaseMessage, reason: object) -> None:
+    if message._call is not None and message._epoch is session.channel.epoch:
+        session.channel.tell(frames.FAIL.pack(message._sender, message._call, pack_reason(reason)))
 
 
 def requeue(session: Session, letter: BaseJob, timeout: Timeout) -> PendingSend:

@@ -106,6 +106,11 @@ class Channel:
         """Take back a question, if it has not been sent."""
         self._offline.pop(tag, None)
 
+    def withdraw_upload(self, tag: int) -> None:
+        """If a large question has yet to begin, end it as the server would one that it dropped."""
+        if tag in self._uploads and tag != next(iter(self._uploads)):
+            self.answered(tag, Status.BUSY, 0, memoryview(b"other large messages were ahead of it"))
+
     def answered(self, tag: int, status: int, count: int, detail: memoryview) -> None:
         callbacks = self._asked.pop(tag, None)
         if callbacks is None:

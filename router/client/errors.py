@@ -37,6 +37,18 @@ class NoReply(RouterError):
     """The request was delivered, and then the time ran out, or the other side left or declined."""
 
 
+class RemoteError(NoReply):
+    """The other side took the request, and reported that it failed.
+
+    Attributes:
+        reason: What it said.
+    """
+
+    def __init__(self, why: str = "", reason: str = "") -> None:
+        super().__init__(why)
+        self.reason = reason
+
+
 class ConnectionLost(RouterError):
     """The connection broke or the server fell silent, so the outcome is unknown."""
 
@@ -46,7 +58,7 @@ class Unreachable(ConnectionLost, ConnectionError):
 
 
 class Closed(RouterError):
-    """The client was closed, or the subscription was stopped."""
+    """The client was closed, or stopped, or the subscription was stopped."""
 
 
 def code_name(number: int) -> str:

@@ -14,7 +14,7 @@ from router.wire.frames import Feature, Status
 from router.wire.limits import MAX_TEXT
 from router.wire.tcp import Endpoint
 
-FEATURES = Feature.ANY_ORDER | Feature.HEADERS | Feature.LARGE | Feature.CODES
+FEATURES = Feature.ANY_ORDER | Feature.HEADERS | Feature.LARGE | Feature.CODES | Feature.SERVICES
 NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown to the server
 
 REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]

@@ -12,6 +12,7 @@ from router.wire.headers import read_headers, unpack_message
 from router.wire.ids import RouterId
 
 INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
+LATE_CALLS = 256  # word that a call is abandoned can overtake the call, so some are kept in mind
 
 
 class BaseMessage(Local):
@@ -59,7 +60,9 @@ class Inbox(Signal, Generic[M]):
         self._channel, self._driver, self._message_type = channel, driver, message_type
         self._messages: deque[tuple[M, int]] = deque()
         self._closed = False
-        self._dormant = False
+        self._dormant = self._is_drained = False
+        self._abandoned: dict[tuple[bytes, int | None], None] = {}  # calls, by caller and number
+        self._declines: list[bytes] = []  # for those, once the program is seen to be at work
         # Running totals of frame bytes.
         self._arrived = self._taken = self._allowed = 0
 
@@ -85,15 +88,34 @@ class Inbox(Signal, Generic[M]):
     def take(self) -> M | None:
         if self._closed:
             raise Closed("the client is closed")
-        if self._dormant:
+        if self._dormant and not self._is_drained:
             self._dormant = False
             self._give_credit(at_least=1)
-        if not self._messages:
-            return None
-        message, size = self._messages.popleft()
-        self._taken += size
-        self._give_credit(at_least=INBOX_BYTES // 4)
-        return message
+        if self._declines:
+            self._channel.tell(b"".join(self._declines))
+            self._declines.clear()
+        while self._messages:
+            message, size = self._messages.popleft()
+            self._taken += size
+            self._give_credit(at_least=INBOX_BYTES // 4)
+            if not (self._abandoned and (message._sender, message._call) in self._abandoned):
+                return message
+        if self._is_drained:
+            raise Closed("the client was stopped")
+        return None
+
+    def abandoned(self, sender: bytes, call: int) -> None:
+        """The server is told only at the next `take`, so a hung program goes on looking hung."""
+        self._abandoned[sender, call] = None
+        self._declines.append(frames.DECLINE.pack(sender, call))
+        if len(self._abandoned) > 2 * (len(self._messages) + LATE_CALLS):
+            self._forget_taken()
+        self.notify()
+
+    def note_drained(self) -> None:
+        """No more messages will come."""
+        self._is_drained = self._dormant = True
+        self.notify()
 
     def tick(self) -> None:
         self._give_credit(at_least=1)
@@ -112,6 +134,12 @@ class Inbox(Signal, Generic[M]):
         self._messages.append((message, size))
         self._arrived += size
         self.notify()
+
+    def _forget_taken(self) -> None:
+        waiting = {(message._sender, message._call) for message, _ in self._messages}
+        keys = list(self._abandoned)
+        self._abandoned = dict.fromkeys([*filter(waiting.__contains__, keys), *keys[-LATE_CALLS:]])
+        del self._declines[:-LATE_CALLS]  # to decline a call is to drop all before it
 
     def _give_credit(self, at_least: int) -> None:
         room = self._taken + INBOX_BYTES - self._allowed

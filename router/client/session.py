@@ -14,10 +14,11 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from router.client.channel import Channel, ServerInfo
+from router.client.channel import Callbacks, Channel, ServerInfo
 from router.client.consuming.consumers import Consumers
 from router.client.dialer import Dial, Dialer, describe
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError, Unreachable
@@ -70,6 +71,8 @@ class Session:
         self._assembly: Assembly | None = None
         self._is_news = options.lazy  # whether the log is to hear of connections coming and going
         self._close_wanted: list[BaseException | None] = []
+        self._stop_wanted = False
+        self._resigned_on: object = None  # the epoch
         self._close_by = math.inf
         self._eof_due = False
         handlers: dict[frames.Layout, Callable[..., None]] = {
@@ -77,6 +80,8 @@ class Session:
             frames.ROOM: self.sends.room,
             frames.RETURN: self.requests.replied,
             frames.ENDED: self._ended,
+            frames.FAILED: self.requests.callee_failed,
+            frames.ABANDONED: self.inbox.abandoned,
             frames.DELIVER: self.inbox.deliver,
             frames.CALL: self.inbox.call,
             frames.DELIVER_WITH: partial(self.inbox.deliver, has_headers=True),
@@ -156,6 +161,8 @@ class Session:
         channel = self.channel
         if self._close_wanted:
             self.close(None)
+        if self._stop_wanted and not self.closing:
+            self._resign()
         if not channel.epoch:
             self._give_up_waiting(channel.now)
         for part in (channel, self.sends, self.requests, self.inbox, self.consumers):
@@ -238,6 +245,10 @@ class Session:
         """Close at the next tick. This alone is safe in a signal handler or a finalizer."""
         self._close_wanted.append(error)
 
+    def stop_soon(self) -> None:
+        """Take no more direct messages, from the next tick on. It is safe in a signal handler."""
+        self._stop_wanted = True
+
     def take_eof(self) -> bool:
         """Whether the shell is to half-close the socket now. It is True once."""
         if self._eof_due and self.channel.epoch and not self.channel.outgoing:
@@ -263,6 +274,17 @@ class Session:
         self.inbox.close()
         for consumer in self.consumers:
             consumer.end(Closed, why)
+
+    def _resign(self) -> None:
+        channel = self.channel
+        if self.options.name:  # or the next connection would take it again
+            self.options = replace(self.options, name=b"", shared=False)
+        if channel.epoch and self._resigned_on is not channel.epoch:
+            self._resigned_on, tag = channel.epoch, next(channel.tags)
+            callbacks = Callbacks(lambda *_: self.inbox.note_drained())
+            channel.ask_now(tag, frames.RESIGN.pack(tag), callbacks)
+        elif not self._handshake:
+            self.inbox.note_drained()
 
     def _wants_connection(self) -> bool:
         if self._handshake:

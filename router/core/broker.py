@@ -15,6 +15,7 @@ from router.core.connections.slots import SlotTable
 from router.core.connections.uploads import Uploads
 from router.core.counters import Cause, Counters, Discard, Disconnect, Incident, Log
 from router.core.direct.messages import DirectMessages
+from router.core.direct.replies import Replies
 from router.core.direct.sends import route_sends
 from router.core.large_memory import LargeMemory
 from router.core.oncall.dead_letters import DeadLetterCommands
@@ -98,7 +99,11 @@ class Broker:
         self._directory = Directory()
         self._handshake = Handshake(settings.token, self._directory, self._describe, self._replace)
         self._identity = {"store": str(stored.store_id), "run": str(random.getrandbits(63))}
-        self._direct = direct = DirectMessages(self._directory, settings.max_payload, counters)
+        self._direct = direct = DirectMessages(
+            self._directory, settings.max_payload, scheduler, counters
+        )
+        self.requests = direct.requests
+        replies = Replies(direct.requests, settings.max_payload, scheduler, counters)
         self.queues = queues = Queues(
             settings, self.region, large, scheduler, counters, stored, random
         )
@@ -123,8 +128,10 @@ class Broker:
             Handler(frames.STATS, admin.stats),
             Handler(frames.SEND_BATCH, direct.send_batch, direct.needs_flush),
             Handler(frames.REQUEST, direct.request, direct.needs_flush),
-            Handler(frames.REPLY, direct.reply, direct.reply_needs_flush),
-            Handler(frames.DECLINE, direct.decline),
+            Handler(frames.REPLY, replies.reply, replies.needs_flush),
+            Handler(frames.DECLINE, replies.decline),
+            Handler(frames.FAIL, replies.fail),
+            Handler(frames.RESIGN, direct.resign),
             Handler(frames.CREDIT, direct.credit),
             Handler(frames.CANCEL, direct.cancel),
             Handler(frames.PUBLISH, publishing.publish),
@@ -155,7 +162,7 @@ class Broker:
                 frames.REQUEST_WITH, partial(direct.request, has_headers=True), direct.needs_flush
             ),
             Handler(
-                frames.REPLY_WITH, partial(direct.reply, has_headers=True), direct.reply_needs_flush
+                frames.REPLY_WITH, partial(replies.reply, has_headers=True), replies.needs_flush
             ),
             Handler(frames.LARGE, self._uploads.large),
             Handler(frames.PART, self._uploads.part),
@@ -263,7 +270,7 @@ class Broker:
         return not (
             any(len(s) for s in self.queues.subscriptions.values() if s.kind == "plain")
             or any(connection.output.unwritten_direct for connection in self.slots)
-            or self._direct.requests
+            or self.requests
         )
 
     def refuse_publishes(self) -> None:
@@ -284,7 +291,11 @@ class Broker:
         ghost.output.hang_up()
 
     def _kick(self, source: Connection, tag: int, address: bytes) -> None:
-        holders, text = self._directory.find(address), address.decode(errors="replace")
+        text = address.decode(errors="replace")
+        # One that has resigned is not in the directory.
+        holders = self._directory.find(address) or [
+            c for c in self.slots if text.startswith(f"{c.id.slot}:") and str(c.id) == text
+        ]
         if not holders:
             raise Refusal(Code.NO_CLIENT, f"there is no client {text}")
         if len(holders) > 1:

@@ -14,6 +14,7 @@ class Discard(StrEnum):
     """Every way in which an Accepted message can be dropped."""
 
     RECEIVER_LEFT = "receiver_left"
+    CALLER_STALLED = "caller_stalled"
     SUBSCRIPTION_ENDED = "subscription_ended"
     GROUP_DELETED = "group_deleted"
     LOSSY_OVERFLOW = "lossy_overflow"

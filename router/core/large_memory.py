@@ -13,8 +13,9 @@ Drop = Callable[[], None]  # abandons a transfer, and calls `end_transfer`
 class LargeMemory:
     """Such a message is either in transfer, or held.
 
-    A transfer can be dropped without loss: it is a message that is not yet Accepted, or a job that
-    is still in the store. A held message was Accepted and exists nowhere else. Those may take only
+    A transfer can be dropped without loss: it is a message that is not yet Accepted, a job that
+    is still in the store, or a reply whose caller is then told.
+    A held message was Accepted and exists nowhere else. Those may take only
     half, so that receivers who stall cannot stop the transfers.
     """
 

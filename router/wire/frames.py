@@ -38,6 +38,7 @@ class Feature(IntFlag):
     HEADERS = 2  # it takes the frames that carry headers, ids and times
     LARGE = 4  # it takes frames in parts
     CODES = 8  # the count of an Answer that is Refused says why
+    SERVICES = 16  # it takes Failed and Abandoned
 
 
 class Resend(IntEnum):
@@ -162,6 +163,7 @@ PURGE = Layout(73, "QB", texts=3, tail=True)  # tag, only count; pattern, group,
 PAUSE = Layout(74, "QB", texts=2)  # tag, paused; pattern, group
 KICK = Layout(75, "Q", texts=1)  # tag; address
 SWEEP_DEAD = Layout(76, "QBQQI", texts=3)  # tag, action, first, end, limit; group, queue, id
+RESIGN = Layout(77, "Q")  # tag
 
 # Statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes
@@ -176,6 +178,7 @@ ACK_JOBS = Layout(40, "QQH")  # group identity, first number, count
 SETTLE_JOB = Layout(41, "QQIBI", texts=1)  # group identity, number, attempt, verdict, delay; reason
 RECLAIM = Layout(42, "QQHI")  # subscriber, first number, count, attempt
 NACK_WITH = Layout(43, "QQI", texts=1)  # subscriber, number, delay; reason
+FAIL = Layout(46, "12sQ", texts=1)  # caller, call; why
 
 # In both directions.
 LARGE = Layout(44, "QI", tail=True)  # the tag of a question, the size of a body; its start
@@ -198,6 +201,8 @@ RETURN_WITH = Layout(58, "Q", tail=True)  # likewise
 JOBS_WITH = Layout(59, "QQI16sQB", texts=1, tail=True)
 # as DeadLetter, with id, published at, died at and has headers after the origin
 DEAD_LETTER_WITH = Layout(60, "QQIQ16sQQB", texts=4, tail=True)
+FAILED = Layout(96, "Q", texts=1)  # tag of a Request; why
+ABANDONED = Layout(97, "12sQ")  # caller, call
 
 # Only inside an Answer.
 # id, published at, due at, attempt, priority, has headers; queue; message

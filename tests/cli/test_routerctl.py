@@ -357,3 +357,17 @@ def test_sigterm_to_the_whole_process_group_lets_the_job_finish(ready, server, c
     gate.write_text("finished")
     assert worker.finish() == (0, b"finished", "")
     assert server.snapshot()["messages"]["acked"] == 1
+
+
+def test_reply_answers_what_it_was_sent_after_sigterm_and_reports_a_failure(
+    ready, server, connect, background, tmp_path
+):
+    gate = tmp_path / "gate"
+    script = f'read n; until [ -e {gate} ]; do sleep 0.01; done; [ "$n" != 2 ] || exit 7; printf $n'
+    replica, client = ready("reply", "--name", "svc", "--", "sh", "-c", script), connect(server)
+    calls = [background(client.request, "svc", f"{n}\n") for n in range(4)]
+    until(lambda: server.snapshot()["messages"]["accepted"] == 4)
+    replica.terminate()
+    gate.touch()
+    assert calls.pop(2).exception().reason == "sh exited with 7"
+    assert ([call.result() for call in calls], replica.finish()[0]) == ([b"0", b"1", b"3"], 0)

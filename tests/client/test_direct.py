@@ -108,10 +108,12 @@ def test_a_name_has_one_holder_unless_all_share_it(server, connect):
 
 def test_a_late_reply_is_not_taken_for_a_newer_calls(server, connect, background):
     caller, callee = connect(server), connect(server, name="svc")
-    with pytest.raises(router.NoReply, match=r"did not reply within 0.1 s"):
-        caller.request("svc", "first", timeout=0.1)
+    asking = background(caller.request, "svc", "first", timeout=1)
+    first = callee.receive(30)
+    with pytest.raises(router.NoReply, match=r"did not reply within 1 s"):
+        asking.result()
     asking = background(caller.request, "svc", "second")
-    first, second = callee.receive(30), callee.receive(30)
+    second = callee.receive(30)
     assert second.is_request
     assert (first.reply("stale"), second.reply("fresh")) == (False, True)
     assert asking.result() == b"fresh"

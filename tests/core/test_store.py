@@ -206,3 +206,11 @@ def test_a_dead_letter_of_a_plain_subscription_can_be_requeued(rig):
     reader.write(frames.REJECT.pack(subscriber, reader.jobs()[0].number, b"no"))
     assert janitor.ask(frames.REQUEUE, janitor.subscribe(b"_dead", b"_dead"), 0).count == 1
     assert (reader.work_off(), rig.dead_letters()) == ([b"x"], [])
+
+
+def test_heads_that_do_not_fit_in_the_cache_together_do_not_keep_dropping_each_other():
+    rig = Rig(groups=["q=g"])
+    rig.broker.queues.cache.limit, publisher = 2_000, rig.client(id=1)
+    for priority in (0, 1, 2):
+        publisher.publish_with(b"q", b"%d" % priority * 3_000, priority=priority)
+    assert [payload[:1] for payload in rig.member().work_off()] == [b"2", b"1", b"0"]

@@ -9,13 +9,14 @@ from multiprocessing import Pool
 import click
 import hypothesis
 
-from tests.soak import chaos, memory, restarts, simulation, vanishing
+from tests.soak import chaos, memory, replicas, restarts, simulation, vanishing
 
 TRIALS = (
     "simulation",
     "fuzz",
     "chaos",
     "restarts",
+    "replicas",
     "vanishing",
     "reconnections",
     "memory",
@@ -36,6 +37,7 @@ def main(names, seed, steps, examples, minutes):
         "fuzz": [partial(fuzz, examples)],
         "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
         "restarts": [partial(restarts.restarts, 100, seed=seed)],
+        "replicas": [replicas.restart_replicas, replicas.freeze_a_replica],
         "vanishing": [vanishing.vanishing],
         "reconnections": [partial(chaos.reconnections, 100_000)],
         "memory": [memory.everything_full, partial(memory.many_names, 1_000_000)],

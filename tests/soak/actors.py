@@ -1,6 +1,7 @@
 """The simulated clients: the real state machine, or a base client, on a wire of two buffers."""
 
 from contextlib import suppress
+from functools import partial
 
 from router.client import calls
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
@@ -212,11 +213,17 @@ class Client(Actor):
                 1, to, self.wire, self.world.now, options, is_request=True
             )
             request = calls.request(self.session, to, payloads[0], timeout, **options)
+            request.add_listener(partial(self.world.model.request_ended, request))
             self.sends.append((request, payloads))
 
     def take_message(self):
-        message = self.session.inbox.take()
-        if message and message.is_request:
+        try:
+            message = self.session.inbox.take()
+        except Closed:  # it was stopped, and has finished
+            return self.restart()
+        if message and message.is_request and message.payload[3] % 5 == 0:
+            calls.fail(self.session, message, message.payload[:4].hex())
+        elif message and message.is_request:
             calls.reply(self.session, message, message.payload[::-1], message.headers)
         return message
 

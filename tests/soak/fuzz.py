@@ -68,10 +68,14 @@ def streams(layouts):
 
 FROM_CLIENT = [
     frames.SEND,
-    *(layout for layout in LAYOUTS if 17 <= layout.type < 48 or layout.type >= 64),
+    *(layout for layout in LAYOUTS if 17 <= layout.type < 48 or 64 <= layout.type < 96),
 ]
 BY_IDENTITY = {bytes([layout.type]) for layout in (frames.ACK_JOBS, frames.SETTLE_JOB)}
-FROM_SERVER = [frames.DELIVER, *[frames.ANSWER] * 3, *(x for x in LAYOUTS if 44 <= x.type < 64)]
+FROM_SERVER = [
+    frames.DELIVER,
+    *[frames.ANSWER] * 3,
+    *(x for x in LAYOUTS if 44 <= x.type < 64 or x.type >= 96),
+]
 
 
 @given(streams(FROM_CLIENT), st.booleans(), st.integers(1, 70_000))
@@ -86,7 +90,7 @@ def server_parser(pieces, greets, step):
     message = raw.send(partner.id, b"whole")
     bystander.write(message[:10])
 
-    stranger = rig.client(b"me", features=15, id=1) if greets else rig.base()
+    stranger = rig.client(b"me", features=31, id=1) if greets else rig.base()
     stranger.step = max(step, 500)
     if greets:
         stranger.subscribe(b"q", window=2)

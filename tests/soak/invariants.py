@@ -63,9 +63,10 @@ def _check_counters(broker, run):
     counters, letters = broker.counters, broker.queues.dead_letters
     discards = counters.discards
     unwritten = sum(connection.output.unwritten_direct for connection in broker.slots)
-    direct = unwritten + counters.written + discards[Discard.RECEIVER_LEFT]
+    left = discards[Discard.RECEIVER_LEFT] + discards[Discard.CALLER_STALLED]
+    direct = unwritten + counters.written + left
     assert counters.accepted == counters.published + direct, "the direct messages do not add up"
-    left, overflowed = discards[Discard.RECEIVER_LEFT], discards[Discard.DEAD_LETTERS_FULL]
+    overflowed = discards[Discard.DEAD_LETTERS_FULL]
     ended = counters.acked + counters.dead + sum(discards.values()) - left - overflowed
     held = sum(map(len, broker.queues.subscriptions.values()))
     assert run.messages + counters.copies == held + ended, "the copies do not add up"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
-from router.client.errors import ConnectionLost, NoReply, Unreachable
+from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
 from router.client.sending.requests import Request
 from router.wire import frames
 from router.wire.limits import MAX_PAYLOAD
@@ -38,7 +38,7 @@ class Model:
         self.requeued = set()
         self.purged = set()  # the names of groups
         self.keeps_order = True  # until dead letters are requeued without our knowing which
-        self._latest = {}
+        self._latest, self._ended = {}, set()
         self._numbered = defaultdict(dict)  # for each membership, the serial of each number
 
     def make(self, count, to, wire, now, options=None, published=False, is_request=False):
@@ -75,6 +75,12 @@ class Model:
         if isinstance(send, Request):
             assert error or send.value == payloads[0][::-1], "a reply went to the wrong call"
             assert send.accepted or not isinstance(error, NoReply)
+            if isinstance(error, RemoteError):
+                assert error.reason == payloads[0][:4].hex(), "a failure went to the wrong call"
+
+    def request_ended(self, request):
+        assert request not in self._ended, "a request ended twice"
+        self._ended.add(request)
 
     def delivered(self, payload, wire, name, sender, headers=None):
         serial, sent = self._arrived(payload, twice=False)

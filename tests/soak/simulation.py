@@ -86,12 +86,14 @@ class World:
             **dict.fromkeys((self.pause, self.crash_server, self.stop_server), 0.2),
             self.delete_group: 1,
             self.resize: 1,
+            self.stop: 0.3,
             self.operate: 3 * (self.seed % 3 == 1),
         }
         if self.only_restarts:
             faults = self.stall, self.unsubscribe, self.cut, self.crash, self.half_close, self.pause
             moves |= dict.fromkeys(
-                (*faults, self.delete_group, self.fill_disk, self.resize, self.operate), 0
+                (*faults, self.delete_group, self.fill_disk, self.resize, self.operate, self.stop),
+                0,
             )
             moves |= {self.crash_server: 0.7, self.stop_server: 0.5, self.tick: 60}
         weights = [weight * self.rng.choice((0.3, 1, 1, 3)) for weight in moves.values()]
@@ -284,6 +286,9 @@ class World:
 
     def crash(self, client):
         client.restart()
+
+    def stop(self, client):
+        client.session.stop_soon()
 
     def send(self, client):
         client.pour(

@@ -16,7 +16,7 @@ from router.core.queues.stored.backlog import StoredBacklog
 from router.core.queues.stored.departures import Departures
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.journal import Journal
-from tests.soak import chaos, fuzz, memory, restarts, vanishing
+from tests.soak import chaos, fuzz, memory, replicas, restarts, vanishing
 from tests.soak.simulation import STEPS, simulate
 
 test_fuzz_the_servers_parser = fuzz.server_parser
@@ -104,3 +104,11 @@ def test_a_backlog_may_be_larger_than_the_memory_allowed():
 
 def test_a_start_does_not_read_the_backlog():
     assert memory.long_backlog(100_000)["MB resident"] < 50
+
+
+def test_no_call_fails_while_replicas_are_restarted_in_turn():
+    assert replicas.restart_replicas(4)["answered"] > 100
+
+
+def test_a_frozen_replica_fails_at_most_its_share_of_the_calls_in_flight():
+    assert replicas.freeze_a_replica()["NoReply"] >= 1

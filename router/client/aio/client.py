@@ -87,13 +87,20 @@ class Client(OnCall, Local):
         return message
 
     async def __aiter__(self) -> AsyncIterator[Message]:
-        """Take direct messages and requests until the client is closed."""
+        """Take direct messages and requests until the client is stopped or closed."""
         while True:
             try:
                 message = await self.receive()
             except Closed:
                 return
             yield message
+
+    def stop(self) -> None:
+        """Give up the name, and end the loop over messages after those that were accepted.
+
+        Replies and all other calls still work. It is safe in a signal handler.
+        """
+        self._driver.session.stop_soon()
 
     async def request(
         self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None

@@ -11,10 +11,14 @@ from router.client.consuming.subscription import BaseSubscription
 from router.client.errors import Closed
 from router.client.inbox import BaseMessage
 from router.client.options import Duration, Headers, Payload, Timeout, seconds
+from router.client.reasons import describe_error
 
 
 class Message(BaseMessage):
-    """A direct message or a request. `payload` is its bytes."""
+    """A direct message or a request. `payload` is its bytes.
+
+    `async with message:` reports an exception to the caller, and lets it through.
+    """
 
     __slots__ = ()
 
@@ -25,6 +29,17 @@ class Message(BaseMessage):
     async def decline(self) -> None:
         """If it is a request, have its caller raise NoReply now."""
         self._driver.step(calls.decline, self._driver.session, self)
+
+    async def fail(self, reason: str) -> None:
+        """If it is a request, have its caller raise RemoteError with 255 bytes of `reason`."""
+        self._driver.step(calls.fail, self._driver.session, self, reason)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            await self.fail(describe_error(error))
 
 
 class Job(BaseJob):

@@ -34,7 +34,7 @@ def connect(
         addr: `"host:port"`, or several with commas between them, of which the first that answers
             is used. By default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
         name: An address for this client that outlives its connections.
-        shared: Let others hold the same name; messages then go to each in turn.
+        shared: Let others hold the same name; a request goes to the least busy.
         token: The server's secret; by default `ROUTER_TOKEN`.
         timeout: Seconds for which the server may owe an answer, and every call's default.
         lazy: Return at once, and connect in the background.
@@ -97,17 +97,24 @@ class Client(OnCall, Local):
     def receive(self, timeout: float | None = None) -> Message:
         """Take the next direct message or request. Raises TimeoutError after `timeout`."""
         inbox = self._driver.own_session().inbox
-        message: Message = self._driver.wait(inbox.take, seconds(timeout))
+        message: Message = self._driver.wait(inbox, inbox.take, seconds(timeout))
         return message
 
     def __iter__(self) -> Iterator[Message]:
-        """Take direct messages and requests until the client is closed."""
+        """Take direct messages and requests until the client is stopped or closed."""
         while True:
             try:
                 message = self.receive()
             except Closed:
                 return
             yield message
+
+    def stop(self) -> None:
+        """Give up the name, and end the loop over messages after those that were accepted.
+
+        Replies and all other calls still work. It is safe in a signal handler.
+        """
+        self._driver.session.stop_soon()
 
     def request(
         self, to: Address, payload: Payload, *, timeout: Timeout = ..., headers: Headers = None

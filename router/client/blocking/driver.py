@@ -1,8 +1,8 @@
 """The blocking shell's socket and thread.
 
 A thread that waits reads the socket itself, which saves waking another thread for each answer.
-If several wait, one reads for all. The background thread keeps time and dials, and reads only
-when nobody else does.
+If several wait, one reads for all, and wakes only those whose answers have come. The background
+thread keeps time and dials, and reads only when nobody else does.
 """
 
 import _thread
@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
 from router.client import calls
@@ -22,7 +24,7 @@ from router.client.blocking.dialling import open_socket
 from router.client.blocking.polling import wait_for_socket
 from router.client.errors import RouterError
 from router.client.options import Options
-from router.client.pending import Pending
+from router.client.pending import Pending, Signal
 from router.client.session import ABANDONED, Session
 from router.client.shell import LOG, Shell
 
@@ -47,7 +49,7 @@ class BlockingDriver:
         try:
             while not self.session.first_connection.done:
                 self._dial_if_due()
-                self.wait(self._handshake_is_over)
+                self.wait(Signal(), self._handshake_is_over)
             self.session.first_connection.result()
         except BaseException:
             self.step(self._disconnect, None)
@@ -57,7 +59,8 @@ class BlockingDriver:
         self.session = Session(options, self._shell)
         self._lock = threading.RLock()
         self._stepping = False
-        self._changed = threading.Condition(self._lock)
+        self._parked: dict[threading.Condition, None] = {}  # threads that wait while another reads
+        self._to_wake: list[threading.Condition] = []
         self._wake_thread = threading.Event()
         self._socket: socket.socket | None = None
         self._reader: int | None = None  # the thread that waits on the socket
@@ -76,6 +79,8 @@ class BlockingDriver:
                 self.session.channel.set_time(time.monotonic())
                 result = action(*args, **kwargs)
                 self._write()
+                while self._to_wake:
+                    self._to_wake.pop().notify()
                 return result
             except (RouterError, ValueError, TypeError):
                 raise  # a call was refused before it changed anything
@@ -104,14 +109,14 @@ class BlockingDriver:
 
     def finish(self, pending: Pending[T]) -> T:
         try:
-            self.wait(pending.if_done)
+            self.wait(pending, pending.if_done)
         except BaseException:
             self.step(pending.abandon)
             raise
         return pending.result()
 
-    def wait(self, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
-        """Read until `attempt`, which runs under the lock, gives something."""
+    def wait(self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
+        """Read until `attempt`, which runs under the lock, gives something, as `signal` tells."""
         self._session_here()
         deadline, me, looked = time.monotonic() + timeout, threading.get_ident(), False
         reading: socket.socket | None = None
@@ -129,7 +134,7 @@ class BlockingDriver:
                     # A signal handler may close the socket at any point here, or be this very call.
                     descriptor = sock.fileno() if (sock := self._socket) else -1
                     if descriptor < 0 or self._reader not in (None, me):
-                        self._changed.wait(min(pause, 0.002) if unsent else pause)
+                        self._park(signal, min(pause, 0.002) if unsent else pause)
                         continue
                     reading, self._reader = sock, me
                 wait_for_socket(descriptor, unsent, pause)
@@ -137,6 +142,10 @@ class BlockingDriver:
             if reading and self._reader == me:
                 with self._lock:
                     self._stop_reading(reading)
+            if self._parked and not self._reader:
+                with self._lock:
+                    for successor in islice(self._parked, 1):
+                        successor.notify()
 
     def close(self, error: BaseException | None = None) -> None:
         session = self._session_here()
@@ -145,7 +154,7 @@ class BlockingDriver:
                 return session.close_soon(error)
             closed = self.step(session.close, error)
         try:
-            self.wait(closed.if_done)
+            self.wait(closed, closed.if_done)
         except BaseException:
             self.step(session.close_now)
             self.step(self._disconnect, None)
@@ -206,7 +215,7 @@ class BlockingDriver:
             pause = self.step(self._catch_up)
             if self._socket and not session.channel.epoch:
                 with suppress(TimeoutError):
-                    self.wait(self._handshake_is_over, SLICE)
+                    self.wait(session.first_connection, self._handshake_is_over, SLICE)
             else:
                 self._wake_thread.wait(pause)
         if session is self.session:
@@ -222,6 +231,18 @@ class BlockingDriver:
 
     # All that follows runs under the lock.
 
+    def _park(self, signal: Signal, seconds: float) -> None:
+        woken, parked = threading.Condition(self._lock), self._parked
+        wake = partial(self._to_wake.append, woken)
+        try:
+            parked[woken] = None
+            signal.add_listener(wake)
+            woken.wait(seconds)
+        finally:
+            parked.pop(woken, None)
+            with suppress(ValueError):  # an interrupt may have come before it was added
+                signal.remove_listener(wake)
+
     def _adopt(self, session: Session, sock: socket.socket, greeting: bytes) -> None:
         if not self._reader:
             self._read()  # the old socket may have come back to life
@@ -235,7 +256,7 @@ class BlockingDriver:
             session.receive(greeting)
         except RouterError as error:
             self._disconnect(error)
-        return self._changed.notify_all()
+        return self._to_wake.extend(self._parked)
 
     def _look(self, readable: socket.socket | None, attempt: Callable[[], T]) -> T:
         if readable:
@@ -260,7 +281,6 @@ class BlockingDriver:
         try:
             if data := self._socket.recv(READ_BYTES):
                 self.session.receive(data)
-                self._changed.notify_all()
             else:
                 self._disconnect(None)
             return len(data)
@@ -298,7 +318,6 @@ class BlockingDriver:
         self._reader = None
         if sock is not self._socket:
             sock.close()
-        self._changed.notify_all()
 
     def _disconnect(self, cause: RouterError | OSError | None) -> None:
         sock, self._socket = self._socket, None
@@ -309,7 +328,7 @@ class BlockingDriver:
                 sock.close()
         self.session.lost(cause)
         self._wake_thread.set()
-        self._changed.notify_all()
+        self._to_wake.extend(self._parked)
 
 
 def log_later(level: int, line: str) -> None:

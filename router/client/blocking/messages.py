@@ -11,10 +11,14 @@ from router.client.consuming.subscription import BaseSubscription
 from router.client.errors import Closed
 from router.client.inbox import BaseMessage
 from router.client.options import Duration, Headers, Payload, Timeout, seconds
+from router.client.reasons import describe_error
 
 
 class Message(BaseMessage):
-    """A direct message or a request. `payload` is its bytes."""
+    """A direct message or a request. `payload` is its bytes.
+
+    `with message:` reports an exception to the caller, and lets it through.
+    """
 
     __slots__ = ()
 
@@ -25,6 +29,17 @@ class Message(BaseMessage):
     def decline(self) -> None:
         """If it is a request, have its caller raise NoReply now."""
         self._driver.step(calls.decline, self._driver.session, self)
+
+    def fail(self, reason: str) -> None:
+        """If it is a request, have its caller raise RemoteError with 255 bytes of `reason`."""
+        self._driver.step(calls.fail, self._driver.session, self, reason)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self.fail(describe_error(error))
 
 
 class Job(BaseJob):
@@ -84,8 +99,9 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
 
     def receive(self, timeout: float | None = None) -> J:
         """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
-        job = self._consumer.take() or self._driver.wait(self._consumer.take, seconds(timeout))
-        if self._consumer.options.lossy:
+        consumer = self._consumer
+        job = consumer.take() or self._driver.wait(consumer, consumer.take, seconds(timeout))
+        if consumer.options.lossy:
             with suppress(Closed):
                 job.ack()
         return job

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from router.client.channel import Callbacks, Channel, Question
 from router.client.consuming.consumer_session import ConsumerSession
 from router.client.consuming.group_session import GroupSession
-from router.client.consuming.jobs import BaseJob, Delivery, describe_error
+from router.client.consuming.jobs import BaseJob, Delivery
 from router.client.consuming.settlements import Settlements
 from router.client.errors import (
     Closed,
@@ -22,6 +22,7 @@ from router.client.errors import (
     code_name,
 )
 from router.client.pending import Pending, Signal
+from router.client.reasons import describe_error
 from router.wire import frames
 from router.wire.frames import Mode, Status
 from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout

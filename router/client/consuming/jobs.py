@@ -11,9 +11,10 @@ from router.client.errors import Closed
 from router.client.local import Local
 from router.client.options import Duration, to_seconds
 from router.client.queries import DeadLetterInfo
+from router.client.reasons import describe_error, pack_reason
 from router.wire.frames import Verdict
 from router.wire.headers import read_headers
-from router.wire.limits import MAX_SECONDS, MAX_TEXT
+from router.wire.limits import MAX_SECONDS
 
 
 @dataclass(slots=True)
@@ -100,10 +101,10 @@ class BaseJob(Local):
 
     def _nack(self, delay: Duration, reason: object = "nacked") -> None:
         delay_ms = math.ceil(to_seconds("the delay", delay, MAX_SECONDS) * 1000)
-        self._settle(Verdict.NACK, delay_ms, _cut(reason))
+        self._settle(Verdict.NACK, delay_ms, pack_reason(reason))
 
     def _reject(self, reason: object) -> None:
-        self._settle(Verdict.REJECT, 0, _cut(reason))
+        self._settle(Verdict.REJECT, 0, pack_reason(reason))
 
     def _release(self) -> None:
         self._settle(Verdict.RELEASE)
@@ -118,7 +119,7 @@ class BaseJob(Local):
         if is_clean_exit or isinstance(error, KeyboardInterrupt):
             self._release()
         else:
-            self._settle(Verdict.FAIL, 0, _cut(describe_error(error)))
+            self._settle(Verdict.FAIL, 0, pack_reason(describe_error(error)))
 
     def _settle(self, verdict: Verdict, delay_ms: int = 0, reason: bytes = b"") -> None:
         if not self._settled:
@@ -155,16 +156,3 @@ class BaseDeadLetter(BaseJob):
     def _death(self) -> DeadLetterInfo:
         assert self._delivery.death is not None
         return self._delivery.death
-
-
-def describe_error(error: BaseException) -> str:
-    """Its type and its text."""
-    try:
-        text = str(error)
-    except Exception:  # the job must be settled all the same
-        text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def _cut(reason: object) -> bytes:
-    return str(reason).encode(errors="replace")[:MAX_TEXT].decode(errors="ignore").encode()

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from router.client.errors import Unavailable
 from router.client.options import Payload, to_bytes
 from router.client.pending import Pending
 from router.wire.frames import Layout
@@ -11,6 +10,8 @@ from router.wire.limits import MAX_BATCH, MAX_PAYLOAD
 
 _FULL_BATCH = 60 * 1024  # short of the limit, so that a small payload that crosses it still fits
 _WEIGHT = _FULL_BATCH // MAX_BATCH  # of a message apart from its bytes: empty ones fill a batch too
+
+Harmless = tuple[type[Exception], ...]  # errors that only make a call return how far it got
 
 
 class Destination(NamedTuple):
@@ -52,11 +53,11 @@ class PendingSend(Pending[Any]):
         encoding: Encoding,
         timeout: float,
         on_abandon: Callable[[Any], None],
-        optional: bool = False,
+        harmless: Harmless = (),
     ) -> None:
         super().__init__()
         self.destination, self._encoding, self.timeout = destination, encoding, timeout
-        self._on_abandon, self._optional = on_abandon, optional
+        self._on_abandon, self._harmless = on_abandon, harmless
         self.staged: list[bytes] = []
         self.value, self.done = 0, True  # until something is staged, there is nothing to wait for
 
@@ -119,7 +120,7 @@ class PendingSend(Pending[Any]):
 
     def fail(self, error: Exception) -> None:
         self.staged.clear()
-        if self._optional and isinstance(error, Unavailable):
+        if isinstance(error, self._harmless):
             self.succeed(self.accepted)
         else:
             error.accepted = self.accepted  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from router.client.channel import Channel
-from router.client.errors import Busy, NoReply
+from router.client.errors import Busy, NoReply, RemoteError
 from router.client.options import Payload
 from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.sending.send_queues import SendQueues
@@ -86,10 +86,19 @@ class PendingRequests:
             request.fail(NoReply(f"{request.destination.label} went away, or declined to reply"))
             self._send_waiting()
 
+    def callee_failed(self, tag: int, why: bytes) -> None:
+        if request := self._active.pop(tag, None):
+            reason = why.decode(errors="replace")
+            request.fail(RemoteError(f"{request.destination.label} failed: {reason}", reason))
+            self._send_waiting()
+
     def tick(self) -> None:
-        for request in [r for r in self._active.values() if r.accepted and self._is_overdue(r)]:
-            why = f"did not reply within {request.timeout:g} s"
-            request.fail(NoReply(f"{request.destination.label} {why}"))
+        for request in list(filter(self._is_overdue, self._active.values())):
+            if request.accepted:
+                why = f"did not reply within {request.timeout:g} s"
+                request.fail(NoReply(f"{request.destination.label} {why}"))
+            else:
+                self._channel.withdraw_upload(request.destination.tag)
         for request in list(filter(self._is_overdue, self._waiting)):
             why = f"is busy: {MAX_CALLS} requests already await their replies"
             request.fail(Busy(f"{request.destination.label} {why}"))

@@ -48,8 +48,10 @@ class SendQueue:
 
     def send_next(self) -> None:
         """Send a frame if one is due. With nothing left to send, the queue ends."""
+        if self.destination.tag and self._may_send() and self._is_too_late():
+            self.fail_all(self._busy() if self._refusal else self._channel.not_connected())
         if not self._sends:
-            if self._awaits_room:
+            if self._awaits_room or self._refusal:
                 self._channel.tell(frames.CANCEL.pack(self.tag))
             self._on_empty(self)
         elif self._may_send():
@@ -145,7 +147,14 @@ class SendQueue:
     def _give_up_on_busy(self) -> None:
         for send in [send for send in self._sends if send not in self._outstanding]:
             if send.abandoned or self._waited(send) >= send.timeout:
-                self._end(send, Busy(f"{self.destination.label} is busy: {self._refusal}"))
+                self._end(send, self._busy())
+
+    def _is_too_late(self) -> bool:
+        """For a request. It may have waited for room or a connection past its timeout."""
+        return any(self._channel.now > send.since + send.timeout for send in self._sends)
+
+    def _busy(self) -> Busy:
+        return Busy(f"{self.destination.label} is busy: {self._refusal}")
 
     def _end(self, send: PendingSend, error: RouterError) -> None:
         if send in self._sends:

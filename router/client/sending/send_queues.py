@@ -3,7 +3,7 @@
 from router.client.channel import Channel
 from router.client.errors import Closed, RouterError
 from router.client.options import Payload
-from router.client.sending.pending_send import Destination, Encoding, PendingSend
+from router.client.sending.pending_send import Destination, Encoding, Harmless, PendingSend
 from router.client.sending.publish_queue import PublishQueue, Soon
 from router.client.sending.send_queue import SendQueue
 from router.wire import frames
@@ -29,9 +29,9 @@ class SendQueues:
         encoding: Encoding,
         payload: Payload,
         timeout: float,
-        optional: bool = False,
+        harmless: Harmless = (),
     ) -> PendingSend:
-        send = PendingSend(destination, encoding, timeout, self.abandon, optional)
+        send = PendingSend(destination, encoding, timeout, self.abandon, harmless)
         send.stage(payload)
         return self.flush(send)
 

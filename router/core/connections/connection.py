@@ -51,6 +51,7 @@ class Connection:
         "start",
         "takes_headers",
         "takes_large",
+        "takes_services",
         "waiters",
         "was_kicked",
     )
@@ -69,7 +70,7 @@ class Connection:
         self.extended = False  # its Hello was accepted
         self.client_id = b""  # the same on all of a client's connections; never to be shown
         self.name = b""
-        self.shared = self.takes_headers = self.takes_large = False
+        self.shared = self.takes_headers = self.takes_large = self.takes_services = False
         self._takes_codes = False
         self.host, self.pid = "", 0  # as the client says
         self.was_kicked = False  # on its last connection, so it can reclaim nothing
@@ -114,6 +115,7 @@ class Connection:
         self.extended = self.authenticated = True
         self.takes_headers = Feature.HEADERS in features
         self.takes_large = Feature.LARGE in features
+        self.takes_services = Feature.SERVICES in features
         self.output.set_credit(credit)
         if Feature.ANY_ORDER in features:
             self._max_owed = MAX_ANSWERS_OWED
@@ -137,6 +139,11 @@ class Connection:
         if has_headers and not self.takes_headers:
             message = split_headers(message)[1]
         return self.takes_large or len(message) <= MAX_PAYLOAD
+
+    def check_size(self, message: memoryview, has_headers: bool) -> None:
+        if not self.can_take(message, has_headers):
+            why = f"client {self} takes no message over {MAX_PAYLOAD:,} bytes"
+            raise Refusal(Code.TOO_LARGE, why)
 
     def is_same_client(self, other: "Connection") -> bool:
         return other is self or other.client_id == self.client_id != b""

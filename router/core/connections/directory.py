@@ -43,11 +43,14 @@ class Directory:
             return deque((connection,))
         return self._by_name.get(address) or deque()
 
-    def remove(self, connection: Connection) -> None:
+    def forget_client(self, connection: Connection) -> None:
         self.by_client_id.pop(connection.client_id, None)
+
+    def withdraw(self, connection: Connection) -> None:
+        """Make it unreachable. Doing so twice is harmless."""
         self.routes.pop(_route(connection), None)
         self._by_id.pop(str(connection.id).encode(), None)
-        if holders := self._by_name.get(connection.name):
+        if connection in (holders := self._by_name.get(connection.name, deque())):
             holders.remove(connection)
             if not holders:
                 del self._by_name[connection.name]

@@ -1,11 +1,15 @@
-"""The large frames that wait to be written to one connection, a part at a time."""
+"""The frames that wait for one connection outside its send buffer. Large ones go in parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from router.core.large_memory import Drop, LargeMemory
+from router.core.large_memory import STALLED_SECONDS, Drop, LargeMemory
+from router.core.scheduler import Scheduler
 from router.wire import frames
+from router.wire.limits import MAX_SERVER_BODY
 from router.wire.parts import split_frame
+
+NOT_READING_SECONDS = 1.0  # TCP reopens a slow reader's window in steps, so this cannot be short
 
 
 class Download:
@@ -19,7 +23,8 @@ class Download:
         on_end: Callable[[bool], None],
     ) -> None:
         self.owner, self.payload, self.on_end = owner, payload, on_end
-        self._parts = split_frame(0, head, payload)
+        is_small = len(head) - 4 + len(payload) <= MAX_SERVER_BODY
+        self._parts = _whole(head, payload) if is_small else split_frame(0, head, payload)
         self._next: bytes | None = None
         self.has_begun = self.is_finished = False
 
@@ -33,12 +38,22 @@ class Download:
 class Downloads:
     """They go one after another."""
 
-    __slots__ = ("_memory", "_must_cancel", "held", "is_active", "waiting")
+    __slots__ = (
+        "_droppable",
+        "_memory",
+        "_moved_at",
+        "_must_cancel",
+        "_scheduler",
+        "held",
+        "is_active",
+        "waiting",
+    )
 
-    def __init__(self, memory: LargeMemory) -> None:
-        self._memory = memory
+    def __init__(self, memory: LargeMemory, scheduler: Scheduler) -> None:
+        self._memory, self._scheduler = memory, scheduler
         self.waiting: dict[Download, Drop | None] = {}  # those that are held cannot be dropped
-        self.held = 0  # bytes
+        self.held = self._droppable = 0  # bytes
+        self._moved_at = 0.0
         self.is_active = False  # there is a frame for `take_part` to give
         self._must_cancel = False
 
@@ -48,16 +63,24 @@ class Downloads:
     def may_hold(self, size: int) -> bool:
         return self._memory.may_hold(size, self.held)
 
+    def is_within_share(self) -> bool:
+        """Whether one more that can be dropped may wait here."""
+        return self._droppable < self._memory.limit // 4
+
+    def is_stalled(self) -> bool:
+        return bool(self.waiting) and self._scheduler.now - self._moved_at >= NOT_READING_SECONDS
+
     def add_held(self, download: Download) -> None:
         self._memory.hold(download.payload)
         self.held += len(download.payload)
-        self.waiting[download], self.is_active = None, True
+        self._add(download, None)
 
     def add_droppable(self, download: Download) -> bool:
         """Return whether there was memory for it."""
         drop = partial(self._end, download, False)
         if has_room := self._memory.begin_transfer(drop, len(download.payload)):
-            self.waiting[download], self.is_active = drop, True
+            self._droppable += len(download.payload)
+            self._add(download, drop)
         return has_room
 
     def take_part(self) -> bytes:
@@ -65,10 +88,11 @@ class Downloads:
         if self._must_cancel:
             self._must_cancel, self.is_active = False, bool(self.waiting)
             return frames.LARGE.pack(0, 0, b"")
-        download, drop = next(iter(self.waiting.items()))
-        if drop:
-            self._memory.note_progress(drop)
-        return download.take_part()
+        if self._scheduler.now - self._moved_at >= STALLED_SECONDS / 10:
+            self._moved_at = self._scheduler.now
+            for drop in filter(None, self.waiting.values()):  # those behind it are moving up
+                self._memory.note_progress(drop)
+        return next(iter(self.waiting)).take_part()
 
     def part_written(self) -> None:
         if (download := next(iter(self.waiting), None)) and download.is_finished:
@@ -79,9 +103,15 @@ class Downloads:
             self._end(download, False)
         self._must_cancel = self.is_active = False
 
+    def _add(self, download: Download, drop: Drop | None) -> None:
+        if not self.waiting:
+            self._moved_at = self._scheduler.now
+        self.waiting[download], self.is_active = drop, True
+
     def _end(self, download: Download, is_written: bool) -> None:
         if drop := self.waiting.pop(download):
             self._memory.end_transfer(drop)
+            self._droppable -= len(download.payload)
         else:
             self._memory.release(download.payload)
             self.held -= len(download.payload)
@@ -89,3 +119,7 @@ class Downloads:
         self.is_active = bool(self.waiting) or self._must_cancel
         # If its last part is already on its way out, it is too late to drop it.
         download.on_end(is_written or bool(drop and download.is_finished))
+
+
+def _whole(head: bytes, payload: bytes | memoryview) -> Iterator[bytes]:
+    yield head + payload

@@ -1,6 +1,6 @@
 """What waits to be written to one connection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from router.core.connections.downloads import Download, Downloads
 from router.core.counters import Counters, Discard
@@ -75,7 +75,7 @@ class Output:
         self.answers = bytearray()
         self._leaving = _NOTHING  # this round's answers
         self._last_frame = b""
-        self.downloads = Downloads(large_memory)
+        self.downloads = Downloads(large_memory, scheduler)
         self._part = _NOTHING  # of a download: the end of this round
         # Offsets in the region: _start <= _written <= _round_end <= end <= limit.
         self._start = self._written = self._round_end = self.end = region.send_buffer_start(slot)
@@ -179,19 +179,25 @@ class Output:
         self.credit -= len(head) + len(payload)
         self.queued += 1
 
-    def deliver_large(self, sender: object, head: bytes, payload: memoryview, credit: bool) -> None:
+    def deliver_large(self, sender: object, head: bytes, payload: memoryview) -> None:
         """A direct message in parts. It may take the credit below zero."""
+        self.credit -= len(head) + len(payload)
+        self._large_direct += 1
+        self.download(Download(sender, head, keep(payload), self._end_large), may_drop=False)
+
+    def queue_reply(self, head: bytes, payload: memoryview, on_drop: Callable[[], None]) -> bool:
+        """For one that does not fit the send buffer. Return whether there was memory for it."""
 
         def on_end(is_written: bool) -> None:
-            self._large_direct -= 1
-            self._counters.written += is_written
-            self._counters.discards[Discard.RECEIVER_LEFT] += not is_written
-            self._direct_until = self.bytes_out
-            self.credit_waiters.wake()
+            self._end_large(is_written)
+            if not (is_written or self.closed):
+                on_drop()
 
-        self.credit -= (len(head) + len(payload)) * credit
-        self._large_direct += 1
-        self.download(Download(sender, head, keep(payload), on_end), may_drop=False)
+        if not self.downloads.is_within_share():
+            return False
+        is_queued = self.download(Download(None, head, keep(payload), on_end), may_drop=True)
+        self._large_direct += is_queued
+        return is_queued
 
     def download(self, download: Download, may_drop: bool) -> bool:
         """Return False if it `may_drop`, and there is no memory for it now."""
@@ -269,6 +275,14 @@ class Output:
     def has_direct_in_transit(self, unsent: int) -> bool:
         """Whether a direct message is here, or among the last `unsent` bytes that were written."""
         return self.unwritten_direct > 0 or self.bytes_out - unsent < self._direct_until
+
+    def _end_large(self, is_written: bool) -> None:
+        self._large_direct -= 1
+        self._counters.written += is_written
+        reason = Discard.RECEIVER_LEFT if self.closed else Discard.CALLER_STALLED
+        self._counters.discards[reason] += not is_written
+        self._direct_until = self.bytes_out
+        self.credit_waiters.wake()
 
     def _free_written_frames(self) -> None:
         view, at, direct = self._region.view, self._start, 0

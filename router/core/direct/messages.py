@@ -1,4 +1,4 @@
-"""Direct messages from extended clients: batches, requests and replies."""
+"""Direct messages from extended clients: batches and requests."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
 from router.core.counters import Counters
 from router.core.direct.requests import PendingRequests
+from router.core.scheduler import Scheduler
 from router.wire import frames
 from router.wire.batches import Batch, check_message, fitting, strip_headers
-from router.wire.errors import Code, Refusal
-from router.wire.frames import Layout, Status
+from router.wire.frames import Status
 from router.wire.headers import split_headers
 from router.wire.limits import MAX_PAYLOAD
 
@@ -35,23 +35,16 @@ class _Message(NamedTuple):
             return False
         return _has_room(sender, receiver, self.need, size, granted)
 
-    def for_receiver(
-        self, receiver: Connection, plain: Layout, with_headers: Layout
-    ) -> tuple[Layout, memoryview]:
-        if not self.has_headers:
-            return plain, self.body
-        if receiver.takes_headers:
-            return with_headers, self.body
-        return plain, split_headers(self.body)[1]
-
 
 class DirectMessages:
     """A handler for each frame, named after it."""
 
-    def __init__(self, directory: Directory, max_payload: int, counters: Counters) -> None:
-        self._max_payload = max_payload
+    def __init__(
+        self, directory: Directory, max_payload: int, scheduler: Scheduler, counters: Counters
+    ) -> None:
+        self._max_payload, self._scheduler = max_payload, scheduler
         self._directory, self._counters = directory, counters
-        self.requests = PendingRequests()
+        self.requests = PendingRequests(scheduler)
 
     def needs_flush(self, source: Connection, tag: int, address: bytes, data: memoryview) -> bool:
         """Whether a SendBatch or a Request might be Busy only for lack of a write.
@@ -63,15 +56,6 @@ class DirectMessages:
         return not any(output.direct_room(False) >= need for output in outputs) and any(
             output.can_flush() for output in outputs
         )
-
-    def reply_needs_flush(
-        self, source: Connection, tag: int, caller_id: bytes, call: int, payload: memoryview
-    ) -> bool:
-        """As `needs_flush`, for a Reply."""
-        caller = self.requests.find_caller(source, caller_id, call)
-        if caller is None or not caller.output.can_flush():
-            return False
-        return not caller.output.has_buffer_for(frames.RETURN.head_size + len(payload), False)
 
     def send_batch(
         self,
@@ -94,7 +78,7 @@ class DirectMessages:
             lengths, payloads = strip_headers(lengths, payloads)
         output, count = target.output, 1
         if lengths[0] > MAX_PAYLOAD:
-            output.deliver_large(source, layout.head(lengths[0], source.packed_id), payloads, True)
+            output.deliver_large(source, layout.head(lengths[0], source.packed_id), payloads)
         else:
             count = fitting(lengths, output.direct_room(granted), _DELIVER_HEAD)
             count = min(count, output.places(granted))
@@ -112,91 +96,81 @@ class DirectMessages:
         check_message(body, has_headers, source.payload_limit(self._max_payload))
         self.requests.check_new(source, tag)
         message = _Message(body, has_headers, _CALL_HEAD)
-        target = self._choose(source, tag, address, message, source.stop_waiting(tag))
+        target = self._choose(source, tag, address, message, source.stop_waiting(tag), True)
         if target is None:
             return
-        layout, body = message.for_receiver(target, frames.CALL, frames.CALL_WITH)
+        layout = frames.CALL_WITH if has_headers and target.takes_headers else frames.CALL
+        if has_headers and not target.takes_headers:
+            body = split_headers(body)[1]
         if target.extended:
             head = layout.head(len(body), source.packed_id, tag)
         else:
             head = frames.DELIVER.head(len(body), source.packed_id)
         if len(body) > MAX_PAYLOAD:
-            target.output.deliver_large(source, head, body, True)
+            target.output.deliver_large(source, head, body)
         else:
             target.output.deliver_request(head, body)
         self.requests.add(source, tag, target)
         self._accept(source, tag, 1)
-
-    def reply(
-        self,
-        source: Connection,
-        tag: int,
-        caller_id: bytes,
-        call: int,
-        body: memoryview,
-        has_headers: bool = False,
-    ) -> None:
-        check_message(body, has_headers, source.payload_limit(self._max_payload))
-        granted = source.stop_waiting(tag)
-        caller = self.requests.find_caller(source, caller_id, call)
-        if caller is None:
-            return self._unavailable(source, tag, b"nobody awaits this reply")
-        if not caller.can_take(body, has_headers):
-            raise _too_large_for(caller)
-        message, output = _Message(body, has_headers, frames.RETURN.head_size), caller.output
-        layout, body = message.for_receiver(caller, frames.RETURN, frames.RETURN_WITH)
-        head, size = layout.head(len(body), call), len(body)
-        if size > MAX_PAYLOAD:
-            if not output.downloads.may_hold(size):
-                source.wait(tag, output.credit_waiters, 0, lambda: output.downloads.may_hold(size))
-                return self._busy(source, tag, caller)
-            output.deliver_large(None, head, body, False)
-        elif output.has_buffer_for(need := len(head) + size, granted):
-            output.deliver_reply(head, body)
-        else:
-            source.wait(tag, output.buffer_waiters, need, lambda: output.has_buffer_for(need, True))
-            return self._busy(source, tag, caller)
-        self.requests.remove(caller, call)
-        return self._accept(source, tag, 1)
-
-    def decline(self, source: Connection, caller_id: bytes, call: int) -> None:
-        if caller := self.requests.find_caller(source, caller_id, call):
-            self.requests.remove(caller, call)
-            caller.output.answer(frames.ENDED.pack(call))
 
     def credit(self, source: Connection, size: int) -> None:
         source.output.add_credit(size)
 
     def cancel(self, source: Connection, tag: int) -> None:
         source.stop_waiting(tag)
-        self.requests.remove(source, tag)
+        self.requests.abandon(source, tag)
+
+    def resign(self, source: Connection, tag: int) -> None:
+        """Make it Unavailable, and answer behind the last message that was accepted for it."""
+
+        def answer_when_written() -> None:
+            if source.output.unwritten_direct and not source.cause:
+                self._scheduler.after_tick(answer_when_written)
+            else:
+                source.answer_owed(tag)
+
+        self._withdraw(source)
+        source.owe_answer()
+        answer_when_written()
 
     def disconnect(self, connection: Connection) -> None:
         """Make it unroutable, and tell everyone who waits for it."""
-        self._directory.remove(connection)
+        self._directory.forget_client(connection)
+        self._withdraw(connection)
         for tag in list(connection.waiters):
             connection.stop_waiting(tag)
         for caller, call in self.requests.forget(connection):
             caller.output.answer(frames.ENDED.pack(call))
+
+    def _withdraw(self, connection: Connection) -> None:
+        """Those who wait for room at it try again, and find another holder or none."""
+        self._directory.withdraw(connection)
         connection.output.buffer_waiters.wake_all()
         connection.output.credit_waiters.wake_all()
 
     def _choose(
-        self, source: Connection, tag: int, address: bytes, message: _Message, granted: bool
+        self,
+        source: Connection,
+        tag: int,
+        address: bytes,
+        message: _Message,
+        granted: bool,
+        by_load: bool = False,
     ) -> Connection | None:
-        """The next holder of `address` with room. With none, answer `source`."""
+        """A holder of `address` with room. Equals take turns. With none, answer `source`."""
         holders = self._directory.find(address)
         if not holders:
             self._unavailable(source, tag, b"no client has this address")
             return None
-        for _ in range(len(holders)):
-            target = holders[0]
-            holders.rotate(-1)
+        is_choice = by_load and len(holders) > 1
+        for target in sorted(holders, key=self.requests.load) if is_choice else holders:
             if message.fits(source, target, granted):
+                holders.remove(target)
+                holders.append(target)
                 return target
         able = [holder for holder in holders if holder.can_take(message.body, message.has_headers)]
         if not able:
-            raise _too_large_for(holders[0])
+            holders[0].check_size(message.body, message.has_headers)
         # A sender waits at one holder, so pick the likeliest to make room: it is not stalled, and
         # gave credit last. Room at any other holder ends the wait as well.
         target = min(able, key=lambda c: (c.output.stalled, -c.output.credited_at))
@@ -251,7 +225,3 @@ def _has_room(
         return False
     # Or it could overtake the same sender's large message.
     return not (output.downloads.is_active and output.downloads.has_any_of(sender))
-
-
-def _too_large_for(receiver: Connection) -> Refusal:
-    return Refusal(Code.TOO_LARGE, f"client {receiver} takes no message over {MAX_PAYLOAD:,} bytes")

@@ -20,6 +20,7 @@ from router.wire.names import searchable
 
 MAX_ROWS = 200
 _OF_A_CLIENT = "name", "peer", "process", "age", "waiting", "bytes_in", "bytes_out"
+_RANKS = {condition: rank for rank, condition in enumerate(Condition)}
 _STATES = {"s": "stalled", "c": "closing", "a": "active", ".": "free"}  # worst first
 
 
@@ -198,18 +199,13 @@ def _slot(state: State, slot: int, mark: str) -> dict[str, Any]:
 
 def _subscriptions(state: State, conditions: Conditions, query: Query) -> dict[str, Any]:
     def place(s: Subscription[Any]) -> tuple[Any, ...]:
-        is_ok = conditions[s] is Condition.OK
         if query.by_name:
-            return is_ok, s.pattern, s.group, s.id
-        return (
-            conditions[s] is not Condition.FULL,
-            is_ok or conditions[s] is Condition.UNATTENDED,
-            -len(s),
-        )
+            return _RANKS[conditions[s]], s.pattern, s.group, s.id
+        return conditions[s] is not Condition.FULL, -len(s), _RANKS[conditions[s]]
 
     found, counts = list(conditions), Counter(conditions.values())
     if wanted := _wanted(query.queue_filter):
-        found = [s for s in found if wanted in searchable(f"{s.kind} {s} {conditions[s]}")]
+        found = [s for s in found if wanted in (s.kind, conditions[s]) or wanted in _names(s)]
     paging, start, stop = _paging(len(found), query.queue_page, query.rows)
     return {
         "total": len(conditions),
@@ -225,6 +221,11 @@ def _subscriptions(state: State, conditions: Conditions, query: Query) -> dict[s
     }
 
 
+def _names(subscription: Subscription[Any]) -> str:
+    who = subscription.group.decode() or next(iter(subscription.members)).connection
+    return searchable(f"{who} {subscription.pattern.decode()}")
+
+
 def _subscription(subscription: Subscription[Any], condition: Condition) -> dict[str, Any]:
     age = subscription.oldest_age()
     alone = None if subscription.group else next(iter(subscription.members))
@@ -236,6 +237,8 @@ def _subscription(subscription: Subscription[Any], condition: Condition) -> dict
         "state": condition.value,
         "full": condition is Condition.FULL,
         "paused": subscription.is_paused(),
+        "failing": subscription.is_failing(),
+        "hung": subscription.hung_member() is not None,
         "backlog": len(subscription),
         "waiting": subscription.waiting(),
         "bytes": subscription.size(),

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from router.core.connections.slots import SlotTable
 from router.core.counters import Counters
+from router.core.direct.requests import PendingRequests
 from router.core.queues.registry import Queues
 from router.core.queues.subscribing import Subscribing
 from router.core.region import Region
@@ -17,6 +18,7 @@ class State(Protocol):
     scheduler: Scheduler
     counters: Counters
     slots: SlotTable
+    requests: PendingRequests
     queues: Queues
     subscribing: Subscribing
     draining: bool

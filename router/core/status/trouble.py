@@ -17,11 +17,13 @@ MOST_OF_A_KIND = 3
 MOST_BYTES = 16_384  # of all the lines, so that the answer to Stats fits in a frame
 LOW_DISK = 2**20
 NEGLECT_SECONDS = 60  # a group may be without members for this long before it is named
+UNRESPONSIVE_SECONDS = 0.5  # a client that is well drops an abandoned call sooner than this
 LOSS_SECONDS = 10  # for which a discard, or a publish that nobody took, is named
 
 _HOLDING_BACK = "is holding jobs back, because so many have failed"
 _LOSSES = {
     Discard.RECEIVER_LEFT: ("it left before it had read them", "peers"),
+    Discard.CALLER_STALLED: ("it is not reading its replies", "peers"),
     Discard.SUBSCRIPTION_ENDED: (
         "a plain subscriber left, where a group would keep them",
         "groups",
@@ -52,6 +54,7 @@ def _lines(state: State, conditions: Conditions, stalled: Iterator[int]) -> Iter
     yield from _largest(those(Condition.FAILING), _failing, "failing subscription")
     yield from _largest(those(Condition.HUNG), lambda s: _hung(state, s), "stuck group")
     yield from _largest(those(Condition.PAUSED), _paused, "paused group")
+    yield from _unresponsive(state)
     yield from _clients(state, [c for slot in stalled if (c := state.slots.holders[slot])])
     neglected = [
         group
@@ -123,6 +126,15 @@ def _clients(state: State, stalled: list[Connection]) -> Iterator[str]:
     yield from _more(len(stalled), "stalled client", "peers")
     if state.slots.used == state.slots.total:
         yield f"All {state.slots.total:,} slots are taken: new clients are refused"
+
+
+def _unresponsive(state: State) -> Iterator[str]:
+    since, found = state.scheduler.now - UNRESPONSIVE_SECONDS, state.requests.abandoned
+    clients = [c for c in found if c.takes_services and next(iter(found[c].values())).at < since]
+    for client in clients[:MOST_OF_A_KIND]:
+        calls = plural(len(found[client]), "call")
+        yield _kick(f"Client {client} has let {calls} time out, and has taken none since", client)
+    yield from _more(len(clients), "unresponsive client", "peers")
 
 
 def _kick(text: str, client: Connection) -> str:

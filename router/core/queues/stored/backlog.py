@@ -165,10 +165,15 @@ class StoredBacklog:
     # Reading.
 
     def read_ahead(self, is_awaited: bool) -> None:
+        """A member waits for one lane only. Reading a lower one too could drop that one's head."""
         now = self._storage.scheduler.wall
         for lane in self.lanes:
             if lane.wants_read(now, is_awaited):
-                self._journal.read(self._reads[lane.id])
+                self.read(lane)
+                is_awaited &= bool(lane.head)
+
+    def read(self, lane: Lane) -> None:
+        self._journal.read(self._reads[lane.id])
 
     def locate(
         self, query: Callable[[Reader], list[Found]], then: Callable[[Located], None]

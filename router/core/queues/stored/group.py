@@ -222,7 +222,7 @@ class Group(Subscription[BatchRun]):
                     is_suspect = kind_of(lane.id) == LaneKind.SUSPECT
                     return lane.head[0].peek(1 if is_suspect else most, room)
             elif lane.has_unread(self._scheduler.wall):
-                self.backlog.read_ahead(is_awaited=True)
+                self.backlog.read(lane)
                 return None
         return None
 
