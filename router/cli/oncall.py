@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from difflib import get_close_matches
+from itertools import chain, islice
 from typing import Any
 
 import click
@@ -134,9 +135,12 @@ def purge(
     with target.connect() as client:
         if _must_ask(yes):
             count = client.purge(pattern, group, queue, dry_run=True, progress=_progress("counted"))
-            _confirm(count, f"Drop {plural(count, 'job')}?")
+            if not count:  # one that arrives now must not go without a question
+                return _report(as_json, "purged 0 jobs", purged=0)
+            _confirm(f"Drop {plural(count, 'job')} of group {group} on {pattern}?")
         with _reporting("purged", "job", as_json) as outcome:
             outcome["purged"] = client.purge(pattern, group, queue, progress=_progress("purged"))
+    return None
 
 
 @command
@@ -171,7 +175,7 @@ def delete_group(
                 raise
             if not force:
                 raise Failure(EXIT_FAILED, f"{error}; --force deletes it anyway") from None
-            _confirm(1, f"The {error}. Delete it, and them?")
+            _confirm(f"The {error}. Delete it anyway?")
             discarded = client.delete_group(*key)
     line = f"deleted it, and discarded {plural(discarded, 'message')}"
     _report(as_json, line, discarded=discarded)
@@ -211,9 +215,11 @@ def dead(
             present = client.purge_dead_letters(dry_run=True, progress=_progress("found"), **wanted)
         else:
             present = client.stats()["dead_letters"]["count"]
+        if not present and wanted["group"] and not as_json:
+            say(_why_none(client, wanted))
         verb, most = "requeued" if requeue else "purged", min(present, count or present)
-        if purge and _must_ask(yes):
-            _confirm(most, f"Delete {plural(most, 'dead letter')}?")
+        if purge and most and _must_ask(yes):
+            _confirm(f"Delete {plural(most, 'dead letter')}?")
         options = {"limit": most, "progress": _progress(verb), **wanted}
         with _reporting(verb, "dead letter", as_json, present) as outcome:
             if most and requeue:
@@ -226,12 +232,25 @@ def dead(
 def _list_dead(client: Client, count: int | None, as_json: bool, wanted: dict[str, Any]) -> None:
     letters = islice(client.list_dead_letters(**wanted), count)
     if not as_json:
+        if (first := next(letters, None)) is None:
+            return say(_why_none(client, wanted))
         from router.cli.tables import print_dead_letters
 
-        return print_dead_letters(letters, is_filtered=any(wanted.values()))
+        return print_dead_letters(chain([first], letters))
     for facts in (letter._asdict() for letter in letters):
         print_payload(facts.pop("payload"), True, **facts)
     return None
+
+
+def _why_none(client: Client, wanted: dict[str, Any]) -> str:
+    """A missing group is no error, since dead letters outlast their group."""
+    if not any(wanted.values()):
+        return "there are no dead letters"
+    name = wanted["group"]
+    if name is None or name in (names := {group.group for group in client.groups()}):
+        return "no dead letter matches"
+    guess = "".join(f"; did you mean {near}?" for near in get_close_matches(name, names, 1, 0.7))
+    return f"no dead letter matches, and there is no group {name}{guess}"
 
 
 @command
@@ -291,6 +310,6 @@ def _must_ask(yes: bool) -> bool:
     return not yes and os.isatty(0)
 
 
-def _confirm(count: int, question: str) -> None:
-    if count and not click.confirm(printable(question), err=True):
+def _confirm(question: str) -> None:
+    if not click.confirm(printable(question), err=True):
         raise Failure(EXIT_FAILED, "nothing was changed")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -16,16 +16,18 @@ from router.wire.names import printable
 from router.wire.units import format_duration, format_size
 
 MAX_LISTED = 1_000
+PREVIEW_CHARACTERS = 60
+_ANY_WIDTH = 4_000
 _HEALTH_STYLES = {"ok": "bold green", "trouble": "bold red", "draining": "bold yellow"}
 
 
 def show(*parts: RenderableType) -> None:
     """Print with no markup, since names are anyone's text, and in a pipe with no wrapping."""
-    width = None if os.isatty(1) else 4_000
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    console = _console()
     with console.capture() as capture:
         for part in parts:
-            console.print(part)
+            # The terminal wraps a line of text, so that a command in it can be copied whole.
+            console.print(part, soft_wrap=isinstance(part, Text))
     write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()).encode())
 
 
@@ -36,7 +38,7 @@ def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
             head.lstrip(">"),
             justify="right" if head[:1] == ">" else "left",
             overflow="fold",
-            no_wrap=head == "ID",  # so that it can be copied
+            no_wrap=head == "ID" or head[:1] == ">",  # an id is copied, and a number read whole
         )
         for head in heads
     ]
@@ -60,16 +62,15 @@ def print_groups(groups: list[GroupInfo]) -> None:
     if not groups:
         return say("there are no groups")
     heads = "PATTERN", "GROUP", ">WAITING", ">IN FLIGHT", ">DELAYED", ">DEAD", ">MEMBERS"
+    counts = [(g.pattern, g.group + " (paused)" * g.paused, *g[2:7]) for g in groups]
     rows = [
-        (
-            *group[:7],
-            group.retries,
-            ",".join(f"{step:g}s" for step in group.backoff),
-            "paused" * group.paused,
-        )
-        for group in groups
+        (*row, group.retries, ",".join(map(_step, group.backoff)))
+        for row, group in zip(counts, groups, strict=True)
     ]
-    return show(table((*heads, ">RETRIES", "BACKOFF", ""), rows))
+    if _fits(whole := table((*heads, ">MAX RETRIES", "BACKOFF"), rows)):
+        return show(whole)
+    show(table(heads, counts))
+    return say("a wider terminal, or --json, shows the retry policies too")
 
 
 def print_jobs(jobs: list[JobInfo]) -> None:
@@ -88,10 +89,10 @@ def print_jobs(jobs: list[JobInfo]) -> None:
         for job in jobs
     ]
     heads = "ID", "QUEUE", ">ATTEMPT", ">PRIORITY", "PUBLISHED", "DUE", "PAYLOAD"
-    return show(table(heads, rows))
+    return _show_messages(heads, rows)
 
 
-def print_dead_letters(letters: Iterable[DeadLetterInfo], is_filtered: bool) -> None:
+def print_dead_letters(letters: Iterable[DeadLetterInfo]) -> None:
     rows: list[tuple[object, ...]] = []
     for letter in letters:
         if len(rows) == MAX_LISTED:
@@ -99,9 +100,7 @@ def print_dead_letters(letters: Iterable[DeadLetterInfo], is_filtered: bool) -> 
             break
         facts = letter.queue, letter.group, letter.attempt, _when(letter.died_at), letter.reason
         rows.append((letter.id, *facts, _preview(letter.payload)))
-    if not rows:
-        return say("no dead letter matches" if is_filtered else "there are no dead letters")
-    return show(table(("ID", "QUEUE", "GROUP", ">ATTEMPTS", "DIED", "REASON", "PAYLOAD"), rows))
+    _show_messages(("ID", "QUEUE", "GROUP", ">ATTEMPTS", "DIED", "REASON", "PAYLOAD"), rows)
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -137,8 +136,47 @@ def print_status(status: dict[str, Any]) -> None:
         show(f"… and {rest:,} more: `routerctl groups` lists every group")
 
 
+def _console() -> Console:
+    width = None if os.isatty(1) else _ANY_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def _fits(made: Table) -> bool:
+    if not os.isatty(1):
+        return True
+    console = _console()
+    unbounded = console.options.update_width(_ANY_WIDTH)
+    return console.measure(made, options=unbounded).maximum <= console.width
+
+
+def _show_messages(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """An id takes half of a narrow terminal, so there each message gets a few lines."""
+    if _fits(whole := table(heads, rows)):
+        return show(whole)
+    lines = []
+    for id, queue, *rest in rows:
+        facts = {
+            head: f"{head.lstrip('>').lower()} {_cell(value)}"
+            for head, value in zip(heads[2:], rest, strict=True)
+            if value is not None
+        }
+        texts = [facts.pop(head) for head in ("REASON", "PAYLOAD") if head in facts]
+        lines.append(Text(f"{id}  {_cell(queue)}", "bold"))
+        lines += [Text(f"  {line}") for line in (", ".join(facts.values()), *texts)]
+    return show(*lines)
+
+
 def _preview(payload: bytes) -> str:
-    return payload[:60].decode(errors="backslashreplace") + "…" * (len(payload) > 60)
+    text = payload[: 4 * (PREVIEW_CHARACTERS + 1)].decode(errors="backslashreplace")
+    return text[:PREVIEW_CHARACTERS] + "…" * (len(text) > PREVIEW_CHARACTERS)
+
+
+def _step(seconds: float) -> str:
+    """As --backoff takes it."""
+    for length, unit in ((3_600, "h"), (60, "min")):
+        if seconds and not seconds % length:
+            return f"{seconds / length:g}{unit}"
+    return f"{seconds:g}s"
 
 
 def _when(moment: float | None) -> str | None:
