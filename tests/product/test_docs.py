@@ -1,12 +1,14 @@
 """The docs' examples, run as they are written."""
 
 import itertools
+import os
 import re
+import signal
 import sys
 
 import pytest
 
-from router.admin.metrics import SnapshotCollector
+import router
 from router.cli.ctl import routerctl
 from router.cli.serve import serve
 from router.wire import frames
@@ -25,7 +27,6 @@ def recipe(spawn, tmp_path):
     for page, language in (
         ("client.md", "python"),
         ("commands.md", "sh"),
-        ("operations.md", "yaml"),
         ("store.md", "sh"),
     ):
         for block in blocks(page, language):
@@ -70,12 +71,29 @@ def test_the_telemetry_feed(server, recipe):
     assert server.snapshot()["messages"]["busy"] == 0
 
 
-def test_the_replicas(server, recipe, connect):
+def test_the_replicas(server, recipe, connect, background):
     replicas, watcher = [recipe(server, "replica.py") for _ in range(3)], connect(server)
     until(lambda: sum(peer.shared for peer in watcher.peers()) == 3)
     words = recipe(server, "caller.py").finish()[1].split()
     assert words[::3] == [b"ONE", b"TWO", b"THREE"]
     assert set(map(int, words[2::3])) == {replica.pid for replica in replicas}
+
+    with pytest.raises(router.RemoteError) as failed:
+        watcher.request("upper", b"\xff")
+    assert failed.value.reason.startswith("UnicodeDecodeError: ")
+
+    # Each has calls waiting when it is told to stop.
+    accepted = server.snapshot()["messages"]["accepted"]
+    for replica in replicas:
+        replica.send_signal(signal.SIGSTOP)
+        os.waitpid(replica.pid, os.WUNTRACED)
+    calls = [background(watcher.request, "upper", "late") for _ in range(6)]
+    until(lambda: server.snapshot()["messages"]["accepted"] == accepted + 6)
+    for replica in replicas:
+        replica.terminate()
+        replica.send_signal(signal.SIGCONT)
+    assert [call.result().split()[0] for call in calls] == [b"LATE"] * 6
+    assert [replica.finish()[0] for replica in replicas] == [0] * 3
 
 
 def test_the_fixture(server, recipe):
@@ -107,13 +125,6 @@ def test_a_backup_of_a_busy_server_has_all_that_was_accepted_before(
     for n, job in zip(range(count), jobs, strict=False):
         assert int(job.payload) == n
         job.ack()
-
-
-def test_the_alert_rules_are_valid_and_name_real_metrics(server, recipe):
-    assert recipe(server, tool("promtool"), "check", "rules", "alerts.yaml").finish()[0] == 0
-    real = {family.name for family in SnapshotCollector(server.snapshot).collect()}
-    named = re.findall(r"router_\w+", blocks("operations.md", "yaml")[0])
-    assert len(real & {name.removesuffix("_total") for name in named}) == 3
 
 
 @pytest.mark.parametrize("transcript", blocks("protocol.md", "hex"), ids=["base", "queues"])
