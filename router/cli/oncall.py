@@ -182,6 +182,7 @@ def delete_group(
 
 
 @command
+@click.option("--pattern", help="Only those that died in a subscription with this pattern.")
 @click.option("--group", help="Only those that died in a group of this name.")
 @click.option("--queue", help="Only those that were published to this queue.")
 @click.option("--id", help="Only the job with this id.")

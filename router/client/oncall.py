@@ -40,15 +40,19 @@ _NO_LIMIT = 2**32 - 1
 
 
 class LetterFilter(NamedTuple):
+    pattern: bytes
     group: bytes
     queue: bytes
     id: bytes
 
     @classmethod
-    def read(cls, group: str | None, queue: str | None, id: str | None) -> Self:
+    def read(
+        cls, pattern: str | None, group: str | None, queue: str | None, id: str | None
+    ) -> Self:
         if id is not None and not re.fullmatch("[0-9a-fA-F]{32}", id.strip()):
             raise ValueError(f"{id!r} is not a job's id, which is 32 hexadecimal digits")
         return cls(
+            b"" if pattern is None else check_pattern(pattern),
             b"" if group is None else check_name(group, "group name"),
             b"" if queue is None else check_queue(queue),
             bytes.fromhex(id or ""),

@@ -162,7 +162,8 @@ PEEK = Layout(72, "QI", texts=2, tail=True)  # tag, limit; pattern, group; curso
 PURGE = Layout(73, "QB", texts=3, tail=True)  # tag, only count; pattern, group, queue; cursor
 PAUSE = Layout(74, "QB", texts=2)  # tag, paused; pattern, group
 KICK = Layout(75, "Q", texts=1)  # tag; address
-SWEEP_DEAD = Layout(76, "QBQQI", texts=3)  # tag, action, first, end, limit; group, queue, id
+# tag, action, first, end, limit; pattern, group, queue, id
+SWEEP_DEAD = Layout(76, "QBQQI", texts=4)
 RESIGN = Layout(77, "Q")  # tag
 
 # Statements, which get no answer.

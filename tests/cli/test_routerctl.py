@@ -180,12 +180,12 @@ def test_a_payload_cannot_steer_a_terminal(ready, server, connect, cleanup):
     assert os.read(terminal, 100).rstrip() == b"\\x1b[2J\\xff\tok"
 
 
-def test_reply_answers_with_the_commands_output_or_declines(ctl, ready):
+def test_reply_answers_with_the_commands_output_or_its_failure(ctl, ready):
     script = 'read word; [ "$word" != bad ] && printf %s "$word" | tr a-z A-Z'
     replier = ready("reply", "--name", "upper", "--json", "--", "sh", "-c", script)
     outcome = ctl("request", "upper", "--lines").finish(b"one\n$(two)\n")
     assert outcome == (0, b"ONE\n$(TWO)\n", "")
-    assert "declined to reply" in one_line(ctl("request", "upper", "bad").finish(), 6)
+    assert "upper failed: sh exited with 1" in one_line(ctl("request", "upper", "bad").finish(), 6)
     replier.terminate()
     assert [r["error"] for r in records(replier.finish())] == [None, None, "sh exited with 1"]
 

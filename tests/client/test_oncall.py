@@ -113,6 +113,7 @@ def test_dead_letters_are_filtered_alike_for_listing_requeueing_and_purging(clie
 
     first = next(iter(client.list_dead_letters()))
     assert listed(group="h") == [("h", "q.a"), ("h", "q.b")]
+    assert listed(group="h", pattern="q.>") == []
     assert listed(group="g", queue="q.b") == [("g", "q.b")] * 2
     assert listed(id=f" {first.id.upper()}\n") == [("g", "q.a")]
     assert client.purge_dead_letters(queue="q.b", dry_run=True) == 3

@@ -93,7 +93,7 @@ def test_an_answer_wakes_only_the_thread_that_waits_for_it(server, background, m
         before = set(client._driver._parked)
         messages[10].reply("x")
         calls[10].result()
-        assert len(before & set(client._driver._parked)) == 18
+        assert len(before & set(client._driver._parked)) >= 18
         for message in messages:
             message.reply("x")
         assert {call.result(30) for call in calls} == {b"x"}

@@ -200,5 +200,13 @@ def test_large_messages_that_await_a_commit_count_as_held_for_a_plain_subscriber
 
 def test_a_message_that_is_over_half_of_the_store_is_refused():
     publisher = modern(Rig(max_payload=MIB, store_size=2 * MIB - 2, groups=["q=g"]))
-    assert publisher.publish(b"q", BIG).detail.startswith("the message is over half")
+    assert publisher.publish(b"q", BIG).detail.endswith("1,048,575 bytes for a message to 1 group")
     assert publisher.publish(b"q", BIG[1:]).count == 1
+
+
+def test_only_the_groups_that_a_message_goes_to_share_the_store():
+    rig = Rig(max_payload=MIB, store_size=MIB, groups=["q=a", "q=b", "*=c", "r=d", "r=e", "r=f"])
+    for _ in range(4):
+        modern(rig).subscribe(b"q")
+    assert modern(rig).publish(b"r", BIG[:300_000]).status == Status.REFUSED
+    assert modern(rig).publish(b"q", BIG[:300_000]).count == 1

@@ -183,3 +183,9 @@ def test_bytes_that_one_publish_copies():
 def test_rows_in_a_page():
     rig = Rig(slots=201)
     assert [len(rig.status(rows=999, page=page)["slots"]["rows"]) for page in (1, 2)] == [200, 1]
+
+
+def test_there_may_be_16_taps():
+    client = Rig().client()
+    answers = [client.ask(frames.SUBSCRIBE_WITH, 4, 0, 0, b">", b"", b"") for _ in range(17)]
+    assert [answer.status for answer in answers] == [Status.ACCEPTED] * 16 + [Status.REFUSED]

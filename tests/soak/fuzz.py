@@ -140,7 +140,7 @@ def client_parser(pieces, progress, step):
             for call in (oncall.peers(), oncall.groups(), oncall.peek("q", "g", 1))
         ),
         calls.stats(session),
-        oncall.sweep_step(Sweep.LIST, oncall.LetterFilter(b"", b"", b""), None, None)(session),
+        oncall.sweep_step(Sweep.LIST, oncall.LetterFilter(b"", b"", b"", b""), None, None)(session),
     ]
     step = max(step, 500)
     with suppress(RouterError):

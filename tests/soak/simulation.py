@@ -371,7 +371,7 @@ class World:
             client.perform(oncall.kick(self.address()))
         else:
             self.model.keeps_order = False
-            wanted = oncall.LetterFilter.read(None, self.rng.choice((None, "b")), None)
+            wanted = oncall.LetterFilter.read(None, None, self.rng.choice((None, "b")), None)
             client.perform(oncall.sweep(Sweep.REQUEUE, wanted, None, None, 1, client.clock))
 
     def take_job(self, client):

@@ -64,10 +64,15 @@ class OnCall:
         return self._perform(oncall.delete_group(pattern, group, if_empty))
 
     def list_dead_letters(
-        self, *, group: str | None = None, queue: str | None = None, id: str | None = None
+        self,
+        *,
+        pattern: str | None = None,
+        group: str | None = None,
+        queue: str | None = None,
+        id: str | None = None,
     ) -> Iterator[DeadLetterInfo]:
         """Read the dead letters that match, oldest first, and leave them where they are."""
-        wanted = LetterFilter.read(group, queue, id)
+        wanted = LetterFilter.read(pattern, group, queue, id)
         last: Swept | None = None
         while not (last and last.is_last):
             last = self._driver.run(oncall.sweep_step(Sweep.LIST, wanted, last, None))
@@ -77,6 +82,7 @@ class OnCall:
     def requeue_dead_letters(
         self,
         *,
+        pattern: str | None = None,
         group: str | None = None,
         queue: str | None = None,
         id: str | None = None,
@@ -88,13 +94,14 @@ class OnCall:
 
         If some have no group to go back to, it does the rest and then raises Unavailable.
         """
-        wanted, driver = LetterFilter.read(group, queue, id), self._driver
+        wanted, driver = LetterFilter.read(pattern, group, queue, id), self._driver
         patience = driver.session.options.resolve(timeout), driver.clock
         return self._perform(oncall.sweep(Sweep.REQUEUE, wanted, limit, progress, *patience))
 
     def purge_dead_letters(
         self,
         *,
+        pattern: str | None = None,
         group: str | None = None,
         queue: str | None = None,
         id: str | None = None,
@@ -104,7 +111,7 @@ class OnCall:
     ) -> int:
         """Delete those that match, and return the count. `dry_run` only counts."""
         wanted, action = (
-            LetterFilter.read(group, queue, id),
+            LetterFilter.read(pattern, group, queue, id),
             Sweep.COUNT if dry_run else Sweep.PURGE,
         )
         return self._perform(oncall.sweep(action, wanted, limit, progress, 0, self._driver.clock))

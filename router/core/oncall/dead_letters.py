@@ -23,12 +23,14 @@ LISTING_BYTES = 8_192
 class _Filter(NamedTuple):
     """An empty field matches any letter."""
 
+    pattern: bytes
     group: bytes
     queue: bytes
     id: bytes
 
     def matches(self, row: BatchRow) -> bool:
-        its = row.death and row.death.group, row.envelope.queue, row.envelope.id.to_bytes(16)
+        home = (row.death.pattern, row.death.group) if row.death else (b"", b"")
+        its = *home, row.envelope.queue, row.envelope.id.to_bytes(16)
         return all(wanted in (b"", found) for wanted, found in zip(self, its, strict=True))
 
 

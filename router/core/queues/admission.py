@@ -9,11 +9,13 @@ from router.core.queues.stored.journal import Journal
 from router.core.queues.subscription import Claim, Subscription
 from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
+from router.store.records import ROW_BYTES
 from router.wire import frames
 from router.wire.batches import fitting
 from router.wire.errors import Code, Refusal
 from router.wire.frames import Status
-from router.wire.limits import MAX_PAYLOAD
+from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
+from router.wire.units import plural
 
 FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just one message
 
@@ -60,17 +62,16 @@ class Admission:
             why = b"the server is shutting down" if self._is_draining else without_targets
             source.answer(tag, Status.UNAVAILABLE, 0, why)
             return 0
-        if waits_for_commit and lengths[0] > self._journal.limit // 2:
-            raise Refusal(
-                Code.TOO_LARGE,
-                f"the message is over half of --store-size, {self._journal.limit:,} bytes",
-            )
+        groups, size = len([target for target in targets if target.group]), lengths[0]
+        if groups and size > (most := self._largest(groups)):
+            why = f"--store-size leaves {most:,} bytes for a message to {plural(groups, 'group')}"
+            raise Refusal(Code.TOO_LARGE, f"the message is {size:,} bytes, and {why}")
         if waits_for_commit and self._journal.is_behind():
             source.wait(tag, self._journal.publishers, 0, lambda: False, grants)
             return self._busy(source, tag, "the store is writing as fast as its disk allows")
 
-        claim = Claim(len(targets), waits_for_commit, lengths[0] if lengths[0] > MAX_PAYLOAD else 0)
-        need, least = lengths[0] + 2, FAN_OUT_BYTES // len(targets)
+        claim = Claim(groups, len(targets) - groups, waits_for_commit, size * (size > MAX_PAYLOAD))
+        need, least = size + 2, FAN_OUT_BYTES // len(targets)
         for target in targets if needs_room else ():
             if target.publishers in grants:
                 room = target.room(claim._replace(granted=True))
@@ -87,6 +88,11 @@ class Admission:
         source.answer_owed(tag, Status.BUSY, 0, b"the store's disk is full")
         # Room promises nothing. Sent again, it waits in the usual way for the disk to have room.
         source.output.answer(frames.ROOM.pack(tag))
+
+    def _largest(self, groups: int) -> int:
+        """What an empty store would have room for. Each group keeps a copy, and none over half."""
+        limit = self._journal.limit
+        return max(0, min(limit // 2, limit // groups - ROW_BYTES - MAX_TEXT - 2))
 
     def _wait_at(
         self,

@@ -126,7 +126,7 @@ class Publishing:
         home = row.death and self._queues.home_of(row.death)
         if not (row.death and home) or body is None:
             return Status.UNAVAILABLE
-        claim = Claim(1, False, size if size > MAX_PAYLOAD else 0)
+        claim = Claim(1, 1, False, size if size > MAX_PAYLOAD else 0)
         if _needs_room(row.death, home) and home.room(claim) < size + 2:
             return Status.BUSY
         if isinstance(home, Group):

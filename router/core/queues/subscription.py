@@ -37,7 +37,8 @@ class Context:
 class Claim(NamedTuple):
     """How a publish asks for room."""
 
-    sharers: int  # the subscriptions that it goes to, which all draw on what is free
+    groups: int  # that it goes to, which all draw on what is free in the store
+    others: int  # the other subscriptions, which all draw on the free pages
     waits_for_commit: bool
     large: int = 0  # the size of its one message, if that travels in parts
     granted: bool = False  # it has waited here, and there was room for it then

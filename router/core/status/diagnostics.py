@@ -31,7 +31,7 @@ def is_full(state: State, subscription: Subscription[Any]) -> bool:
     if not subscription.last_busy or not subscription.size():
         return False
     at, _, need = subscription.last_busy
-    has_room = subscription.room(Claim(1, False, need if need > MAX_BATCH_BYTES else 0)) >= need
+    has_room = subscription.room(Claim(1, 1, False, need if need > MAX_BATCH_BYTES else 0)) >= need
     return not has_room or (len(subscription) > 0 and state.scheduler.now - at < RECENT_SECONDS)
 
 

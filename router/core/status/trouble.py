@@ -49,7 +49,7 @@ def _lines(state: State, conditions: Conditions, stalled: Iterator[int]) -> Iter
     unwell = [s for s, condition in conditions.items() if condition is not Condition.OK]
     groups = [s for s in unwell if isinstance(s, Group)]
     yield from _store(state)
-    yield from _largest(those(Condition.FULL), _busy, "full subscription")
+    yield from _largest(those(Condition.FULL), lambda s: _busy(state, s), "full subscription")
     yield from _losses(state)
     yield from _largest(those(Condition.FAILING), _failing, "failing subscription")
     yield from _largest(those(Condition.HUNG), lambda s: _hung(state, s), "stuck group")
@@ -141,16 +141,23 @@ def _kick(text: str, client: Connection) -> str:
     return _line(f"{text}. If it is hung", "kick", str(client.id).encode())
 
 
+def _see_dead(state: State, text: str, group: Group) -> str:
+    verb = f"dead --group {shlex.quote(group.group.decode())}"
+    if sum(name == group.group for _, name in state.queues.groups) > 1:
+        verb += f" --pattern {shlex.quote(group.pattern.decode())}"
+    return _line(text, verb)
+
+
 def _dead(state: State, groups: list[Group]) -> Iterator[str]:
     for group in heapq.nlargest(MOST_OF_A_KIND, groups, key=lambda group: group.backlog.dead):
         text = f"{plural(group.backlog.dead, 'dead letter')} of {group} to look at"
-        yield _line(text, f"dead --group {shlex.quote(group.group.decode())}")
+        yield _see_dead(state, text, group)
     yield from _more(len(groups), "group", "dead")
     if (rest := len(state.queues.dead_letters) - sum(g.backlog.dead for g in groups)) > 0:
         yield _line(f"{plural(rest, 'dead letter')} outside any group to look at", "dead")
 
 
-def _busy(subscription: Subscription[Any]) -> str:
+def _busy(state: State, subscription: Subscription[Any]) -> str:
     assert subscription.last_busy is not None
     queue, verb = subscription.last_busy.queue.decode(), "peek"
     who = f"group {subscription.group.decode()}" if subscription.group else str(subscription)
@@ -159,7 +166,7 @@ def _busy(subscription: Subscription[Any]) -> str:
         and subscription.backlog.dead_size > subscription.backlog.size
     ):
         text = f"Busy on {queue}: {who} is full of dead letters"
-        return _line(text, f"dead --group {shlex.quote(subscription.group.decode())}")
+        return _see_dead(state, text, subscription)
     if subscription.is_paused():
         why, verb = "is paused", "resume"
     elif not subscription.members:

@@ -47,7 +47,7 @@ class Plain(PagedSubscription):
         held, free = self.backlog.held, self._pool.shared_free
         if claim.large and not self._memory.may_hold(claim.large, self.backlog.large_bytes):
             return 0
-        if not held or (free >= claim.sharers and (held < free or claim.granted)):
+        if not held or (free >= claim.others and (held < free or claim.granted)):
             return PAGE_BYTES + claim.large
         room = 0 if claim.waits_for_commit else self.backlog.tail_room()
         return room + claim.large if room >= 2 else 0

@@ -68,7 +68,7 @@ class Group(Subscription[BatchRun]):
         if self._journal.is_nearly_full() and self.backlog.messages:
             return 0
         if self.size() < free or claim.granted:
-            return free // claim.sharers - ROW_BYTES - MAX_TEXT
+            return free // claim.groups - ROW_BYTES - MAX_TEXT
         return 0
 
     def note_busy(self, queue: bytes, need: int) -> str:
