@@ -3,7 +3,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY router router
 RUN python -m venv /opt/slot-router
-RUN /opt/slot-router/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN /opt/slot-router/bin/pip install --no-cache-dir --constraint constraints.txt .[postgres]
 
 FROM python:3.13-slim
 COPY --from=build /opt/slot-router /opt/slot-router

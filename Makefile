@@ -24,7 +24,7 @@ soak: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
 .env:
-	umask 077 && $(PYTHON) -c 'import secrets; print("ROUTER_TOKEN=" + secrets.token_hex(32))' > $@
+	umask 077 && $(PYTHON) -c 'import secrets; [print(f"{name}={secrets.token_hex(32)}") for name in ("ROUTER_TOKEN", "POSTGRES_PASSWORD")]' > $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

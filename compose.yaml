@@ -5,14 +5,14 @@ x-locked-down: &locked-down
   security_opt: ["no-new-privileges:true"]
 
 services:
-  router:
+  router: &router
     <<: *locked-down
     # Before Docker Engine 28, a neighbour on the network can reach even these ports. So the token
     # is always needed. docs/operations.md shows how to open them on purpose.
     ports:
       - "127.0.0.1:9003:9003"
       - "127.0.0.1:9004:9004"
-    environment:
+    environment: &router-environment
       ROUTER_TOKEN: "${ROUTER_TOKEN:?run `make .env` to make a token}"
       ROUTER_SLOTS: "1024"
       ROUTER_QUEUE_MEMORY: 256MiB
@@ -41,5 +41,41 @@ services:
     ulimits:
       nofile: 2048
 
+  # Two routers on one PostgreSQL. docs/failover.md shows how to start them.
+  postgres:
+    image: postgres:17
+    profiles: [failover]
+    environment:
+      POSTGRES_USER: router
+      POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:-}"
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, router]
+      interval: 2s
+    restart: unless-stopped
+
+  router-a: &on-postgres
+    <<: *router
+    profiles: [failover]
+    depends_on:
+      postgres:
+        condition: service_healthy
+    ports:
+      - "127.0.0.1:9013:9003"
+      - "127.0.0.1:9014:9004"
+    environment:
+      <<: *router-environment
+      ROUTER_STORE: postgresql://router@postgres/router
+      PGPASSWORD: "${POSTGRES_PASSWORD:-}"
+    volumes: []
+
+  router-b:
+    <<: *on-postgres
+    ports:
+      - "127.0.0.1:9023:9003"
+      - "127.0.0.1:9024:9004"
+
 volumes:
   store:
+  postgres:

@@ -6,8 +6,11 @@ import hypothesis
 import pytest
 
 import router
+from tests.core.rig import Rig
+from tests.support.postgres import Postgres
 from tests.support.processes import Process
 from tests.support.raw import Raw
+from tests.support.stores import QuickStore
 
 hypothesis.settings.register_profile(
     "quick",
@@ -83,6 +86,27 @@ def connect(cleanup):
     return lambda to, **options: cleanup.enter_context(
         router.connect(to.port, **{"timeout": 30} | options)
     )
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres.started(durable=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, tmp_path):
+    """What to give as `--store`, for each engine."""
+    is_local = request.param == "sqlite"
+    return tmp_path / "store" if is_local else request.getfixturevalue("postgres").new_url()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def each_engine(request, monkeypatch):
+    """Run a test of the core on each engine."""
+    if request.param == "postgresql":
+        cluster = request.getfixturevalue("postgres")
+        monkeypatch.setattr(Rig, "new_store", lambda: QuickStore(cluster.new_url()))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The status page, its JSON, the metrics and the probe. It knows the router only as a snapshot."""
+"""The status page, its JSON, the metrics and the probes. It knows the router only as a snapshot."""
 
 from collections.abc import Callable
 from functools import partial
@@ -45,6 +45,12 @@ def create_app(snapshot: Snapshot, token: str | None, *, loopback: bool = True) 
     @app.get("/healthz")
     def healthz() -> Response:
         return Response("ok\n", mimetype="text/plain")
+
+    @app.get("/readyz")
+    def readyz() -> Response:
+        if (health := snapshot(rows=0)["health"]) in ("standby", "draining"):
+            abort(503, health)
+        return Response("ready\n", mimetype="text/plain")
 
     @app.errorhandler(HTTPException)
     def explain(error: HTTPException) -> Response:

@@ -8,6 +8,7 @@ from flask import request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, MethodNotAllowed, Unauthorized
 
+_PROBES = "/healthz", "/readyz"
 _PORT = re.compile(r":[0-9]*\Z")
 
 
@@ -17,7 +18,9 @@ def guard(token: str | None, loopback: bool) -> None:
     if token is None:
         if not _is_own_host(request.headers.get("Host", "localhost"), loopback):
             raise Forbidden("That Host is foreign. Use localhost or an address, or set a token.")
-    elif request.path != "/healthz" and not hmac.compare_digest(_offered(), token.strip().encode()):
+    elif request.path not in _PROBES and not hmac.compare_digest(
+        _offered(), token.strip().encode()
+    ):
         raise Unauthorized(
             "Give the token: as a Bearer token, or as the password with any user name.",
             www_authenticate=_challenge(),

@@ -60,6 +60,7 @@ class SnapshotCollector(Collector):
         yield _by("answers", "Messages accepted, and refusals.", "answer", answers)
         yield _by("discards", "Accepted messages that were dropped.", "reason", status["discards"])
         yield _by("disconnects", "Connections that ended.", "cause", status["disconnects"])
+        yield Gauge("router_leading", "0 on a standby.", status["health"] != "standby")
         yield Gauge("router_uptime_seconds", "Time since the start.", status["uptime"])
         yield Counter("router_log_lines_dropped", "Unwritten lines.", status["log_lines_dropped"])
         for kind, name, section, key, text in _PLAIN:

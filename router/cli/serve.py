@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -15,8 +15,12 @@ from router.cli.parsing import EXIT_USAGE, SETTINGS, SIZE, TIME, TOKEN_FILE, Fai
 from router.server.config import ServerConfig
 from router.server.preflight import StartError
 from router.server.server import EXIT_FAILURE, Server
+from router.store.copying import copy_store
+from router.store.database import StoreError
+from router.store.location import open_stopped
 from router.wire.errors import OutOfRange
 from router.wire.tcp import DEFAULT_ADDRESS, Endpoint
+from router.wire.units import plural
 
 DEFAULT_ADMIN = "127.0.0.1:9004"
 
@@ -38,9 +42,15 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
 )
 @click.option(
     "--store",
-    metavar="FOLDER",
-    help="Where groups are kept, or 'temporary'.  [default: slot-router/PORT in your state "
-    "directory; temporary on a random port]",
+    metavar="FOLDER|URL",
+    help="Where groups are kept: a folder, postgresql://..., or 'temporary'.  [default: "
+    "slot-router/PORT in your state directory; temporary on a random port]",
+)
+@click.option(
+    "--copy-to",
+    metavar="FOLDER|URL",
+    allow_from_autoenv=False,
+    help="Copy the stopped store to this empty one, and exit.",
 )
 @click.option("--store-size", type=SIZE, help="The most that groups may hold.  [default: 10GiB]")
 @click.option("--max-payload", type=SIZE, help="The largest message.  [default: 4MiB]")
@@ -82,6 +92,11 @@ DEFAULT_ADMIN = "127.0.0.1:9004"
 )
 @click.option("--no-admin", is_flag=True, help="Serve no status page, whatever --admin says.")
 @click.option("--token-file", type=TOKEN_FILE, help="Read the token here, not from ROUTER_TOKEN.")
+@click.option(
+    "--tls-cert", metavar="FILE", help="Serve TLS with this certificate. SIGHUP reloads it."
+)
+@click.option("--tls-key", metavar="FILE", help="The certificate's private key.")
+@click.option("--tls-client-ca", metavar="FILE", help="Demand client certificates signed by this.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option("--drain-timeout", type=TIME, help="How long a shutdown delivers.  [default: 5s]")
 @click.help_option("-h", "--help", allow_from_autoenv=False)
@@ -93,6 +108,7 @@ def serve(
     admin: str | None,
     no_admin: bool,
     token_file: str | None,
+    copy_to: str | None,
     **fields: Any,
 ) -> int:
     """Run a Slot Router. Once it listens, it prints its port on standard output.
@@ -108,6 +124,8 @@ def serve(
         admin = DEFAULT_ADMIN
     try:
         endpoint = Endpoint.parse(listen)
+        if copy_to is not None:
+            return _copy(fields["store"], copy_to, endpoint.port)
         config = ServerConfig(
             groups=group,
             admin=None if no_admin else admin,
@@ -115,7 +133,7 @@ def serve(
             **{name: value for name, value in fields.items() if value is not None},
         )
         server = Server(str(endpoint._replace(port=0) if any_port else endpoint), config, _log)
-    except StartError as error:
+    except (StartError, StoreError) as error:
         raise Failure(EXIT_FAILURE, error) from None
     except OutOfRange as error:
         what = f"--{error.what.replace('_', '-')}" if error.what in fields else error.what
@@ -125,11 +143,31 @@ def serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         gevent.signal_handler(number, server.stop)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal that closes must not stop it
+    gevent.signal_handler(
+        signal.SIGHUP, server.reload
+    )  # so a terminal that closes does not stop it
     gc.freeze()  # what is loaded stays; collections need not look through it again
     with suppress(OSError):  # nobody has to read it
         os.write(1, b"%d\n" % server.endpoint.port)
     return server.run()
+
+
+def _copy(old: str | None, new: str, port: int) -> int:
+    said_at = time.monotonic()
+
+    def progress(rows: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= 1:
+            said_at = time.monotonic()
+            say(f"copied {rows:,} rows so far")
+
+    with (
+        closing(open_stopped(old, port, must_exist=True)) as source,
+        closing(open_stopped(new, 0, must_exist=False)) as target,
+    ):
+        groups, messages = copy_store(source, target, progress)
+    say(f"copied {plural(groups, 'group')} and {plural(messages, 'message')} to {target.location}")
+    return 0
 
 
 def _log(level: int, line: str) -> None:

@@ -1,7 +1,7 @@
 """Everything about a server that is fixed at its start."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.core.settings import Settings
 from router.wire.limits import MAX_SECONDS, check_range
@@ -15,8 +15,9 @@ class ServerConfig(Settings):
     Attributes:
         slots: How many clients can be connected at once.
         queue_memory: The part of the region for plain and lossy backlogs; 0 turns queues off.
-        store: A folder for the groups, or `"temporary"`. By default it is a folder in the user's
-            state directory that is named after the port, or on a random port a temporary store.
+        store: A folder for the groups, a `postgresql://` URL, or `"temporary"`. By default it is a
+            folder in the user's state directory that is named after the port, or on a random port
+            a temporary store.
         store_size: The most that the groups' messages and dead letters may take.
         max_payload: The largest payload that a client may send.
         max_queued: How many direct messages may wait for one client; by default, all that fit.
@@ -27,13 +28,18 @@ class ServerConfig(Settings):
             by default 30 minutes in a group, and else 10 seconds.
         max_subscriber_retries: How often it is sent again before it becomes a dead letter.
         token: The secret that clients and readers of the status page must give.
+        tls_cert, tls_key: PEM files, which turn TLS on for the router and the status page.
+        tls_client_ca: A PEM file. Clients must then show a certificate that it has signed.
         allow_anonymous: Allow listening beyond loopback without a token.
         admin: Where to serve the status page, as `"host:port"`; by default, nowhere.
         drain_timeout: How long a shutdown goes on delivering.
         once: Serve one connection to its end, then stop.
     """
 
-    store: str | os.PathLike[str] | None = None
+    store: str | os.PathLike[str] | None = field(default=None, repr=False)  # may hold a password
+    tls_cert: str | os.PathLike[str] | None = None
+    tls_key: str | os.PathLike[str] | None = None
+    tls_client_ca: str | os.PathLike[str] | None = None
     allow_anonymous: bool = False
     admin: str | None = None
     drain_timeout: float = 5.0

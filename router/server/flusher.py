@@ -18,8 +18,17 @@ PASS_SECONDS = 0.0015
 class Flusher:
     """Nothing here yields, so any greenlet or callback may call it."""
 
-    def __init__(self, broker: Broker, commit: Callable[[Transaction], None]) -> None:
-        """`commit` starts a transaction, whose outcome is to be given to `committed`."""
+    def __init__(
+        self,
+        broker: Broker,
+        commit: Callable[[Transaction], None],
+        may_write: Callable[[], bool] | None,
+    ) -> None:
+        """`commit` starts a transaction, whose outcome is to be given to `committed`.
+
+        Once `may_write` says no, nothing more leaves.
+        """
+        self._may_write = may_write
         self.broker, self._journal, self._commit = broker, broker.journal, commit
         self._writers: dict[Output, Callable[[], None]] = {}
         self._tasks, self._dirty = broker.scheduler.tasks, broker.dirty
@@ -49,6 +58,8 @@ class Flusher:
             while tasks and (now := monotonic()) < deadline:
                 self.broker.run_task(now)
             self._behind = bool(tasks)
+        if self._may_write and not self._may_write():
+            return
         while dirty:
             # Newest first, so that a message leaves before the Accepted for its sender does.
             output = dirty.popitem()[0]

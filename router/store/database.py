@@ -4,9 +4,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+UNKNOWN_DISK = 2**53  # free bytes, where the engine does not tell
+
 
 class StoreError(OSError):
     """The store cannot be used. The message names it, and the cause."""
+
+
+class SessionLost(StoreError):
+    """A shared store cannot be reached, or is no longer ours. That may pass."""
 
 
 class DiskFull(Exception):
@@ -17,6 +23,7 @@ class Database(Protocol):
     """Any method may raise StoreError. One thread at a time uses it."""
 
     location: str  # for people
+    lease_until: float  # until when, on the monotonic clock, no other router can be leading
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> Iterable[tuple[Any, ...]]:
         """Run a statement that has a `?` for each value."""
@@ -37,4 +44,13 @@ class Database(Protocol):
     def shrink(self) -> bool:
         """Spend a moment on giving unused space back. Return whether there is more."""
 
+    def interrupt(self) -> None:
+        """From another thread: end any wait for the network. Only `close` may follow."""
+
     def close(self) -> None: ...
+
+
+class SharedDatabase(Database, Protocol):
+    """One that several routers connect to, and one at a time uses."""
+
+    def try_lock(self, end_silent_leader: bool = False) -> bool: ...

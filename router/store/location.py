@@ -1,20 +1,62 @@
 """Which store `--store` means."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import platformdirs
 
-from router.store.sqlite import TEMPORARY, SqliteDatabase
-from router.store.store import Store
+from router.store.database import Database, SharedDatabase, StoreError
+from router.store.sqlite import FILE, TEMPORARY, SqliteDatabase
+
+Given: TypeAlias = str | os.PathLike[str] | None
 
 
-def open_store(given: str | os.PathLike[str] | None, port: int) -> Store:
+def shared_store(given: Given) -> Callable[[], SharedDatabase] | None:
+    """How to connect to it, if it is one that several routers can be pointed at."""
+    scheme, is_url, _ = (text := _text(given)).partition("://")
+    if not is_url:
+        return None
+    if scheme.lower() not in ("postgresql", "postgres"):  # not quoted: it may hold a password
+        raise ValueError(f"the store must be a folder, a postgresql:// URL or {TEMPORARY!r}")
+    try:
+        from router.store.postgres import PostgresDatabase
+        from router.store.postgres_url import PostgresUrl
+    except ImportError:
+        raise StoreError("a PostgreSQL store needs `pip install 'slot-router[postgres]'`") from None
+    return partial(PostgresDatabase, PostgresUrl.parse(text))
+
+
+def open_local(given: Given, port: int) -> Database:
     """`port` is the one that was asked for. With 0, no later start could find the store again."""
-    text = "" if given is None else os.fspath(given).strip()
-    if "://" in text:  # it is not quoted, since it may hold a password
-        raise ValueError(f"the store must be a folder or {TEMPORARY!r}, not a URL")
+    return SqliteDatabase(_folder(given, port))
+
+
+def open_stopped(given: Given, port: int, must_exist: bool) -> Database:
+    """Open a lasting store of either kind, which no router may be using."""
+    if connect := shared_store(given):
+        database = connect()
+        if database.try_lock():
+            return database
+        database.close()
+        raise StoreError(f"cannot open the store {database.location}: a router is using it")
+    folder = _folder(given, port)
+    if folder is None:
+        raise ValueError("a temporary store cannot be copied, or copied to")
+    if must_exist and not (folder / FILE).exists():
+        raise StoreError(f"there is no store in {folder}")
+    return SqliteDatabase(folder)
+
+
+def _text(given: Given) -> str:
+    return "" if given is None else os.fspath(given).strip()
+
+
+def _folder(given: Given, port: int) -> Path | None:
+    text = _text(given)
     if text.lower() == TEMPORARY or not (text or port):
-        return Store(SqliteDatabase(None))
+        return None
     folder = text or platformdirs.user_state_path("slot-router") / str(port)
-    return Store(SqliteDatabase(Path(os.path.expanduser(folder)).absolute()))
+    return Path(os.path.expanduser(folder)).absolute()

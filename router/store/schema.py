@@ -1,9 +1,11 @@
 """Format 1 of the store: its tables, and how a batch becomes a row of them."""
 
+import secrets
 import struct
 from typing import Any
 from zlib import crc32
 
+from router.store.database import StoreError
 from router.store.records import BatchRow, DeadLetterMetadata, Envelope, Found
 from router.wire.frames import Layout
 from router.wire.limits import MAX_BATCH
@@ -77,6 +79,20 @@ BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())
 
 _NUMBERS = struct.Struct(">qqidqiqdii")  # the first ten columns
 _DEATH = Layout(0, "QQd", texts=3)
+
+
+def create_statements(**types: str) -> list[str]:
+    """Those that make an empty store, given the engine's `key` and `bytes`."""
+    first_row = f"INSERT INTO store VALUES ({FORMAT}, {secrets.randbits(63)}, 0)"
+    return [*(table.format(**types) for table in TABLES), first_row]
+
+
+def check_format(found: object) -> None:
+    if found != FORMAT:
+        raise StoreError(
+            f"it has format {found}, and this version reads only format {FORMAT}; "
+            "a newer Slot Router has written it"
+        )
 
 
 def encode_batch(row: BatchRow, payloads: bytes | memoryview | None) -> tuple[Any, ...]:

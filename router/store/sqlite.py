@@ -1,7 +1,7 @@
 """The store in an SQLite file."""
 
+import math
 import os
-import secrets
 import shutil
 import sqlite3
 import tempfile
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from router.store.database import DiskFull, StoreError
 from router.store.folder import Folder
-from router.store.schema import FORMAT, TABLES
+from router.store.schema import check_format, create_statements
 
 FILE = "store.db"
 TEMPORARY = "temporary"
@@ -36,6 +36,8 @@ _SETTINGS = (
 
 class SqliteDatabase:
     """`database.Database` says what the public methods mean."""
+
+    lease_until = math.inf  # the folder's lock lasts as long as the process
 
     def __init__(self, path: Path | None) -> None:
         """Open the store in a folder, making it if need be. None makes a temporary one."""
@@ -94,6 +96,9 @@ class SqliteDatabase:
             self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # this cuts the file
         return is_sparse
 
+    def interrupt(self) -> None:
+        """It never waits for the network."""
+
     def close(self) -> None:
         self._resources.close()
 
@@ -108,12 +113,7 @@ class SqliteDatabase:
     def _check_format(self) -> None:
         if not self.execute("SELECT 1 FROM sqlite_master WHERE name = 'store'").fetchall():
             raise StoreError(f"{FILE} is not a Slot Router store")
-        ((found,),) = self.execute("SELECT max(format) FROM store").fetchall()
-        if found != FORMAT:
-            raise StoreError(
-                f"it has format {found}, and this version reads only format {FORMAT}; "
-                "a newer Slot Router has written it"
-            )
+        check_format(self.execute("SELECT max(format) FROM store").fetchall()[0][0])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -165,8 +165,7 @@ def _create(folder: Folder, durable: bool) -> None:
             PRAGMA journal_mode = OFF;
             PRAGMA synchronous = {"FULL" if durable else "OFF"};
             BEGIN;
-            {";".join(TABLES).format(key="INTEGER PRIMARY KEY", bytes="BLOB")};
-            INSERT INTO store VALUES ({FORMAT}, {secrets.randbits(63)}, 0);
+            {";".join(create_statements(key="INTEGER PRIMARY KEY", bytes="BLOB"))};
             COMMIT;
             """
         )

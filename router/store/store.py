@@ -21,6 +21,10 @@ class Store:
         self._writes = Writes(database, self._reads)
         self._untidy, self._unsynced = True, False
 
+    @property
+    def lease_until(self) -> float:
+        return self._database.lease_until
+
     def load(self) -> Contents:
         """It commits a write first, so that a store that cannot be written fails the start."""
         database, reads = self._database, self._reads
@@ -57,6 +61,9 @@ class Store:
         if transaction.tidy:
             self._untidy = self._tidy()
         return Outcome(committed, results, seconds, database.disk_free(), self._untidy)
+
+    def interrupt(self) -> None:
+        self._database.interrupt()
 
     def close(self) -> None:
         self._database.close()

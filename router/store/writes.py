@@ -61,6 +61,9 @@ class Writes:
         if size < SWEPT_BYTES and len(ids) < SWEPT_ROWS:
             self._execute("DELETE FROM deleted_groups WHERE id = ?", (group_id,))
 
+    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._each(f"INSERT INTO {table} VALUES {{}}", rows)
+
     def _insert_batches(
         self, batches: Iterable[tuple[BatchRow, bytes | memoryview | None]]
     ) -> None:

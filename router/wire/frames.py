@@ -19,6 +19,7 @@ class Reason(IntEnum):
     TRUNCATED = 3
     NO_SLOT = 4
     NO_TOKEN = 5
+    STANDBY = 6
 
 
 class Status(IntEnum):

@@ -1,12 +1,19 @@
 """The rows of the report. Each function measures one round, with every contender in turn."""
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest.mock import patch
 
 from tests.benchmarks import clients, driver, pressure, servers
 from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
+from tests.support import certificates
+from tests.support.postgres import Postgres
 from tests.support.processes import free_port
 
 US = "Slot Router"
@@ -190,6 +197,30 @@ def delayed(seconds):
     return [{US: grown / 1e6}, {US: beside, "without": alone}, {US: longest}]
 
 
+def postgres_jobs(seconds):
+    @contextmanager
+    def on_postgres():
+        with Postgres.started() as cluster, servers.slot_router("--store", cluster.new_url()) as us:
+            yield us
+
+    redis = servers.durable_redis, clients.redis_publisher, clients.redis_subscriber, 60_000
+    ours = on_postgres, clients.router_publisher, clients.router_subscriber, 200_000
+    return _through_clients(seconds, {US: ours, "Redis Streams": redis})
+
+
+def tls_jobs(seconds):
+    ends = clients.router_publisher, clients.router_subscriber
+    rate = partial(clients.rate, ends, count=int(300_000 * seconds))
+    with servers.slot_router() as server:
+        plain = rate(server.port)
+    with TemporaryDirectory() as folder:
+        certificates.make(Path(folder))
+        options = "--tls-cert", f"{folder}/cert.pem", "--tls-key", f"{folder}/key.pem"
+        trusting = patch.dict(os.environ, ROUTER_TLS_CA=f"{folder}/ca.pem")
+        with servers.slot_router(*options) as server, trusting:
+            return [{US: rate(f"tls://localhost:{server.port}"), "without": plain}]
+
+
 def clearing(seconds):
     figures = []
     for clear in (pressure.purge_a_million, pressure.requeue_a_million):
@@ -279,6 +310,13 @@ WORKLOADS = {
         ],
     ),
     "bulk-jobs": bulk_jobs,
+    "postgres-jobs": Workload(
+        postgres_jobs,
+        [Row("The same bulk jobs on PostgreSQL", "/s", [Target(2, ("Redis Streams",))])],
+    ),
+    "tls-jobs": Workload(
+        tls_jobs, [Row("The same bulk jobs over TLS", "/s", [Target(0.7, ("without",))])]
+    ),
     "task-jobs": task_jobs,
     "single-jobs": single_jobs,
     "large-jobs": large_jobs,

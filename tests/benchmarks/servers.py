@@ -51,7 +51,7 @@ def slot_router(*options, sync_delay=0):
     port = free_port()
     admin = () if "--admin" in options else ("--no-admin",)
     command = [sys.executable, "-m", "router", "--listen", port, "--drain-timeout", 0]
-    command += ["--store", "store"]
+    command += [] if "--store" in options else ["--store", "store"]
     return _serving(port, [*command, *admin, *options], sync_delay=sync_delay)
 
 

@@ -38,11 +38,13 @@ class Job(NamedTuple):
 
 
 class Rig:
+    new_store = QuickStore
+
     def __init__(self, pages=64, **settings):
         self.log, self.now, self.random = [], 0.0, random.Random(1)
         small = {"slots": 16, "queue_memory": pages * PAGE_BYTES, "store_size": 8 * 2**20}
         self.settings = Settings(**small | settings)
-        self.store, self.commits = QuickStore(), True
+        self.store, self.commits = type(self).new_store(), True
         weakref.finalize(self, self.store.close)
         self.restart()
 

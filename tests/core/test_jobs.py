@@ -13,6 +13,9 @@ from tests.support import raw
 YEAR_MS = 366 * 86_400_000
 
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
+
 @pytest.fixture
 def rig():
     return Rig(groups=["q=g"])

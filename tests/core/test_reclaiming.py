@@ -9,6 +9,8 @@ from router.wire.frames import Feature, Mode, Resend, Status, Verdict
 from tests.core.rig import EPOCH, Rig, payloads
 from tests.support import raw
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 
 @pytest.fixture
 def rig():

@@ -12,6 +12,9 @@ from tests.support.raw import LARGEST
 PUBLISH = frames.PUBLISH.pack(1, b"q", pack_batch([b"x"]))
 
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
+
 @pytest.fixture
 def rig():
     return Rig()
@@ -143,19 +146,21 @@ def test_a_damaged_batch_is_kept_aside_and_the_rest_are_delivered(column):
     publisher, execute = rig.client(), rig.store.disk.execute
     for batch in ([b"a"], [b"b", b"c"], [b"d"]):
         publisher.publish(b"q", *batch)
-    execute(f"UPDATE batches SET {column} = x'5858' WHERE first = 1")
+    keeps_types = rig.store.location.startswith("postgresql")
+    damage = 9 if keeps_types and column in ("attempt", "published_at") else b"XX"
+    execute(f"UPDATE batches SET {column} = ? WHERE first = 1", (damage,))
     assert rig.member().work_off() == [b"a", b"d"]
     status = rig.status()
     assert (status["discards"]["store_damaged"], status["store"]["used_bytes"]) == (2, 0)
     assert status["trouble"][0].startswith("The store is damaged: 2 messages")
-    assert execute(f"SELECT {column} FROM damaged").fetchall() == [(b"XX",)]
+    assert list(execute(f"SELECT {column} FROM damaged")) == [(damage,)]
     assert "of group g on q fails its checksum" in rig.log[0]
 
 
 def test_damage_that_comes_after_a_delivery_is_not_copied_into_the_retry(rig):
     worker = rig.member()
     worker.publish(b"q", b"a")
-    rig.store.disk.execute("UPDATE batches SET payloads = x'58'")
+    rig.store.disk.execute("UPDATE batches SET payloads = ?", (b"X",))
     worker.nack(*worker.jobs())
     assert (worker.jobs(), rig.status()["discards"]["store_damaged"]) == ([], 1)
 
@@ -167,7 +172,7 @@ def test_a_deleted_groups_rows_go_even_across_a_crash_and_a_new_one_starts_empty
     rig.restart()
     assert rig.member().jobs() == []
     rig.sleep(0.3)
-    assert rig.store.disk.execute("SELECT count(*) FROM batches").fetchall() == [(0,)]
+    assert list(rig.store.disk.execute("SELECT count(*) FROM batches")) == [(0,)]
 
 
 def test_many_groups_share_the_read_ahead_and_lose_nothing():

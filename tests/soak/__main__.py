@@ -9,13 +9,14 @@ from multiprocessing import Pool
 import click
 import hypothesis
 
-from tests.soak import chaos, memory, replicas, restarts, simulation, vanishing
+from tests.soak import chaos, failover, memory, replicas, restarts, simulation, vanishing
 
 TRIALS = (
     "simulation",
     "fuzz",
     "chaos",
     "restarts",
+    "failover",
     "replicas",
     "vanishing",
     "reconnections",
@@ -29,7 +30,7 @@ TRIALS = (
 @click.option("--seed", type=int, help="The first seed.  [default: a new one]")
 @click.option("--steps", default=10_000_000, show_default=True, help="Of the simulation.")
 @click.option("--examples", default=50_000, show_default=True, help="For each parser.")
-@click.option("--minutes", default=10.0, show_default=True, help="Of chaos.")
+@click.option("--minutes", default=10.0, show_default=True, help="Of chaos, and of failover.")
 def main(names, seed, steps, examples, minutes):
     seed = random.randrange(10**9) if seed is None else seed
     trials = {
@@ -37,6 +38,7 @@ def main(names, seed, steps, examples, minutes):
         "fuzz": [partial(fuzz, examples)],
         "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
         "restarts": [partial(restarts.restarts, 100, seed=seed)],
+        "failover": [partial(failover.mixed, 60 * minutes, seed)],
         "replicas": [replicas.restart_replicas, replicas.freeze_a_replica],
         "vanishing": [vanishing.vanishing],
         "reconnections": [partial(chaos.reconnections, 100_000)],

@@ -5,7 +5,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import router
@@ -65,15 +65,11 @@ WORKER = """
 """
 
 
-def restarts(count, long_job=60.0, seed=1):
-    """Return the figures, having checked that each job ran once, as its first attempt."""
-    rng, stops = random.Random(seed), Counter()
+@contextmanager
+def crew(address, long_job, figures):
+    """Publishers and workers. At the end, each job must have run once, as its first attempt."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        disk, log = SlowDisk(folder, seconds=0.02), folder / "started"
-        server = stack.enter_context(
-            Restartable(free_port(), "--store", folder / "store", env=disk.env)
-        )
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "started"
 
         def start(*command):
             process = Process(python(*command))
@@ -81,34 +77,49 @@ def restarts(count, long_job=60.0, seed=1):
             return process
 
         workers = [
-            start(WORKER, server.port, queue, window, seconds, log, shell)
+            start(WORKER, address, queue, window, seconds, log, shell)
             for queue, seconds in (("short", 0.001), ("long", long_job))
             for window, shell in ((1, "blocking"), (128, "asyncio"), (128, "blocking"))
         ]
         for worker in workers:
             worker.line()
-        judge = stack.enter_context(router.connect(server.port, timeout=30))
+        judge = stack.enter_context(router.connect(address, timeout=30))
         long_jobs = judge.publish_many("long", (f"long {n}" for n in range(6)))
         publishers = {
-            name: start(PUBLISHER.format(body), server.port, name)
-            for name, body in PUBLISHERS.items()
+            name: start(PUBLISHER.format(body), address, name) for name, body in PUBLISHERS.items()
         }
         until(lambda: log.exists() and all(name in log.read_text() for name in publishers))
-        for n in range(count):
-            # Some land while workers are reclaiming, and most while jobs flow again.
-            time.sleep(rng.uniform(0, 1) if rng.random() < 0.3 else rng.uniform(2, 3))
-            number = (signal.SIGKILL, signal.SIGTERM)[n % 2]
-            server.restart(number)
-            stops[number.name] += 1
+        yield judge
 
         wanted = Counter(f"long {n} 1" for n in range(long_jobs))
         for name, publisher in publishers.items():
             code, output, errors = publisher.finish()
             assert (code, errors) == (0, ""), f"a publish raised: {errors}"
             wanted.update(f"{name} {n} 1" for n in range(int(output)))
-        until(lambda: not judge.stats()["subscriptions"]["backlog"], patience=60 + 6 * long_job)
+        until(lambda: _is_worked_off(judge), patience=60 + 6 * long_job)
         ran = Counter(log.read_text().splitlines())
         assert not wanted - ran, f"never ran as attempt 1: {list(wanted - ran)[:9]}"
         assert not ran - wanted, f"ran again: {list(ran - wanted)[:9]}"
         assert [worker.poll() for worker in workers] == [None] * len(workers)
-        return {**stops, "jobs that each ran once": ran.total()}
+        figures["jobs that each ran once"] = ran.total()
+
+
+def restarts(count, long_job=60.0, seed=1):
+    rng, figures = random.Random(seed), Counter()
+    with tempfile.TemporaryDirectory() as name:
+        disk, store = SlowDisk(Path(name), seconds=0.02), Path(name, "store")
+        with (
+            Restartable(free_port(), "--store", store, env=disk.env) as server,
+            crew(server.port, long_job, figures),
+        ):
+            for n in range(count):
+                # Some land while workers are reclaiming, and most while jobs flow again.
+                time.sleep(rng.uniform(0, 1) if rng.random() < 0.3 else rng.uniform(2, 3))
+                number = (signal.SIGKILL, signal.SIGTERM)[n % 2]
+                server.restart(number)
+                figures[number.name] += 1
+    return dict(figures)
+
+
+def _is_worked_off(judge):
+    return not any(g.waiting + g.in_flight for g in judge.groups() if g.group == "g")

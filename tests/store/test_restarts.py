@@ -63,14 +63,14 @@ def test_a_temporary_store_leaves_nothing_even_when_killed(serve, connect, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
-def test_two_groups_miss_nothing_when_it_restarts_under_a_publisher(serve, connect, tmp_path):
-    server = serve("--store", tmp_path, port=free_port())
+def test_two_groups_miss_nothing_when_it_restarts_under_a_publisher(serve, connect, store):
+    server = serve("--store", store, port=free_port())
     client = connect(server)
     for name in "ab":
         client.subscribe("q", group=name).close()
     client.publish("q", "before")
     server.end()
-    serve("--store", tmp_path, port=server.port)
+    serve("--store", store, port=server.port)
     client.publish("q", "after")
     for name in "ab":
         jobs = client.subscribe("q", group=name, window=2)
@@ -137,10 +137,18 @@ def test_the_files_follow_the_live_data_and_shrink_after_a_burst(embed, connect,
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.stem)
-def test_the_sample_of_each_format_opens_whole(embed, connect, tmp_path, sample):
-    """make_sample.py says what is in them."""
+def test_the_sample_of_each_format_opens_whole(embed, spawn, connect, tmp_path, store, sample):
+    """make_sample.py says what is in them. It is copied to each engine, and back."""
     shutil.copy(sample, tmp_path / "store.db")
-    client = connect(embed(store=tmp_path))
+    embed(store=tmp_path).shutdown()
+    for old, new in ((tmp_path, store), (store, tmp_path / "back")):
+        code, _, said = spawn(["slot-router", "--store", old, "--copy-to", new]).finish()
+        assert (code, said.partition(" to ")[0]) == (0, "copied 2 groups and 7 messages")
+    for copy in (tmp_path, store, tmp_path / "back"):
+        check_sample(connect(embed(store=copy)))
+
+
+def check_sample(client):
     rows = {row["group"]: row for row in client.stats()["subscriptions"]["rows"]}
     facts = {name: (row["backlog"], row["dead"]) for name, row in rows.items()}
     assert facts == {"workers": (6, 1), "empty": (0, 0)}

@@ -4,7 +4,7 @@ import { $, drawList, drawPager, drawTable, setText, sync } from "./dom.js";
 import { compact, count, duration, setting, size, words } from "./format.js";
 
 const STATES = { a: "active", s: "stalled", c: "closing", ".": "free" };
-const HEALTH = { ok: "Healthy", trouble: "Trouble", draining: "Draining", down: "No answer", locked: "Logged out" };
+const HEALTH = { ok: "Healthy", trouble: "Trouble", draining: "Draining", standby: "Standing by", down: "No answer", locked: "Logged out" };
 const MAX_CELLS = 20000;
 
 export function drawHealth(health) {

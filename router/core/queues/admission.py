@@ -64,8 +64,8 @@ class Admission:
             return 0
         groups, size = len([target for target in targets if target.group]), lengths[0]
         if groups and size > (most := self._largest(groups)):
-            room = f"--store-size leaves {most:,} bytes for a message to {plural(groups, 'group')}"
-            raise Refusal(Code.TOO_LARGE, f"the message is {size:,} bytes, and {room}")
+            limit = f"--store-size leaves {most:,} bytes for a message to {plural(groups, 'group')}"
+            raise Refusal(Code.TOO_LARGE, f"the message is {size:,} bytes, and {limit}")
         if waits_for_commit and self._journal.is_behind():
             source.wait(tag, self._journal.publishers, 0, lambda: False, grants)
             return self._busy(source, tag, "the store is writing as fast as its disk allows")

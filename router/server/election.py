@@ -1,0 +1,93 @@
+"""Standing by until a shared store is free."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from queue import Empty
+
+import gevent
+
+from router.core.counters import Log
+from router.server.native import new_queue, start_thread
+from router.store.database import SessionLost, SharedDatabase
+from router.store.records import Contents
+from router.store.store import Store
+
+POLL_SECONDS = 0.1
+RECONNECT_SECONDS = 0.5
+
+Opened = tuple[Store, Contents]
+
+
+def try_to_lead(database: SharedDatabase) -> Opened | None:
+    """Open the store if no other router leads. If it raises, the database has been closed."""
+    with ExitStack() as undo:
+        undo.callback(database.close)
+        opened = None
+        if database.try_lock(end_silent_leader=True):
+            opened = (store := Store(database)), store.load()
+        undo.pop_all()
+    return opened
+
+
+class Election:
+    """It asks on a thread of its own, so that the status page is served meanwhile."""
+
+    def __init__(
+        self, connect: Callable[[], SharedDatabase], log: Log, on_end: Callable[[], object]
+    ) -> None:
+        """`on_end` is called on this loop, once there is a `result`."""
+        self._connect, self._log = connect, log
+        self._outcomes, self._stops = new_queue(), new_queue()
+        self._watcher = gevent.get_hub().loop.async_()
+        self._watcher.start(on_end)
+        self._is_wanted = new_queue()  # a token, for whichever thread gets there first
+        self._is_wanted.put(True)
+        start_thread(self._run)
+
+    def finish(self) -> Opened | None:
+        """Stop, and return the store if it was won. Raises StoreError if it cannot be used."""
+        self._stops.put(True)
+        try:
+            self._is_wanted.get_nowait()
+            outcome = None
+        except Empty:
+            outcome = self._outcomes.get()
+        self._watcher.close()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _run(self) -> None:
+        outcome: Opened | Exception | None
+        try:
+            outcome = self._poll()
+        except Exception as error:
+            outcome = error
+        try:
+            self._is_wanted.get_nowait()
+        except Empty:
+            if isinstance(outcome, tuple):
+                outcome[0].close()
+        else:
+            self._watcher.send()
+            self._outcomes.put(outcome)
+
+    def _poll(self) -> Opened | None:
+        database, told = None, ""
+        while True:
+            try:
+                database = database or self._connect()
+                if opened := try_to_lead(database):
+                    return opened
+                news, pause = "another router leads", POLL_SECONDS
+            except SessionLost as error:
+                database, news, pause = None, str(error), RECONNECT_SECONDS
+            with suppress(Empty):
+                self._stops.get(timeout=pause)
+                if database:
+                    database.close()
+                return None
+            if news != told:
+                self._log(logging.INFO if database else logging.WARNING, f"standing by: {news}")
+                told = news
