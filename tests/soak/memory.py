@@ -10,8 +10,9 @@ from pathlib import Path
 import router
 from router.core.region import region_bytes
 from router.server.preflight import reserve_descriptors
-from router.store.location import open_store
+from router.store.location import open_local
 from router.store.records import BatchRow, Envelope, GroupRow, Transaction
+from router.store.store import Store
 from router.wire import frames
 from router.wire.batches import pack_batch
 from router.wire.frames import Status
@@ -134,7 +135,7 @@ def large_backlog(size=2 * 10**9):
 def long_backlog(count=10_000_000):
     """A start with a backlog in which every job has a row of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        with closing(open_store(folder, 0)) as store:
+        with closing(Store(open_local(folder, 0))) as store:
             size, envelope = 0, Envelope(b"q", 0, 1.0)
             for first in range(0, count, 50_000):
                 numbers = range(first, min(first + 50_000, count))
