@@ -5,14 +5,25 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from router.cli.parsing import EXIT_USAGE, TIME, TOKEN_FILE, Failure, say
 from router.client.blocking.client import Client, connect
-from router.client.errors import Busy, ConnectionLost, NoReply, Refused, RouterError, Unavailable
+from router.client.errors import (
+    Busy,
+    ConnectionLost,
+    NoReply,
+    Refused,
+    RouterError,
+    TlsFailed,
+    Unavailable,
+)
 from router.client.options import seconds
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 EXIT_FAILED = 1
 EXIT_NO_CONNECTION = 3
@@ -34,7 +45,7 @@ FAILURES = tuple(_EXIT_CODES)
 server_option = click.option(
     "--server",
     metavar="HOST:PORT",
-    help="Or several, with commas.  [default: ROUTER_SERVER, or 127.0.0.1:9003]",
+    help="Or tls://HOST:PORT, or several with commas.  [default: ROUTER_SERVER, or 127.0.0.1:9003]",
 )
 name_option = click.option("--name", help="Hold this name, which others can send to.")
 shared_option = click.option("--shared", is_flag=True, help="Share the name with other replicas.")
@@ -51,6 +62,8 @@ class Target:
 
     addr: str | None
     token: str | None
+    tls_ca: str | None = None
+    tls: "SSLContext | None" = None
 
     def connect(
         self, name: str | None = None, shared: bool = False, timeout: float | None = None
@@ -58,7 +71,15 @@ class Target:
         """A short `timeout` shortens the wait for a silent server too, down to a second."""
         limit = CONNECT_TIMEOUT if timeout is None else min(CONNECT_TIMEOUT, max(timeout, 1))
         try:
-            return connect(self.addr, name=name, shared=shared, token=self.token, timeout=limit)
+            return connect(
+                self.addr,
+                name=name,
+                shared=shared,
+                token=self.token,
+                timeout=limit,
+                tls_ca=self.tls_ca,
+                tls=self.tls,
+            )
         except Refused as error:
             raise Failure(EXIT_NO_CONNECTION, error) from None
 
@@ -69,7 +90,7 @@ class Target:
             try:
                 client = self.connect(name, shared, timeout)
             except ConnectionLost as error:
-                if time.monotonic() >= deadline:
+                if isinstance(error, TlsFailed) or time.monotonic() >= deadline:
                     raise
                 if not has_said:
                     say(f"waiting for the server: {error}")
@@ -96,17 +117,56 @@ def command(function: Callable[..., Any]) -> click.Command:
         envvar="ROUTER_TOKEN_FILE",
         help="Read the token here, not from ROUTER_TOKEN.",
     )
+    @click.option(
+        "--tls-ca",
+        metavar="FILE",
+        help="Trust these certificates.  [default: ROUTER_TLS_CA, or the system's]",
+    )
+    @click.option(
+        "--tls-client-cert",
+        metavar="FILE",
+        envvar="ROUTER_TLS_CLIENT_CERT",
+        help="Present this certificate to the server.",
+    )
+    @click.option(
+        "--tls-client-key",
+        metavar="FILE",
+        envvar="ROUTER_TLS_CLIENT_KEY",
+        help="Its key, unless that is in the same file.",
+    )
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
     @wraps(function)
-    def wrapper(server: str | None, token_file: str | None, **rest: Any) -> Any:
+    def wrapper(
+        server: str | None,
+        token_file: str | None,
+        tls_ca: str | None,
+        tls_client_cert: str | None,
+        tls_client_key: str | None,
+        **rest: Any,
+    ) -> Any:
         if server is None:
             server = click.get_current_context().obj  # given before the command's name
         try:
-            return function(Target(server, token_file), **rest)
+            tls = _presenting(tls_client_cert, tls_client_key, tls_ca)
+            return function(Target(server, token_file, None if tls else tls_ca, tls), **rest)
         except FAILURES as error:
             raise failure(error) from None
 
     return wrapper
+
+
+def _presenting(cert: str | None, key: str | None, ca: str | None) -> "SSLContext | None":
+    """A context with the client certificate, if there is one."""
+    if not cert:
+        if key:
+            raise ValueError("--tls-client-key needs --tls-client-cert as well")
+        return None
+    from router.client.tls import make_context  # most commands can do without loading these
+    from router.server.tls import load_certificate
+
+    context = make_context(ca)
+    load_certificate(context, cert, key or cert)
+    return context
 
 
 class _Notices(logging.Handler):

@@ -18,7 +18,13 @@ from router.wire.units import format_duration, format_size
 MAX_LISTED = 1_000
 PREVIEW_CHARACTERS = 60
 _ANY_WIDTH = 4_000
-_HEALTH_STYLES = {"ok": "bold green", "trouble": "bold red", "draining": "bold yellow"}
+_HEALTH_STYLES = {
+    "ok": "bold green",
+    "trouble": "bold red",
+    "draining": "bold yellow",
+    "standby": "bold yellow",
+}
+_UNKNOWN_BYTES = 2**53  # or more: the free space of a disk that the server cannot see
 
 
 def show(*parts: RenderableType) -> None:
@@ -192,7 +198,8 @@ def _store(store: dict[str, Any]) -> str:
     used, limit, free = (format_size(store[f"{n}_bytes"]) for n in ("used", "limit", "disk_free"))
     seconds = store["recent_commit_seconds"]
     speed = "" if seconds is None else f"; commits take {seconds * 1000:,.1f} ms"
-    return f"{store['location']}: {used} of {limit}, {free} free on its disk{speed}"
+    disk = f", {free} free on its disk" if store["disk_free_bytes"] < _UNKNOWN_BYTES else ""
+    return f"{store['location']}: {used} of {limit}{disk}{speed}"
 
 
 def _subscription(row: dict[str, Any]) -> tuple[object, ...]:

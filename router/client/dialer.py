@@ -3,16 +3,22 @@
 import os
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from router.client.errors import Refused, RouterError, Unreachable
-from router.wire.tcp import Endpoint
+from router.client.errors import Refused, RouterError, TlsError, TlsFailed, Unreachable
+from router.wire.tcp import Endpoint, TlsEndpoint
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from router.client.tls import Cipher
 
 T = TypeVar("T")
 
 BRIEF_DIAL = 1.0  # seconds
 HURRIED_PAUSE = 0.2  # between rounds, while a call is waiting
 GREETING_BYTES = 17
+HANDSHAKE_BYTES = 16_384  # read at a time, under TLS
 
 
 class NoGreeting(TimeoutError):
@@ -24,6 +30,16 @@ class Dial(NamedTuple):
 
     endpoint: Endpoint
     timeout: float
+    tls: "SSLContext | None" = None
+
+    def new_cipher(self) -> "Cipher | None":
+        """For one attempt, if the endpoint is a tls:// one."""
+        if not isinstance(self.endpoint, TlsEndpoint):
+            return None
+        from router.client.tls import Cipher
+
+        assert self.tls is not None
+        return Cipher(self.tls, self.endpoint.host)
 
     def attempts(self, addresses: Sequence[T]) -> Iterator[tuple[T, float]]:
         """Each address, with the seconds to give it."""
@@ -31,10 +47,14 @@ class Dial(NamedTuple):
             yield address, min(BRIEF_DIAL, self.timeout) if later else self.timeout
 
     def explain(self, error: OSError | None) -> Unreachable:
+        if isinstance(error, TlsError):
+            return TlsFailed(f"TLS with {self.endpoint} failed: {error.strerror}")
         if isinstance(error, NoGreeting):
+            is_tls = isinstance(self.endpoint, TlsEndpoint)
+            hint = "" if is_tls else f"; if it takes only TLS, write tls://{self.endpoint}"
             return Unreachable(
                 f"{self.endpoint} sent no greeting within {self.timeout:g} s: it is not a Slot "
-                "Router (perhaps an HTTP server, such as the status page), or it is frozen"
+                f"Router (perhaps an HTTP server, such as the status page), or it is frozen{hint}"
             )
         why = describe(error)
         return Unreachable(
@@ -45,8 +65,10 @@ class Dial(NamedTuple):
 class Dialer:
     """It tries each endpoint in turn. Between rounds it backs off with jitter, up to a second."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], timeout: float) -> None:
-        self._endpoints, self._timeout = endpoints, timeout
+    def __init__(
+        self, endpoints: Sequence[Endpoint], timeout: float, tls: "SSLContext | None" = None
+    ) -> None:
+        self._endpoints, self._timeout, self._tls = endpoints, timeout, tls
         self.endpoint = endpoints[0]  # of the connection, or of the last one
         self.dial = Dial(self.endpoint, timeout)  # the latest
         self.is_dialling = False
@@ -67,7 +89,8 @@ class Dialer:
         is_patient = is_first or (self._rounds % 6 == 5 and not is_connected)
         timeout = self._timeout if is_patient else min(BRIEF_DIAL, self._timeout)
         self._started_at = now
-        self.is_dialling, self.dial = True, Dial(endpoints[index % len(endpoints)], timeout)
+        self.is_dialling = True
+        self.dial = Dial(endpoints[index % len(endpoints)], timeout, self._tls)
         return self.dial
 
     def reached(self) -> None:
@@ -97,6 +120,6 @@ def describe(error: OSError | None) -> str:
     """The system's own words, which asyncio replaces with its own. None is the end of a stream."""
     if error is None:
         return "it closed the connection"
-    if error.errno and error.errno > 0:
+    if error.errno and error.errno > 0 and not isinstance(error, TlsError):
         return os.strerror(error.errno)
     return error.strerror or str(error) or "timed out"

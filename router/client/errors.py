@@ -1,5 +1,7 @@
 """The ways in which a call can fail."""
 
+import errno
+
 from router.wire.errors import Code
 
 
@@ -57,8 +59,19 @@ class Unreachable(ConnectionLost, ConnectionError):
     """There is no connection to the server, so nothing was sent."""
 
 
+class TlsFailed(Unreachable):
+    """A certificate was not accepted, or only one end uses TLS. Waiting is unlikely to help."""
+
+
 class Closed(RouterError):
     """The client was closed, or stopped, or the subscription was stopped."""
+
+
+class TlsError(OSError):
+    """A socket's failure in TLS, in our own words. A caller sees one of the errors above."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(errno.EPROTO, why)
 
 
 def code_name(number: int) -> str:

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 
 from router.client.channel import Callbacks, Channel, ServerInfo
-from router.client.errors import Refused, Unreachable, code_name
+from router.client.errors import Refused, TlsFailed, Unreachable, code_name
 from router.client.options import Options
 from router.wire import frames
 from router.wire.errors import Malformed
@@ -19,6 +19,7 @@ NAME_TIMEOUT = 0.5  # a name's last holder may have died a moment ago, unknown t
 
 REGISTER_HEAD = frames.REGISTER.pack(bytes(12))[:5]
 _GREETINGS = REGISTER_HEAD, frames.PROTOCOL_ERROR.pack(0)[:5]
+_TLS_ALERT = b"\x15\x03"
 
 
 class Handshake:
@@ -42,6 +43,8 @@ class Handshake:
         channel.ask_now(0, b"", Callbacks(self._answered))  # so that silence has a timeout
 
     def check_greeting(self, data: bytes) -> None:
+        if data.startswith(_TLS_ALERT):
+            raise TlsFailed(f"{self._endpoint} takes only TLS: write tls://{self._endpoint}")
         if len(data) >= 5 and data[:5] not in _GREETINGS:
             what = "an HTTP server" if data.startswith(b"HTTP/") else f"what sent {data[:20]!r}"
             raise Unreachable(f"{self._endpoint} is {what}, not a Slot Router")

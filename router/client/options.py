@@ -6,16 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import EllipsisType
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from router.wire.ids import ID_TEXT, RouterId
 from router.wire.limits import MAX_SECONDS, check_payload, check_range
 from router.wire.names import check_name, check_token
 from router.wire.policy import Policy
-from router.wire.tcp import DEFAULT_ADDRESS, Endpoint
+from router.wire.tcp import DEFAULT_ADDRESS, Endpoint, TlsEndpoint
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 Payload: TypeAlias = bytes | bytearray | memoryview | str
 Address: TypeAlias = RouterId | str
+File: TypeAlias = str | os.PathLike[str]
 Headers: TypeAlias = Mapping[str, str] | None
 Duration: TypeAlias = float | timedelta  # a number is seconds
 Timeout: TypeAlias = float | EllipsisType | None  # `...` is the timeout given to `connect`
@@ -29,6 +33,7 @@ class Options:
     token: bytes = field(default=b"", repr=False)
     timeout: float = 5.0
     lazy: bool = False
+    tls: "SSLContext | None" = None  # for the tls:// endpoints
 
     @classmethod
     def read(
@@ -39,6 +44,8 @@ class Options:
         token: str | None,
         timeout: float | None,
         lazy: bool = False,
+        tls_ca: File | None = None,
+        tls: "SSLContext | None" = None,
     ) -> Self:
         if addr is None:
             addr = os.environ.get("ROUTER_SERVER", "").strip() or DEFAULT_ADDRESS
@@ -48,13 +55,15 @@ class Options:
             raise ValueError("only a name can be shared: give one")
         if timeout == 0:
             raise ValueError("a timeout of 0 leaves no time to connect; pass it to a single call")
+        endpoints = Endpoint.parse_several(addr)
         return cls(
-            Endpoint.parse_several(addr),
+            endpoints,
             b"" if name is None else check_name(name),
             shared,
             check_token(token) if token.strip() else b"",
             seconds(timeout),
             lazy,
+            _tls_context(endpoints, tls_ca, tls),
         )
 
     @property
@@ -64,6 +73,25 @@ class Options:
 
     def resolve(self, timeout: Timeout) -> float:
         return self.timeout if timeout is ... else seconds(timeout)
+
+
+def _tls_context(
+    endpoints: Sequence[Endpoint], ca: File | None, given: "SSLContext | None"
+) -> "SSLContext | None":
+    if given is not None and not hasattr(given, "wrap_bio"):  # gevent has an SSLContext of its own
+        raise TypeError("tls must be an ssl.SSLContext; a tls:// address is what turns TLS on")
+    if given and ca:
+        raise ValueError("give tls or tls_ca, not both: an SSLContext has its own roots")
+    if not any(isinstance(endpoint, TlsEndpoint) for endpoint in endpoints):
+        if given or ca:
+            raise ValueError(
+                f"TLS options are given, but {endpoints[0]} would be unencrypted: "
+                f"write tls://{endpoints[0]}"
+            )
+        return None
+    from router.client.tls import make_context
+
+    return given or make_context(ca)
 
 
 def seconds(timeout: float | None, what: str = "the timeout") -> float:

@@ -62,7 +62,7 @@ class Session:
         self.first_connection: Pending[None] = Pending()
         self.closing = False
         self.closed: Pending[None] = Pending()
-        self._dialer = Dialer(options.endpoints, options.dial_timeout)
+        self._dialer = Dialer(options.endpoints, options.dial_timeout, options.tls)
         self._client_id = os.urandom(16)  # whoever knows it can take this client's place
         self._heartbeat = Heartbeat(channel, len(options.endpoints) > 1)
         self._stays_until = 0.0  # with the store that it had, even if another server answers
@@ -378,6 +378,8 @@ class Session:
         where = self.endpoint
         if reason == Reason.NO_SLOT:
             raise Refused(f"{where} has no free slot; --slots sets how many it has", "no_slot")
+        if reason == Reason.STANDBY:
+            raise Unreachable(f"{where} is a standby, and takes no clients")
         raise ConnectionLost(f"{where} ended the connection with protocol error {reason}")
 
     def _ended(self, tag: int) -> None:

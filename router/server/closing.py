@@ -13,12 +13,14 @@ from contextlib import suppress
 import gevent
 from gevent.socket import wait_read
 
+from router.server.tls import Stream, TlsStream
+
 MAX_LINGERING = 64
 LINGER_SECONDS = 10
 LINGER_SILENCE = 1
 
 
-def unsent(sock: socket.socket) -> int:
+def unsent(sock: Stream) -> int:
     """The bytes that the kernel has taken from us, and the peer has not taken from it."""
     try:
         return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
@@ -40,8 +42,9 @@ class LingeringClose:
         self._sockets: dict[socket.socket, None] = {}
         self._scrap = bytearray(65_536)
 
-    def close(self, sock: socket.socket) -> None:
+    def close(self, stream: Stream) -> None:
         """Say that we are done, and return once the peer has taken everything, or is gone."""
+        sock = stream.unwrap() if isinstance(stream, TlsStream) else stream
         if len(self._sockets) >= MAX_LINGERING:
             del self._sockets[next(iter(self._sockets))]
         self._sockets[sock] = None

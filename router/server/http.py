@@ -18,6 +18,7 @@ from router.admin import create_app
 from router.core.counters import Log
 from router.server.closing import LingeringClose, hang_up
 from router.server.listener import Listener
+from router.server.tls import Stream, Tls, TlsStream
 
 MAX_CLIENTS = 32  # one more ends the oldest, so idle clients cannot shut out a probe
 MAX_HEAD = 16_384
@@ -31,9 +32,14 @@ class AdminServer:
     """One request per connection. A request's body is never read."""
 
     def __init__(
-        self, listener: Listener, snapshot: Callable[..., Any], token: str | None, log: Log
+        self,
+        listener: Listener,
+        snapshot: Callable[..., Any],
+        token: str | None,
+        log: Log,
+        tls: Tls | None = None,
     ) -> None:
-        self._log = log
+        self._log, self._tls = log, tls
         self._clients: dict[gevent.Greenlet[..., None], None] = {}
         self._lingering = LingeringClose()
         self._turn, self._rested_at = Semaphore(), 0.0
@@ -46,6 +52,7 @@ class AdminServer:
             environ={
                 "SERVER_NAME": listener.endpoint.host,
                 "SERVER_PORT": str(listener.endpoint.port),
+                "wsgi.url_scheme": "https" if tls else "http",
             },
         )
         listener.start(self._on_accept)
@@ -61,20 +68,25 @@ class AdminServer:
         self._clients[gevent.spawn(self._serve, sock, peer)] = None
 
     def _serve(self, sock: socket.socket, peer: str) -> None:
-        client = gevent.socket.socket(fileno=sock.detach())
+        if not self._tls:
+            sock = gevent.socket.socket(fileno=sock.detach())
         try:
             with suppress(OSError), gevent.Timeout(DEADLINE, TimeoutError):
+                client = self._tls.accept(sock, peer) if self._tls else sock
+                if client is None:
+                    return
                 if head := _read_head(client):
                     # A probe is cheap, and does not queue.
                     with nullcontext() if _PROBE.match(head) else self._paced():
-                        _Handler(client, peer, self._wsgi).answer(head)
-                client.setblocking(False)
+                        handler = _Handler(client, peer, self._wsgi, io.BytesIO(head))  # type: ignore[call-arg, arg-type]
+                        handler.answer()
+                sock.setblocking(False)
                 self._lingering.close(client)
         except Exception as error:  # the router is none the worse for it
             self._log(logging.ERROR, f"a request to the status server failed: {error!r}")
         finally:
             self._clients.pop(gevent.getcurrent(), None)  # type: ignore[call-overload]
-            hang_up(client)
+            hang_up(sock)
 
     @contextmanager
     def _paced(self) -> Iterator[None]:
@@ -87,9 +99,7 @@ class AdminServer:
 
 
 class _Handler(WSGIHandler):
-    def answer(self, head: bytes) -> None:
-        self.rfile.close()
-        self.rfile = io.BytesIO(head)  # type: ignore[assignment]
+    def answer(self) -> None:
         outcome = self.handle_one_request()
         if isinstance(outcome, tuple):  # the request was malformed
             self.socket.sendall(outcome[1])
@@ -119,13 +129,14 @@ class _ErrorLog(io.StringIO):
         return len(text)
 
 
-def _read_head(client: socket.socket) -> bytes | None:
+def _read_head(client: Stream) -> bytes | None:
     head = b""
     while b"\n\r\n" not in head and b"\n\n" not in head:
         if len(head) >= MAX_HEAD:
             client.sendall(b"HTTP/1.1 431 Headers Too Large\r\nConnection: close\r\n\r\n")
             return None
-        gevent.socket.wait_read(client.fileno())
+        if not isinstance(client, TlsStream):  # which waits by itself
+            gevent.socket.wait_read(client.fileno())
         if not (data := client.recv(MAX_HEAD - len(head))):
             return None
         head += data

@@ -15,6 +15,7 @@ from router.core.broker import CLOSE, PAUSE, READ
 from router.core.connections.connection import Connection
 from router.core.counters import Cause
 from router.server.flusher import PASS_SECONDS, Flusher
+from router.server.tls import Stream, TlsStream
 
 CLOSE_DEADLINE = 10.0  # a closing connection that takes no bytes for this long may lose its slot
 AUTH_TIMEOUT = 5.0
@@ -25,18 +26,27 @@ _poll = monkey.get_original("select", "poll")
 class Transport:
     """One connection and its socket."""
 
-    __slots__ = ("_connection", "_evictable", "_flusher", "_output", "_socket", "_writable")
+    __slots__ = (
+        "_connection",
+        "_evictable",
+        "_flusher",
+        "_output",
+        "_socket",
+        "_stream",
+        "_writable",
+    )
 
     def __init__(
         self,
         flusher: Flusher,
         evictable: "dict[Transport, None]",
         connection: Connection,
-        sock: socket.socket,
+        stream: Stream,
     ) -> None:
         """It puts itself in `evictable` for as long as it is past the close deadline."""
         self._flusher, self._evictable = flusher, evictable
-        self._connection, self._output, self._socket = connection, connection.output, sock
+        self._connection, self._output, self._stream = connection, connection.output, stream
+        self._socket = sock = stream.raw if isinstance(stream, TlsStream) else stream
         self._writable = gevent.get_hub().loop.io(sock.fileno(), 2)  # runs only while more waits
         flusher.add(self._output, self._write)
 
@@ -76,14 +86,18 @@ class Transport:
 
     def _route(self) -> None:
         connection, advance = self._connection, self._flusher.advance
-        receive, hub = self._socket.recv_into, gevent.get_hub()
+        receive, hub = self._stream.recv_into, gevent.get_hub()
+        tls = self._stream if isinstance(self._stream, TlsStream) else None
         with closing(hub.loop.io(self._socket.fileno(), 1)) as readable:
             # Every branch soon waits on the hub, so a client that never pauses holds nobody up.
             is_full, turn_ends = False, 0.0
             while (step := advance(connection)) is not CLOSE:
                 if step is READ:
                     if not is_full or monotonic() > turn_ends:  # a full read has left more behind
-                        hub.wait(readable)
+                        if tls and tls.has_input:  # which the socket would not announce
+                            _wait_a_turn()
+                        else:
+                            hub.wait(readable)
                         turn_ends = monotonic() + PASS_SECONDS / 2
                     if connection.cause:
                         continue  # ended from outside, so its buffer may be another's by now
@@ -97,12 +111,11 @@ class Transport:
                 elif self._output.answers_full():
                     self._wait_for_room()
                 else:
-                    with closing(hub.loop.timer(0)) as next_turn:
-                        hub.wait(next_turn)
+                    _wait_a_turn()
 
     def _write(self) -> None:
         """Write until all is written or the socket is full."""
-        output, send = self._output, self._socket.send
+        output, send = self._output, self._stream.send
         if output.closed:  # by the core
             self._wake(socket.SHUT_RDWR)
             return
@@ -169,3 +182,9 @@ class Transport:
         """Make the socket ready, so that its greenlet sees that the connection has ended."""
         with suppress(OSError):
             self._socket.shutdown(how)
+
+
+def _wait_a_turn() -> None:
+    hub = gevent.get_hub()
+    with closing(hub.loop.timer(0)) as next_turn:
+        hub.wait(next_turn)

@@ -2,12 +2,13 @@
 
 import re
 import socket
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 DEFAULT_ADDRESS = "127.0.0.1:9003"
 
 _ADDRESS = re.compile(
-    r"(?:tcp://)?(?:(?:\[(?P<v6>[^\]\s@]+)\]|(?P<host>[^\s,:/@?#\[\]]*)):)?(?P<port>[0-9]{1,5})/?",
+    r"(?:(?P<scheme>tcp|tls)://)?"
+    r"(?:(?:\[(?P<v6>[^\]\s@]+)\]|(?P<host>[^\s,:/@?#\[\]]*)):)?(?P<port>[0-9]{1,5})/?",
     re.IGNORECASE,
 )
 _MAY_BE_SECRET = re.compile(r"[@?#=]|(?<![:/])/.")
@@ -20,8 +21,33 @@ class Endpoint(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, address: str | int) -> Self:
+    def parse(cls, address: str | int) -> "Endpoint":
         """Read `host:9003`, `[::1]:9003` or `tcp://host:9003`. Without a host, it is loopback."""
+        endpoint = cls._read(address)
+        if isinstance(endpoint, TlsEndpoint):
+            raise ValueError(
+                f"{endpoint} is how a client writes it; to listen, give HOST:PORT, and turn TLS "
+                "on with --tls-cert and --tls-key"
+            )
+        return endpoint
+
+    @classmethod
+    def parse_several(cls, addresses: str | int) -> tuple["Endpoint", ...]:
+        """Read what a client is given: addresses with commas between them, which may be tls://."""
+        text = str(addresses)
+        parts = [text] if _MAY_BE_SECRET.search(text.replace("/,", ",")) else text.split(",")
+        parts = [part for part in parts if part.strip()] or [text]
+        endpoints = tuple(map(cls._read, parts))
+        bare = [part.strip() for part in parts if "://" not in part]
+        if bare and any(isinstance(endpoint, TlsEndpoint) for endpoint in endpoints):
+            raise ValueError(
+                f"tls:// covers one address only: write tls://{bare[0]} too, or tcp://{bare[0]} "
+                "if that one is to be unencrypted"
+            )
+        return endpoints
+
+    @staticmethod
+    def _read(address: str | int) -> "Endpoint":
         match = _ADDRESS.fullmatch(str(address).strip())
         if not match and _MAY_BE_SECRET.search(str(address)):
             raise ValueError(
@@ -38,17 +64,20 @@ class Endpoint(NamedTuple):
             host.encode("idna")
         except UnicodeError:
             raise ValueError(f"{address!r} is not an address: {host!r} is no host name") from None
-        return cls(host, int(match["port"]))
-
-    @classmethod
-    def parse_several(cls, addresses: str | int) -> tuple[Self, ...]:
-        """Read one address, or several with commas between them."""
-        text = str(addresses)
-        parts = [text] if _MAY_BE_SECRET.search(text.replace("/,", ",")) else text.split(",")
-        return tuple(map(cls.parse, [part for part in parts if part.strip()] or [text]))
+        kind = TlsEndpoint if (match["scheme"] or "").lower() == "tls" else Endpoint
+        return kind(host, int(match["port"]))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class TlsEndpoint(Endpoint):
+    """One that a client reaches through TLS."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return f"tls://{super().__str__()}"
 
 
 def tune(sock: socket.socket) -> None:

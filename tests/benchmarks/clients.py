@@ -37,7 +37,10 @@ def batches(count):
 
 
 def rate(ends, port, count):
-    """Messages a second, from when both ends are ready until both are done."""
+    """Messages a second, from when both ends are ready until both are done.
+
+    For our own clients, `port` may be any address, such as a tls:// one with ROUTER_TLS_CA set.
+    """
     barrier, finished = _processes.Barrier(3, timeout=30), _processes.SimpleQueue()
 
     def run(end):

@@ -89,7 +89,9 @@ def load(target: Target, duration: float | None, as_json: bool, **fields: Any) -
     check_count("--slow-readers", plan.slow_readers, 0, plan.receivers)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it deletes its groups
-    options = Options.read(target.addr, None, False, target.token, None)
+    options = Options.read(
+        target.addr, None, False, target.token, None, False, target.tls_ca, target.tls
+    )
     with target.connect() as control, progress_bar() as progress:
         figures = run_load(plan, options, control, progress)
     print_json(figures) if as_json else print_figures(figures)

@@ -11,6 +11,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 import gevent
 import gevent.socket
 
+from router.client.blocking.dialling import read_greeting
+from router.client.blocking.tls_socket import Stream
 from router.client.options import Options
 from router.client.pending import Pending
 from router.client.session import TICK, Session
@@ -31,12 +33,16 @@ class GreenClient:
         dial = self.session.start_dial()
         assert dial is not None
         try:
-            self._socket = gevent.socket.create_connection(dial.endpoint)
+            sock = gevent.socket.create_connection(dial.endpoint)
+            tcp.tune(sock)
+            stream, greeting = read_greeting(sock, dial, dial.timeout)
         except OSError as error:
             raise dial.explain(error) from None
-        tcp.tune(self._socket)
+        sock.settimeout(None)
+        self._socket: Stream = stream
         self._readable = gevent.get_hub().loop.io(self._socket.fileno(), 1)
         self.session.connected()
+        self.session.receive(greeting)
         self.wait(self.session.first_connection.if_done)
 
     def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -86,7 +92,10 @@ class GreenClient:
 
     def _read(self) -> bool:
         gevent.get_hub().wait(self._readable)  # a busy socket would never let the others run
-        data = self._socket.recv(128 * 1024)
+        try:
+            data = self._socket.recv(128 * 1024)
+        except BlockingIOError:  # only a part of a TLS record has come
+            return True
         self._channel.set_time(time.monotonic())
         self.session.receive(data)
         return bool(data)

@@ -9,7 +9,7 @@ from collections.abc import (
     Iterable,
     Sequence,
 )
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from router.client import calls
 from router.client.aio.driver import AsyncDriver
@@ -19,11 +19,23 @@ from router.client.aio.opening import Opening
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
-from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
+from router.client.options import (
+    Address,
+    Duration,
+    File,
+    Headers,
+    Options,
+    Payload,
+    Timeout,
+    seconds,
+)
 from router.client.sending.pending_send import PendingSend, iterate
 from router.client.sending.requests import Reply
 from router.client.shell import Shell
 from router.wire.ids import RouterId
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 Payloads = Iterable[Payload] | AsyncIterable[Payload]
 
@@ -36,9 +48,13 @@ def connect(
     token: str | None = None,
     timeout: float | None = 5,
     lazy: bool = False,
+    tls_ca: File | None = None,
+    tls: "SSLContext | None" = None,
 ) -> "Opening[Client]":
     """Connect as `router.connect` does. Either await the result, or use it in `async with`."""
-    return Opening(_open_client(Options.read(addr, name, shared, token, timeout, lazy)))
+    return Opening(
+        _open_client(Options.read(addr, name, shared, token, timeout, lazy, tls_ca, tls))
+    )
 
 
 class Client(OnCall, Local):

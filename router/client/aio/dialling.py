@@ -2,14 +2,19 @@
 
 import asyncio
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
-from router.client.dialer import GREETING_BYTES, Dial, NoGreeting
+from router.client.dialer import GREETING_BYTES, HANDSHAKE_BYTES, Dial, NoGreeting
+from router.client.errors import TlsError
 from router.wire import tcp
 
+if TYPE_CHECKING:
+    from router.client.tls import Cipher
 
-async def open_socket(dial: Dial) -> tuple[socket.socket, bytes]:
-    """A socket and the first bytes from it. Raises the last address's error."""
+
+async def open_socket(dial: Dial) -> tuple[socket.socket, "Cipher | None", bytes]:
+    """A socket, its cipher and the first bytes from it. Raises the last address's error."""
     loop, failure = asyncio.get_running_loop(), OSError("the host has no address")
     try:  # without the loop's thread pool if we can, since the program's own work may fill that
         addresses = socket.getaddrinfo(
@@ -25,17 +30,38 @@ async def open_socket(dial: Dial) -> tuple[socket.socket, bytes]:
                 async with asyncio.timeout(timeout):
                     await loop.sock_connect(sock, address)
                 tcp.tune(sock)
-                greeting = await _read_greeting(sock, timeout)
+                cipher = dial.new_cipher()
+                greeting = await _read_greeting(sock, cipher, timeout)
                 undo.pop_all()
-                return sock, greeting
+                return sock, cipher, greeting
+        except TlsError:
+            raise  # or the failure of another address would hide it
         except OSError as error:
             failure = error
     raise failure
 
 
-async def _read_greeting(sock: socket.socket, timeout: float) -> bytes:
+async def _read_greeting(sock: socket.socket, cipher: "Cipher | None", timeout: float) -> bytes:
     try:
         async with asyncio.timeout(timeout):
+            if cipher:
+                return await _shake_hands(sock, cipher)
             return await asyncio.get_running_loop().sock_recv(sock, GREETING_BYTES)
     except TimeoutError:
         raise NoGreeting from None
+
+
+async def _shake_hands(sock: socket.socket, cipher: "Cipher") -> bytes:
+    """asyncio's own TLS is not used, since it cannot half-close."""
+    loop, greeting = asyncio.get_running_loop(), b""
+    while not (greeting or cipher.has_ended):
+        await loop.sock_sendall(sock, cipher.take_handshake())
+        if not (data := await loop.sock_recv(sock, HANDSHAKE_BYTES)):
+            break
+        try:
+            greeting = cipher.decrypt(data)
+        except TlsError:
+            with suppress(OSError):
+                sock.send(cipher.take_handshake())
+            raise
+    return greeting

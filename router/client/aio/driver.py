@@ -6,15 +6,18 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from router.client.aio.dialling import open_socket
 from router.client.dialer import Dial
-from router.client.errors import RouterError
+from router.client.errors import RouterError, TlsError
 from router.client.options import Options
 from router.client.pending import Pending, Signal
 from router.client.session import ABANDONED, Session
 from router.client.shell import Shell
+
+if TYPE_CHECKING:
+    from router.client.tls import Cipher
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -28,6 +31,7 @@ class AsyncDriver:
         self.clock = self._loop.time
         self.session = Session(options, shell(self))
         self._transport: asyncio.Transport | None = None
+        self._encode: Callable[[bytearray], bytes] = bytes  # for that transport
         self._is_paused = False  # the transport has enough to write
         self._dialling: asyncio.Task[None] | None = None
         self._keeper = self._loop.create_task(self._keep(), name="router client")
@@ -52,7 +56,7 @@ class AsyncDriver:
         result = action(*args, **kwargs)
         if transport := self._transport:
             while channel.outgoing and not (self._is_paused or transport.is_closing()):
-                transport.write(bytes(channel.outgoing))
+                transport.write(self._encode(channel.outgoing))
                 channel.written(len(channel.outgoing))
             if session.closing and session.take_eof():
                 with suppress(OSError):  # the connection has just ended, which we shall hear
@@ -138,12 +142,14 @@ class AsyncDriver:
 
     # The events of a connection. Those of one that we have given up are ignored.
 
-    def connection_made(self, transport: asyncio.Transport, greeting: bytes) -> None:
+    def connection_made(
+        self, transport: asyncio.Transport, encode: Callable[[bytearray], bytes], greeting: bytes
+    ) -> None:
         if not self.step(self.session.accepts, greeting):
             return transport.abort()
         if self._transport:
             self._disconnect(self.session.replaced())
-        self._transport, self._is_paused = transport, False
+        self._transport, self._encode, self._is_paused = transport, encode, False
         self.step(self.session.connected)
         return self.data_received(greeting)
 
@@ -187,8 +193,9 @@ class AsyncDriver:
 
     async def _dial(self, dial: Dial) -> None:
         try:
-            sock, greeting = await open_socket(dial)
-            await self._loop.create_connection(lambda: _Protocol(self, greeting), sock=sock)
+            sock, cipher, greeting = await open_socket(dial)
+            protocol = _TlsProtocol(self, greeting, cipher) if cipher else _Protocol(self, greeting)
+            await self._loop.create_connection(lambda: protocol, sock=sock)
         except OSError as error:
             self.step(self.session.dial_failed, error)
 
@@ -209,10 +216,11 @@ class AsyncDriver:
 class _Protocol(asyncio.Protocol):
     def __init__(self, driver: AsyncDriver, greeting: bytes) -> None:
         self._driver, self._greeting = driver, greeting
+        self._encode: Callable[[bytearray], bytes] = bytes
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._driver.connection_made(self._transport, self._greeting)
+        self._driver.connection_made(self._transport, self._encode, self._greeting)
 
     def data_received(self, data: bytes) -> None:
         self._driver.data_received(data)
@@ -225,6 +233,30 @@ class _Protocol(asyncio.Protocol):
 
     def connection_lost(self, error: Any) -> None:
         self._driver.connection_lost(self._transport, error)
+
+
+class _TlsProtocol(_Protocol):
+    def __init__(self, driver: AsyncDriver, greeting: bytes, cipher: "Cipher") -> None:
+        super().__init__(driver, greeting)
+        self._cipher, self._encode = cipher, self._encrypt
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            data = self._cipher.decrypt(data)
+        except TlsError as error:
+            self.connection_lost(error)
+            return
+        if data:
+            self._driver.data_received(data)
+        if self._cipher.has_ended:
+            self.connection_lost(None)
+
+    def _encrypt(self, data: bytearray) -> bytes:
+        try:
+            return self._cipher.encrypt(data)
+        except TlsError:  # as for any failed write, the driver hears of it after its step
+            self._transport.abort()
+            return b""
 
 
 def _after_fork() -> None:

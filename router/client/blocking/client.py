@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from router.client import calls
 from router.client.blocking.driver import BlockingDriver, log_later
@@ -12,11 +12,23 @@ from router.client.blocking.oncall import OnCall
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
 from router.client.local import Local
-from router.client.options import Address, Duration, Headers, Options, Payload, Timeout, seconds
+from router.client.options import (
+    Address,
+    Duration,
+    File,
+    Headers,
+    Options,
+    Payload,
+    Timeout,
+    seconds,
+)
 from router.client.sending.pending_send import PendingSend, iterate
 from router.client.sending.requests import Reply
 from router.client.shell import Shell
 from router.wire.ids import RouterId
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 
 def connect(
@@ -27,19 +39,25 @@ def connect(
     token: str | None = None,
     timeout: float | None = 5,
     lazy: bool = False,
+    tls_ca: File | None = None,
+    tls: "SSLContext | None" = None,
 ) -> "Client":
     """Connect to a server. Raises Unreachable if none answers, and Refused if it says no.
 
     Args:
         addr: `"host:port"`, or several with commas between them, of which the first that answers
             is used. By default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
+            `"tls://host:port"` encrypts the connection, and checks the server's certificate.
         name: An address for this client that outlives its connections.
         shared: Let others hold the same name; a request goes to the least busy.
         token: The server's secret; by default `ROUTER_TOKEN`.
         timeout: Seconds for which the server may owe an answer, and every call's default.
         lazy: Return at once, and connect in the background.
+        tls_ca: A PEM file of the certificates to trust; by default `ROUTER_TLS_CA`, or else the
+            system's roots.
+        tls: In place of `tls_ca`, for all else that TLS can do, such as a client certificate.
     """
-    return Client(Options.read(addr, name, shared, token, timeout, lazy))
+    return Client(Options.read(addr, name, shared, token, timeout, lazy, tls_ca, tls))
 
 
 class Client(OnCall, Local):

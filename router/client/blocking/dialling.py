@@ -3,11 +3,13 @@
 import socket
 from contextlib import ExitStack
 
+from router.client.blocking.tls_socket import Stream, TlsSocket
 from router.client.dialer import GREETING_BYTES, Dial, NoGreeting
+from router.client.errors import TlsError
 from router.wire import tcp
 
 
-def open_socket(dial: Dial) -> tuple[socket.socket, bytes]:
+def open_socket(dial: Dial) -> tuple[Stream, bytes]:
     """A non-blocking socket and the first bytes from it. Raises the last address's error."""
     failure = OSError("the host has no address")
     addresses = socket.getaddrinfo(*dial.endpoint, type=socket.SOCK_STREAM)
@@ -18,17 +20,23 @@ def open_socket(dial: Dial) -> tuple[socket.socket, bytes]:
                 sock.settimeout(timeout)
                 sock.connect(address)
                 tcp.tune(sock)
-                greeting = _read_greeting(sock)
+                stream, greeting = read_greeting(sock, dial, timeout)
                 sock.setblocking(False)
                 undo.pop_all()
-                return sock, greeting
+                return stream, greeting
+        except TlsError:
+            raise  # or the failure of another address would hide it
         except OSError as error:
             failure = error
     raise failure
 
 
-def _read_greeting(sock: socket.socket) -> bytes:
+def read_greeting(sock: socket.socket, dial: Dial, timeout: float) -> tuple[Stream, bytes]:
+    """What to use from now on in place of the socket, and the first bytes from it."""
     try:
-        return sock.recv(GREETING_BYTES)
+        if cipher := dial.new_cipher():
+            stream = TlsSocket(sock, cipher)
+            return stream, stream.shake_hands(timeout)
+        return sock, sock.recv(GREETING_BYTES)
     except TimeoutError:
         raise NoGreeting from None

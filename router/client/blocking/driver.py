@@ -22,6 +22,7 @@ from router.client import calls
 from router.client.blocking import process
 from router.client.blocking.dialling import open_socket
 from router.client.blocking.polling import wait_for_socket
+from router.client.blocking.tls_socket import Stream
 from router.client.errors import RouterError
 from router.client.options import Options
 from router.client.pending import Pending, Signal
@@ -62,7 +63,7 @@ class BlockingDriver:
         self._parked: dict[threading.Condition, None] = {}  # threads that wait while another reads
         self._to_wake: list[threading.Condition] = []
         self._wake_thread = threading.Event()
-        self._socket: socket.socket | None = None
+        self._socket: Stream | None = None
         self._reader: int | None = None  # the thread that waits on the socket
         self._read_at = self._ticked_at = 0.0
         self._pid, self._has_thread = os.getpid(), False
@@ -119,7 +120,7 @@ class BlockingDriver:
         """Read until `attempt`, which runs under the lock, gives something, as `signal` tells."""
         self._session_here()
         deadline, me, looked = time.monotonic() + timeout, threading.get_ident(), False
-        reading: socket.socket | None = None
+        reading: Stream | None = None
         try:
             while True:
                 with self._lock:
@@ -243,7 +244,7 @@ class BlockingDriver:
             with suppress(ValueError):  # an interrupt may have come before it was added
                 signal.remove_listener(wake)
 
-    def _adopt(self, session: Session, sock: socket.socket, greeting: bytes) -> None:
+    def _adopt(self, session: Session, sock: Stream, greeting: bytes) -> None:
         if not self._reader:
             self._read()  # the old socket may have come back to life
         if session is not self.session or not session.accepts(greeting):
@@ -258,7 +259,7 @@ class BlockingDriver:
             self._disconnect(error)
         return self._to_wake.extend(self._parked)
 
-    def _look(self, readable: socket.socket | None, attempt: Callable[[], T]) -> T:
+    def _look(self, readable: Stream | None, attempt: Callable[[], T]) -> T:
         if readable:
             self._read()
             self._stop_reading(readable)
@@ -269,7 +270,7 @@ class BlockingDriver:
     def _catch_up(self) -> float:
         """Read and tick, and return how long the thread may then sleep."""
         self._wake_thread.clear()
-        while not self._reader and self._read() == READ_BYTES:
+        while not self._reader and self._read() > READ_BYTES // 2:  # TLS makes a full read less
             pass
         self._tick()
         return self.session.tick_interval()
@@ -314,7 +315,7 @@ class BlockingDriver:
     def _handshake_is_over(self) -> bool | None:
         return bool(self.session.channel.epoch or not self._socket) or None
 
-    def _stop_reading(self, sock: socket.socket) -> None:
+    def _stop_reading(self, sock: Stream) -> None:
         self._reader = None
         if sock is not self._socket:
             sock.close()
