@@ -29,7 +29,7 @@ class ServerHandle:
 
     def __init__(self, addr: str, config: ServerConfig) -> None:
         self._thread = _ServerThread(addr, config)
-        self.addr = str(self._thread.server.endpoint)
+        self.addr = f"{'tls://' if config.tls_cert else ''}{self._thread.server.endpoint}"
         admin = self._thread.server.admin_endpoint
         self.admin_addr = str(admin) if admin else None
         self._signal_stop = weakref.finalize(self, self._thread.post, self._thread.server.stop)

@@ -24,7 +24,7 @@ from router.server.listener import Listener
 from router.server.log import BoundedLog
 from router.server.preflight import StartError
 from router.server.routing import Routing
-from router.server.tls import Tls
+from router.server.tls import MAX_HANDSHAKES, Tls
 from router.store.database import SessionLost, StoreError
 from router.store.location import open_local, shared_store
 from router.store.sqlite import TEMPORARY
@@ -55,7 +55,8 @@ class Server:
             self._log = BoundedLog(sink)
             resources.callback(self._log.close)
             preflight.check_memory(config)
-            preflight.reserve_descriptors(config.slots, "--slots")
+            handshakes = MAX_HANDSHAKES if config.tls_cert else 0
+            preflight.reserve_descriptors(config.slots + handshakes, "--slots")
             files = config.tls_cert, config.tls_key, config.tls_client_ca
             self._tls = Tls(*files, self._log) if any(file is not None for file in files) else None
             self._listener = self._listen(address, "--listen", resources)
