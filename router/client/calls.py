@@ -132,8 +132,9 @@ def declare_group(
     group: str,
     retries: int | None,
     backoff: Sequence[Duration] | Duration | None,
+    expires: Duration | None,
 ) -> Pending[None]:
-    policy = to_policy(retries, backoff).pack()
+    policy = to_policy(retries, backoff, expires).pack()
     fields = check_pattern(pattern), check_name(group, "group name"), policy
     return Question(session.channel, lambda *_: None, frames.DECLARE_GROUP, *fields)
 
@@ -149,23 +150,27 @@ def subscribe(
     retries: int | None = None,
     backoff: Sequence[Duration] | Duration | None = None,
     tap: bool = False,
+    expires: Duration | None = None,
 ) -> Consumer[Any]:
     if (lossy or tap) and group is not None:
         raise ValueError("a subscription is either lossy or in a group, not both")
-    if (policy := to_policy(retries, backoff)) != Policy() and group is None:
-        raise ValueError("retries and backoff are a group's policy: give a group")
+    if (policy := to_policy(retries, backoff, expires)) != Policy() and group is None:
+        raise ValueError("retries, backoff and expires are a group's policy: give a group")
     if retry_timeout is not None:
         check_retry_timeout("the retry timeout", retry_timeout)
+    starts_shut = window == 0 and group is not None
     options = ConsumerOptions(
         bool(lossy or tap),
         bool(tap),
-        _window(window),
+        1 if starts_shut else _window(window),
         round((retry_timeout or 0) * 1000),
         check_pattern(pattern),
         b"" if group is None else check_name(group, "group name"),
         policy.pack(),
     )
-    return session.consumers.open(session.shell.job, options, seconds(max_hold, "max_hold"))
+    return session.consumers.open(
+        session.shell.job, options, seconds(max_hold, "max_hold"), starts_shut
+    )
 
 
 def resize(session: Session, consumer: Consumer[Any], window: int) -> Pending[None]:

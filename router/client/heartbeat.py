@@ -34,6 +34,10 @@ class Heartbeat:
     def note_replaced(self) -> None:
         self._patience = min(2 * self._patience, GIVE_UP / 2)
 
+    def note_new_server(self) -> None:
+        """The silence was the old server's, and says nothing of the link."""
+        self._patience, self._longest_silence = LOOK_ELSEWHERE, 0.0
+
     def tick(self, retry_timeout: float) -> None:
         """A member that has let a job time out gets no more until it is heard from."""
         channel = self._channel

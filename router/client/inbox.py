@@ -98,7 +98,7 @@ class Inbox(Signal, Generic[M]):
             message, size = self._messages.popleft()
             self._taken += size
             self._give_credit(at_least=INBOX_BYTES // 4)
-            if not (self._abandoned and (message._sender, message._call) in self._abandoned):
+            if message._call is None or self._is_awaited(message):
                 return message
         if self._is_drained:
             raise Closed("the client was stopped")
@@ -134,6 +134,11 @@ class Inbox(Signal, Generic[M]):
         self._messages.append((message, size))
         self._arrived += size
         self.notify()
+
+    def _is_awaited(self, request: M) -> bool:
+        """When our connection ends, the server tells every caller that no reply will come."""
+        is_current = request._epoch is self._channel.epoch
+        return is_current and (request._sender, request._call) not in self._abandoned
 
     def _forget_taken(self) -> None:
         waiting = {(message._sender, message._call) for message, _ in self._messages}

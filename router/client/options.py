@@ -108,12 +108,16 @@ def to_seconds(what: str, duration: Duration, most: float) -> float:
     return value
 
 
-def to_policy(retries: int | None, backoff: Sequence[Duration] | Duration | None) -> Policy:
+def to_policy(
+    retries: int | None, backoff: Sequence[Duration] | Duration | None, expires: Duration | None
+) -> Policy:
     steps = [] if backoff is None else backoff if isinstance(backoff, Sequence) else [backoff]
     if backoff is not None and not steps:
         raise ValueError("the backoff is empty; give [0] for retries at once")
     what = "a step of the backoff"
-    return Policy(retries, tuple(to_seconds(what, step, MAX_SECONDS) for step in steps)).check()
+    delays = tuple(to_seconds(what, step, MAX_SECONDS) for step in steps)
+    lifetime = None if expires is None else to_seconds("expires", expires, MAX_SECONDS)
+    return Policy(retries, delays, lifetime).check()
 
 
 def to_bytes(payload: Payload, limit: int) -> bytes:

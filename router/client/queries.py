@@ -35,6 +35,7 @@ class GroupInfo(NamedTuple):
     paused: bool
     retries: int
     backoff: list[float]
+    expires: float | None = None
 
 
 class JobInfo(NamedTuple):

@@ -315,6 +315,8 @@ class Session:
     def _go_online(self, server: ServerInfo) -> None:
         self._check_store(server)
         self._dialer.accepted(self.channel.now)
+        if server.run != self.channel.server.run:
+            self._heartbeat.note_new_server()
         self.channel.go_online(server)
         self._heartbeat.restart()
         self.consumers.resume()  # first, so that what was queued for them finds them

@@ -17,6 +17,7 @@ class Discard(StrEnum):
     CALLER_STALLED = "caller_stalled"
     SUBSCRIPTION_ENDED = "subscription_ended"
     GROUP_DELETED = "group_deleted"
+    GROUP_EXPIRED = "group_expired"
     LOSSY_OVERFLOW = "lossy_overflow"
     DEAD_LETTERS_FULL = "dead_letters_full"
     PURGED = "purged"

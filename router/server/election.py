@@ -1,6 +1,7 @@
 """Standing by until a shared store is free."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from queue import Empty
@@ -15,6 +16,7 @@ from router.store.store import Store
 
 POLL_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
+ANSWER_SECONDS = 5  # after which a session that does not answer is given up for a new one
 
 Opened = tuple[Store, Contents]
 
@@ -43,11 +45,15 @@ class Election:
         self._watcher.start(on_end)
         self._is_wanted = new_queue()  # a token, for whichever thread gets there first
         self._is_wanted.put(True)
+        self._asking: tuple[SharedDatabase, float] | None = None  # and since when
+        self._watchdog = gevent.get_hub().loop.timer(1, 1)
+        self._watchdog.start(self._check_answer)
         start_thread(self._run)
 
     def finish(self) -> Opened | None:
         """Stop, and return the store if it was won. Raises StoreError if it cannot be used."""
         self._stops.put(True)
+        self._watchdog.close()
         try:
             self._is_wanted.get_nowait()
             outcome = None
@@ -73,12 +79,25 @@ class Election:
             self._watcher.send()
             self._outcomes.put(outcome)
 
+    def _check_answer(self) -> None:
+        if asking := self._asking:
+            database, since = asking
+            if time.monotonic() > max(since + ANSWER_SECONDS, database.lease_until):
+                database.interrupt()
+
+    def _ask(self, database: SharedDatabase) -> Opened | None:
+        self._asking = database, time.monotonic()
+        try:
+            return try_to_lead(database)
+        finally:
+            self._asking = None
+
     def _poll(self) -> Opened | None:
         database, told = None, ""
         while True:
             try:
                 database = database or self._connect()
-                if opened := try_to_lead(database):
+                if opened := self._ask(database):
                     return opened
                 news, pause = "another router leads", POLL_SECONDS
             except SessionLost as error:

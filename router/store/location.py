@@ -1,6 +1,7 @@
 """Which store `--store` means."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,16 @@ from router.store.sqlite import FILE, TEMPORARY, SqliteDatabase
 
 Given: TypeAlias = str | os.PathLike[str] | None
 
+_MEANT_FOR_POSTGRES = re.compile(r"^postgres(ql)?:|(^|\s)(host|dbname|user|password)\s*=", re.I)
+
 
 def shared_store(given: Given) -> Callable[[], SharedDatabase] | None:
     """How to connect to it, if it is one that several routers can be pointed at."""
     scheme, is_url, _ = (text := _text(given)).partition("://")
-    if not is_url:
+    if not (is_url or _MEANT_FOR_POSTGRES.search(text)):
         return None
-    if scheme.lower() not in ("postgresql", "postgres"):  # not quoted: it may hold a password
+    if not is_url or scheme.lower() not in ("postgresql", "postgres"):
+        # It is not quoted, since it may hold a password.
         raise ValueError(f"the store must be a folder, a postgresql:// URL or {TEMPORARY!r}")
     try:
         from router.store.postgres import PostgresDatabase

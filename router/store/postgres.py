@@ -32,6 +32,8 @@ _DEFAULTS = {
     "target_session_attrs": "read-write",  # of several hosts, the primary
     "connect_timeout": "2",
     "tcp_user_timeout": "4000",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
 }
 # A queue's tables fill and empty faster than their statistics follow, and every query here is
 # written for an index. Left to itself, the planner would keep a scan that it chose for no rows.

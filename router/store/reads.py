@@ -16,7 +16,11 @@ _BATCHES = (
     f"SELECT batches.{', '.join(BATCH_COLUMNS)}, unsettled "
     "FROM batches LEFT JOIN progress ON progress.id = batches.id"
 )
-_LANE = "group_id = ? AND lane = ? AND (due, batches.id) > (?, ?) ORDER BY due, batches.id LIMIT ?"
+_LANE = (
+    "group_id = ? AND lane = ? AND (due, batches.id) > (?, ?) "
+    "AND batches.id + 0 < ? "  # the sum keeps the planner from going by id
+    "ORDER BY due, batches.id LIMIT ?"
+)
 _NUMBERED = "group_id = ? AND first >= ? ORDER BY first LIMIT ?"
 _DELAYED = "group_id = ? AND due > 0 AND due > ?"
 
@@ -41,9 +45,15 @@ class Reads:
         return max(int(self.value(f"SELECT max(id) FROM {table}") or 0) for table in tables)
 
     def read_lane(
-        self, group_id: int, lane: int, after: Position, now: float, size: int
+        self,
+        group_id: int,
+        lane: int,
+        after: Position,
+        now: float,
+        size: int,
+        end_id: int = 2**63 - 1,
     ) -> tuple[list[Found], Unread | None]:
-        where, count, unread = (group_id, lane, *after), 0, None
+        where, count, unread = (group_id, lane, *after, end_id), 0, None
         outline = f"SELECT due, published_at, size FROM batches WHERE {_LANE}"
         for due, published_at, its_size in self._execute(outline, (*where, MAX_ROWS + 1)):
             if due > now or size <= 0 or count == MAX_ROWS:

@@ -113,9 +113,12 @@ class Copy(NamedTuple):
 
 class Reader(Protocol):
     def read_lane(
-        self, group_id: int, lane: int, after: Position, now: float, size: int
+        self, group_id: int, lane: int, after: Position, now: float, size: int, end_id: int = ...
     ) -> tuple[list[Found], Unread | None]:
-        """About `size` bytes of the batches that are due, and the batch that follows them."""
+        """About `size` bytes of the batches that are due, and the batch that follows them.
+
+        Those with an id from `end_id` on are left out.
+        """
 
     def read_from(self, group_id: int, first: int, size: int) -> list[Found]:
         """About `size` bytes of the batches that begin at number `first` or later, by number."""

@@ -1,4 +1,4 @@
-"""A group's retry policy."""
+"""A group's policy: how it retries, and whether it expires."""
 
 import struct
 from typing import NamedTuple, Self
@@ -17,18 +17,22 @@ class Policy(NamedTuple):
 
     retries: int | None = None
     backoff: tuple[float, ...] = ()  # seconds before each retry; the last one repeats
+    expires: float | None = None  # seconds without a member, after which the group is deleted
 
     @classmethod
     def unpack(cls, packed: bytes | memoryview) -> Self:
-        if len(packed) % 4:
-            raise Malformed("a policy is not a whole number of u32")
-        retries, *steps = struct.unpack(f">{len(packed) // 4}I", packed) or (_NOT_GIVEN,)
-        return cls(None if retries == _NOT_GIVEN else retries, tuple(ms / 1000 for ms in steps))
+        if len(packed) % 4 or len(packed) == 4:
+            raise Malformed("a policy is neither empty nor two or more u32")
+        retries, expires, *steps = struct.unpack(f">{len(packed) // 4}I", packed) or (_NOT_GIVEN, 0)
+        backoff = tuple(ms / 1000 for ms in steps)
+        return cls(None if retries == _NOT_GIVEN else retries, backoff, expires / 1000 or None)
 
     def pack(self) -> bytes:
         retries = _NOT_GIVEN if self.retries is None else self.retries
         steps = [round(seconds * 1000) for seconds in self.backoff]
-        return struct.pack(f">{1 + len(steps)}I", retries, *steps)
+        return struct.pack(
+            f">{2 + len(steps)}I", retries, round((self.expires or 0) * 1000), *steps
+        )
 
     def check(self) -> Self:
         if self.retries is not None:
@@ -36,12 +40,14 @@ class Policy(NamedTuple):
         check_count("the number of steps in the backoff", len(self.backoff), 0, MAX_BACKOFF_STEPS)
         for seconds in self.backoff:
             check_range("a step of the backoff", seconds, 0, MAX_SECONDS, " s")
+        if self.expires is not None:
+            check_range("expires", self.expires, 0.001, MAX_SECONDS, " s")
         return self
 
     def over(self, other: "Policy") -> "Policy":
         """`other`, with the values that this one gives in place of its own."""
         retries = other.retries if self.retries is None else self.retries
-        return Policy(retries, self.backoff or other.backoff)
+        return Policy(retries, self.backoff or other.backoff, self.expires or other.expires)
 
     @property
     def retries_allowed(self) -> int:

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tests.benchmarks import clients, driver, pressure, servers
+from tests.benchmarks import clients, driver, frameworks, pressure, servers
 from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
 from tests.support import certificates
 from tests.support.postgres import Postgres
@@ -221,6 +221,18 @@ def tls_jobs(seconds):
             return [{US: rate(f"tls://localhost:{server.port}"), "without": plain}]
 
 
+def celery(seconds):
+    figures = {}
+    for name, start, scheme in (
+        (US, servers.slot_router, "slotrouter"),
+        ("Redis", servers.durable_redis, "redis"),
+    ):
+        with start() as server:
+            url = f"{scheme}://127.0.0.1:{server.port}"
+            figures[name] = frameworks.celery_rate(url, int(1_500 * seconds))
+    return [figures]
+
+
 def clearing(seconds):
     figures = []
     for clear in (pressure.purge_a_million, pressure.requeue_a_million):
@@ -319,6 +331,7 @@ WORKLOADS = {
     ),
     "task-jobs": task_jobs,
     "single-jobs": single_jobs,
+    "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1, ("Redis",))])]),
     "large-jobs": large_jobs,
     "delayed": Workload(
         delayed,

@@ -217,3 +217,13 @@ def test_after_stop_a_member_gets_nothing_and_keeps_the_jobs_in_its_pool(server,
     assert nothing_comes(others)
     in_pool[1].ack()
     until(lambda: server.snapshot()["subscriptions"]["subscribers"] == 1)
+
+
+def test_a_group_that_expires_goes_once_it_has_had_no_member_for_that_long(server, connect):
+    client = connect(server)
+    jobs = client.subscribe("q", group="g", window=0, expires=0.1)
+    client.publish("q", "x")
+    assert nothing_comes(jobs) and nothing_comes(jobs) and client.groups()[0].expires == 0.1
+    jobs.close()
+    until(lambda: not client.groups())
+    assert client.stats()["discards"]["group_expired"] == 1

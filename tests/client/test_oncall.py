@@ -189,3 +189,21 @@ def test_a_refusal_has_a_code_and_suggests_a_near_match(embed, connect):
         with pytest.raises(router.Refused) as failure:
             call()
         assert (failure.value.code, str(failure.value)[-len(words) :]) == (code, words)
+
+
+def test_a_hung_worker_that_is_kicked_is_not_sent_the_job_again(server, connect):
+    operator, worker = connect(server), connect(server, name="w")
+    jobs = worker.subscribe("q", group="g")
+    operator.publish_many("q", ["a", "b"])
+    stuck_on, before = jobs.receive(30), worker.id
+    operator.kick("w")
+    until(lambda: worker.id != before and operator.groups()[0].members == 1)
+    worker.ping(), worker.ping()
+    assert operator.subscribe("q", group="g").receive(30).id == stuck_on.id
+    assert jobs.receive(30).payload == b"b"
+
+
+def test_a_purge_ends_though_delayed_jobs_keep_coming(embed):
+    with router.connect(embed(groups=["q=g"]).addr) as client:
+        client.publish("q", "first", delay=600)
+        assert client.purge("q", "g", progress=lambda _: client.publish("q", "x", delay=600)) == 1

@@ -97,3 +97,18 @@ def test_an_answer_wakes_only_the_thread_that_waits_for_it(server, background, m
         for message in messages:
             message.reply("x")
         assert {call.result(30) for call in calls} == {b"x"}
+
+
+@pytest.mark.parametrize("who", ["caller", "svc"])
+def test_calls_that_a_broken_connection_has_ended_are_not_run(server, connect, background, who):
+    service, caller = connect(server, name="svc"), connect(server, name="caller")
+    calls, operator = [background(caller.request, "svc", "x") for _ in range(20)], connect(server)
+    until(lambda: server.snapshot()["messages"]["accepted"] == 20)
+    service.ping()
+    before = service.id
+    operator.kick(who)
+    assert all(isinstance(call.exception(), router.RouterError) for call in calls)
+    until(lambda: who == "caller" or service.id != before)
+    operator.send("svc", "next")
+    service.ping()
+    assert service.receive(30).payload == b"next"

@@ -78,3 +78,11 @@ def test_replies_that_wait_for_stalled_callers_give_way_to_those_of_others(rig):
         for call in calls(replica):
             assert replica.ask(frames.REPLY, caller.id, call, bytes(2**17)).count == 1
     assert rig.status()["discards"]["caller_stalled"] > 0
+
+
+def test_a_callee_is_told_of_every_call_that_a_caller_leaves_behind(rig):
+    replica, caller = rig.client(b"svc", features=MODERN), rig.client()
+    for tag in range(1, 257):
+        caller.ask(frames.REQUEST, b"svc", b"", tag=tag)
+    caller.crash()
+    assert len(replica.take(frames.ABANDONED)) == 256

@@ -1,6 +1,7 @@
 """What is particular to a store in PostgreSQL: its URL, its lock, and the standby."""
 
 import json
+import os
 import signal
 from urllib.error import HTTPError
 from urllib.request import urlopen
@@ -31,8 +32,8 @@ def in_database(url, statement):
 
 @pytest.mark.timeout(180)
 def test_no_publish_fails_and_no_job_is_lost_or_repeated_through_one_of_each_fault():
-    figures = failover.failover(failover.FAULTS, long_job=3)
-    assert [figures[fault] for fault in failover.FAULTS] == [1] * 5
+    figures = failover.failover(["freeze", *failover.FAULTS], long_job=3)
+    assert [figures[fault] for fault in failover.FAULTS] == [1, 2, 1, 1, 1]
 
 
 def test_a_standby_takes_no_clients_until_the_leader_has_stopped(postgres, embed):
@@ -73,6 +74,22 @@ def test_a_leader_whose_session_is_ended_drops_its_clients_and_leads_again(
     assert (code, PASSWORD in log, log.count("leading;")) == (0, False, 2)
 
 
+def test_a_standby_whose_session_falls_silent_makes_another(postgres, embed):
+    url = postgres.new_url()
+    leader, standby = embed(store=url), embed(store=url + "&application_name=silent")
+    find = "SELECT pid FROM pg_stat_activity WHERE application_name = 'silent'"
+    began = postgres.admin("SELECT now()")[0][0]
+    ((pid,),) = until(
+        lambda: postgres.admin(f"{find} AND query_start > '{began}' AND query LIKE '%lock%'")
+    )
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        leader.shutdown()
+        until(lambda: standby.snapshot()["health"] == "ok")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def test_a_standby_stops_on_a_signal(postgres, serve):
     url = postgres.new_url()
     _, standby = serve("--store", url), serve("--store", url)
@@ -91,6 +108,8 @@ def test_a_standby_stops_on_a_signal(postgres, serve):
         (lambda url: url.replace(PASSWORD, f"a@{PASSWORD}"), 2, "malformed"),
         (lambda url: url.replace(PASSWORD, f"1/{PASSWORD}"), 2, "malformed"),
         (lambda url: url.replace(PASSWORD, f"%z{PASSWORD}"), 2, "malformed"),
+        (lambda url: url.replace("://", ":/"), 2, "must be a folder"),
+        (lambda _: f"host=127.0.0.1 password={PASSWORD}", 2, "must be a folder"),
         (lambda url: url + "x" * 63, 2, "1 to 63"),
     ],
 )

@@ -172,6 +172,7 @@ class Client(OnCall, Local):
         *,
         retries: int | None = None,
         backoff: Sequence[Duration] | Duration | None = None,
+        expires: Duration | None = None,
     ) -> None:
         """Make a group if there is none, and set its policy. A value that is left out stays.
 
@@ -179,7 +180,7 @@ class Client(OnCall, Local):
             retries: How often a job is sent again before it becomes a dead letter.
             backoff: The delay after each exception in `with job:`. The last one repeats.
         """
-        await self._driver.run(calls.declare_group, pattern, group, retries, backoff)
+        await self._driver.run(calls.declare_group, pattern, group, retries, backoff, expires)
 
     def subscribe(
         self,
@@ -193,9 +194,21 @@ class Client(OnCall, Local):
         max_hold: float | None = 3600,
         retries: int | None = None,
         backoff: Sequence[Duration] | Duration | None = None,
+        expires: Duration | None = None,
     ) -> Opening[Subscription[Job]]:
         """Subscribe as `router.Client.subscribe` does. Await it, or use `async with`."""
-        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff, tap)
+        options = (
+            pattern,
+            group,
+            lossy,
+            window,
+            retry_timeout,
+            max_hold,
+            retries,
+            backoff,
+            tap,
+            expires,
+        )
         return Opening(self._open(calls.subscribe, *options))
 
     def dead_letters(self, *, window: int | None = None) -> Opening[Subscription[DeadLetter]]:

@@ -188,14 +188,16 @@ class Client(OnCall, Local):
         *,
         retries: int | None = None,
         backoff: Sequence[Duration] | Duration | None = None,
+        expires: Duration | None = None,
     ) -> None:
         """Make a group if there is none, and set its policy. A value that is left out stays.
 
         Args:
             retries: How often a job is sent again before it becomes a dead letter.
             backoff: The delay after each exception in `with job:`. The last one repeats.
+            expires: Delete the group, with its jobs, once it has had no member for this long.
         """
-        self._driver.run(calls.declare_group, pattern, group, retries, backoff)
+        self._driver.run(calls.declare_group, pattern, group, retries, backoff, expires)
 
     def subscribe(
         self,
@@ -209,6 +211,7 @@ class Client(OnCall, Local):
         max_hold: float | None = 3600,
         retries: int | None = None,
         backoff: Sequence[Duration] | Duration | None = None,
+        expires: Duration | None = None,
     ) -> Subscription[Job]:
         """Subscribe to the queues that match. The subscription is live when this returns.
 
@@ -218,12 +221,24 @@ class Client(OnCall, Local):
             lossy: Skip old messages when behind, and never slow a publisher. It needs no Acks.
             tap: Only watch. It is lossy, and never counts as a receiver.
             window: How many messages may be unsettled: by default 1 in a group, and else 128.
+                A member of a group may begin with 0, and `resize` later.
             retry_timeout: Seconds after which a message that is not held is sent again: by
                 default 30 minutes in a group, and else 10 seconds.
             max_hold: Seconds without a message taken or settled, after which none is held.
-            retries, backoff: The group's policy, as for `declare_group`.
+            retries, backoff, expires: The group's policy, as for `declare_group`.
         """
-        options = (pattern, group, lossy, window, retry_timeout, max_hold, retries, backoff, tap)
+        options = (
+            pattern,
+            group,
+            lossy,
+            window,
+            retry_timeout,
+            max_hold,
+            retries,
+            backoff,
+            tap,
+            expires,
+        )
         return self._open(self._driver.start(calls.subscribe, *options))
 
     def dead_letters(self, *, window: int | None = None) -> Subscription[DeadLetter]:

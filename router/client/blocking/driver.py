@@ -261,7 +261,8 @@ class BlockingDriver:
 
     def _look(self, readable: Stream | None, attempt: Callable[[], T]) -> T:
         if readable:
-            self._read()
+            while self._read() == READ_BYTES:  # what is further on may cancel a call
+                pass
             self._stop_reading(readable)
         if self.session.channel.now - self._ticked_at >= SLICE:
             self._tick()

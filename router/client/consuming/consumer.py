@@ -68,6 +68,7 @@ class Consumer(Signal, Generic[J]):
         self._stopping = self._close_wanted = False
         self._window: int | None = None  # if it has been resized
         self._reclaiming = False  # its buffered jobs may have gone to other members
+        self._narrowed_to: int | None = None  # the server's window, while it is not yet our own
         self._before_gaps: deque[deque[J]] = deque()  # what each lost connection had brought
         self._progress = (0, 0)  # the jobs taken and settled, as of the last tick
         self._active_at = self._held_at = channel.now
@@ -124,6 +125,7 @@ class Consumer(Signal, Generic[J]):
         if self._close_wanted:
             self.close()
         session.forget_settled()
+        self._widen()
         if self._stopping:
             self.notify()
             self.wind_down()
@@ -169,7 +171,7 @@ class Consumer(Signal, Generic[J]):
     def lost(self) -> None:
         if not self.live:
             return
-        self.live = False
+        self.live, self._narrowed_to = False, None
         if isinstance(self.session, GroupSession):
             self._reclaiming = True
         elif self.options.group:
@@ -219,9 +221,27 @@ class Consumer(Signal, Generic[J]):
         elif self._is_resuming():
             if self._stopping or self._window is not None:
                 self.session.resize(0 if self._stopping else self._window or 0)
-            tag = next(self._channel.tags)
-            frame = frames.RESIZE.pack(tag, self.tag, self.session.window)
-            self._channel.ask(tag, frame, Callbacks(self._reclaimed))
+            may_lose = self._reclaiming and self.session.unsettled() > 0
+            self._narrowed_to = 0 if may_lose else None
+            self._ask_window(0 if may_lose else self.session.window, self._reclaimed)
+
+    def _ask_window(self, window: int, on_answer: Callable[..., None]) -> None:
+        tag = next(self._channel.tags)
+        self._channel.ask(tag, frames.RESIZE.pack(tag, self.tag, window), Callbacks(on_answer))
+
+    def _widen(self) -> None:
+        """A job that was lost takes up room until the program has done with it, or wants another.
+
+        Or a hung worker that was kicked would be sent the very job that the kick had freed.
+        """
+        if self._narrowed_to is None or self._reclaiming or not self.live:
+            return
+        session = self.session
+        is_on_it = self._current is not None and not self._current._settled
+        window = max(0, session.window - session.lost_in_hand * is_on_it)
+        if window != self._narrowed_to:
+            self._ask_window(window, lambda *_: None)
+        self._narrowed_to = None if window == session.window else window
 
     def _start_session(
         self, window: int, retry_timeout: float, identity: str | None = None, **_: object
@@ -245,6 +265,7 @@ class Consumer(Signal, Generic[J]):
     def _reclaimed(self, *_: object) -> None:
         self._reclaiming = False
         self._resized()
+        self._widen()
         self.notify()
 
     def _unanswered(self, error: RouterError) -> None:

@@ -37,6 +37,7 @@ class ConsumerSession:
         self.in_loop: set[Any] = set()
         self.in_block: set[Any] = set()
         self._on_request: set[Any] = set()
+        self.lost_in_hand = 0  # jobs that the program had taken, and could not reclaim
         self.next_number = self.received = self.settled = 0
         self._acks: list[int] = []
         self._acks_at_once = _acks_at_once(window)

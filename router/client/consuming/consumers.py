@@ -32,12 +32,18 @@ class Consumers:
         return any(consumer.options.group for consumer in self)
 
     def open(
-        self, job_type: type[BaseJob], options: ConsumerOptions, max_hold: float
+        self,
+        job_type: type[BaseJob],
+        options: ConsumerOptions,
+        max_hold: float,
+        starts_shut: bool = False,
     ) -> Consumer[Any]:
         consumer = Consumer(
             self._channel, self._driver, self.settlements, job_type, options, max_hold
         )
         self._by_tag[consumer.tag] = consumer
+        if starts_shut:
+            consumer.resize(0)
         consumer.subscribe()
         return consumer
 

@@ -41,6 +41,7 @@ class GroupSession(ConsumerSession):
     def reclaim(self, retry_timeout: float) -> None:
         """On a new connection, tell the server which jobs are still here."""
         self._epoch, self.retry_timeout = self._channel.epoch, retry_timeout
+        self.lost_in_hand = 0
         self.send_acks()
         by_attempt = sorted(self._held.items(), key=itemgetter(1))
         for attempt, held in groupby(by_attempt, itemgetter(1)):
@@ -49,9 +50,11 @@ class GroupSession(ConsumerSession):
 
     def lose(self, numbers: range) -> None:
         """Another member has these now. One that the program has taken cannot be called back."""
+        buffered = {job._number for job in list(self.buffer)}
         self._drop_buffered(numbers)
         for number in numbers:
-            self._held.pop(number, None)
+            if self._held.pop(number, None) and number not in buffered:
+                self.lost_in_hand += 1
 
     def _send_ack_range(self, first: int, count: int) -> None:
         self._settlements.send(frames.ACK_JOBS.pack(self.identity, first, count))

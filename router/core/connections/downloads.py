@@ -44,6 +44,7 @@ class Downloads:
         "_moved_at",
         "_must_cancel",
         "_scheduler",
+        "_was_stalled",
         "held",
         "is_active",
         "waiting",
@@ -55,7 +56,7 @@ class Downloads:
         self.held = self._droppable = 0  # bytes
         self._moved_at = 0.0
         self.is_active = False  # there is a frame for `take_part` to give
-        self._must_cancel = False
+        self._must_cancel = self._was_stalled = False
 
     def has_any_of(self, owner: object) -> bool:
         return any(download.owner is owner for download in self.waiting)
@@ -68,7 +69,14 @@ class Downloads:
         return self._droppable < self._memory.limit // 4
 
     def is_stalled(self) -> bool:
-        return bool(self.waiting) and self._scheduler.now - self._moved_at >= NOT_READING_SECONDS
+        is_still = (
+            bool(self.waiting) and self._scheduler.now - self._moved_at >= NOT_READING_SECONDS
+        )
+        return is_still or self._was_stalled
+
+    def note_stalled(self) -> None:
+        """That stands until it has really caught up, since its kernel goes on taking a little."""
+        self._was_stalled = True
 
     def add_held(self, download: Download) -> None:
         self._memory.hold(download.payload)
@@ -112,6 +120,7 @@ class Downloads:
         if drop := self.waiting.pop(download):
             self._memory.end_transfer(drop)
             self._droppable -= len(download.payload)
+            self._was_stalled &= self._droppable > self._memory.limit // 8
         else:
             self._memory.release(download.payload)
             self.held -= len(download.payload)

@@ -62,6 +62,7 @@ class Replies:
             output.deliver_reply(head, body)
         elif not output.queue_reply(head, body, partial(self._dropped, caller, call)):
             if output.downloads.is_stalled():
+                output.downloads.note_stalled()
                 self._dropped(caller, call)
                 return self._unavailable(source, tag, key, b"the caller is not reading")
             source.wait(tag, self._waiters, 0, lambda: False)

@@ -12,6 +12,7 @@ from router.wire.errors import Code, Refusal
 from router.wire.limits import MAX_CALLS
 
 MAX_ABANDONED = 256  # that are remembered for one callee
+MAX_NOTICE_BYTES = 64 * 1024  # that may wait for a callee that is not reading
 
 Key = tuple[bytes, int]  # the caller's id, and its tag
 
@@ -84,7 +85,7 @@ class PendingRequests:
             abandoned[caller.packed_id, tag] = Abandoned(serial, self._scheduler.now)
             if len(abandoned) > MAX_ABANDONED:
                 abandoned.popitem(last=False)
-            if callee.takes_services and not callee.output.answers_full():
+            if callee.takes_services and len(callee.output.answers) < MAX_NOTICE_BYTES:
                 callee.output.answer(frames.ABANDONED.pack(caller.packed_id, tag))
 
     def forget(self, connection: Connection) -> list[tuple[Connection, int]]:

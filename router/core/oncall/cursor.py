@@ -44,9 +44,8 @@ class Cursor(NamedTuple):
                 start = (self.began_at, 2**63 - 1) if delayed else (0.0, 0)
                 after = (self.due, self.id) if (delayed, lane) == here else start
                 until = math.inf if delayed else self.began_at
-                found, _ = store.read_lane(backlog.id, -lane, after, until, STEP_BYTES)
-                # With no due time a lane is in the order of its ids, so the rest is newer still.
-                if found and (found[0].row.due or found[0].row.id < self.end_id):
+                found, _ = store.read_lane(backlog.id, -lane, after, until, STEP_BYTES, self.end_id)
+                if found:
                     return found
             return []
 

@@ -87,8 +87,7 @@ class GroupCommands:
             return cursor.next_batches(group.backlog), answer
 
         def answer(found: list[Found]) -> None:
-            older = (batch for batch in found if batch.row.id < cursor.end_id)
-            listed = list(islice(_waiting_frames(group, older), limit))
+            listed = list(islice(_waiting_frames(group, found), limit))
             position = cursor.packed_after(found[-1].row) if found else b""
             answer_listing(source, tag, b"".join([frames.pack_texts(position), *listed]))
 
@@ -112,7 +111,7 @@ class GroupCommands:
             count, position = 0, b""
             for batch in located:
                 row, position = batch.row, cursor.packed_after(batch.row)
-                if batch.unsent and row.id < cursor.end_id and queue in (b"", row.envelope.queue):
+                if batch.unsent and queue in (b"", row.envelope.queue):
                     count += batch.unsent.bit_count()
                     if not only_count:
                         group.backlog.settle(batch, batch.unsent)

@@ -28,6 +28,7 @@ from router.wire.policy import DEFAULT_BACKOFF, Policy
 
 MAX_GROUPS = 10_000
 MAX_TAPS = 16
+EXPIRED_PER_TICK = 100
 
 
 class Queues:
@@ -54,6 +55,7 @@ class Queues:
         self.index: PatternIndex[Subscription[Any]] = PatternIndex()  # of all but the taps
         self.taps: PatternIndex[Subscription[Any]] = PatternIndex()
         self.tap_count = 0
+        self._expiring: dict[Group, None] = {}  # those whose policy says so
 
         stored = {row.id: (row, lanes) for row, lanes in contents.groups}
         letters = stored.pop(dead_letters.EMPTY.id, (dead_letters.EMPTY, {}))
@@ -85,6 +87,7 @@ class Queues:
         return self.groups.get((death.pattern, death.group)) or self.subscriptions.get(death.origin)
 
     def change_policy(self, group: Group, given: Policy) -> None:
+        group.note_use()
         if (policy := given.over(group.backlog.policy)) != group.backlog.policy:
             self._save(group, policy)
 
@@ -105,7 +108,8 @@ class Queues:
 
     def remove(self, subscription: Subscription[Any], reason: Discard) -> None:
         del self.subscriptions[subscription.id]
-        self.groups.pop((subscription.pattern, subscription.group), None)
+        if group := self.groups.pop((subscription.pattern, subscription.group), None):
+            self._expiring.pop(group, None)
         is_tap = isinstance(subscription, Tap)
         (self.taps if is_tap else self.index).remove(subscription.pattern, subscription)
         self.tap_count -= is_tap
@@ -119,6 +123,10 @@ class Queues:
         if self.pool.total:
             self.journal.tick()
             self.dead_letters.log_overflow()
+            for group in [group for group in self._expiring if group.has_expired()][
+                :EXPIRED_PER_TICK
+            ]:
+                self.remove(group, Discard.GROUP_EXPIRED)
 
     def stop_groups(self) -> None:
         for group in (*self.groups.values(), self.dead_letters):
@@ -130,6 +138,7 @@ class Queues:
                 del self.uncommitted[group]
 
         group.backlog.set_policy(policy)
+        self._watch_expiry(group)
         self.uncommitted[group] = saved
         self.journal.after_sync(saved)
 
@@ -137,7 +146,12 @@ class Queues:
         group = Group(self._context, self._storage, row, lanes, self.dead_letters.add_from_group)
         self.groups[row.pattern, row.name] = group
         self._add(group)
+        self._watch_expiry(group)
         return group
+
+    def _watch_expiry(self, group: Group) -> None:
+        if group.backlog.policy.expires:
+            self._expiring[group] = None
 
     def _add(self, subscription: Subscription[Any]) -> None:
         self.subscriptions[subscription.id] = subscription

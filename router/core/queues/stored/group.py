@@ -48,6 +48,7 @@ class Group(Subscription[BatchRun]):
         self._failures = 0  # in a row, with no Ack
         self._slowed_until = 0.0
         self._stopped = False
+        self._used_at = self._scheduler.now  # when it was last declared, or left
 
     def __len__(self) -> int:
         return self.backlog.messages - self.backlog.incoming
@@ -92,6 +93,7 @@ class Group(Subscription[BatchRun]):
 
     def leave(self, member: Member, ending: Ending) -> None:
         super().leave(member, ending)
+        self.note_use()
         if not self._stopped:
             # A dead letter cannot be reclaimed, so a client that may come back gets time to.
             may_return = ending is Ending.BROKEN and member.connection.client_id
@@ -170,6 +172,15 @@ class Group(Subscription[BatchRun]):
 
     def is_failing(self) -> bool:
         return self._failures >= MAX_FAILURES
+
+    def note_use(self) -> None:
+        self._used_at = self._scheduler.now
+
+    def has_expired(self) -> bool:
+        expires = self.backlog.policy.expires
+        if expires is None or self.members or self._stopped:
+            return False
+        return self._scheduler.now - self._used_at >= expires
 
     def is_paused(self) -> bool:
         return self.backlog.paused

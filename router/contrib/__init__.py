@@ -1,0 +1,1 @@
+"""Adapters for task frameworks. They use only the public client."""

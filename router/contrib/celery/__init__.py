@@ -1,0 +1,6 @@
+"""Importing this lets Celery and kombu use `slotrouter://` and `slotrouters://` URLs."""
+
+from kombu.transport import TRANSPORT_ALIASES
+
+TRANSPORT_ALIASES["slotrouter"] = "router.contrib.celery.transport:Transport"
+TRANSPORT_ALIASES["slotrouters"] = "router.contrib.celery.transport:TlsTransport"

@@ -1,0 +1,72 @@
+"""AMQP's exchanges and queues in our terms. Each binding is a group, so the router routes.
+
+A message goes to `PREFIX.exchange.NAME.` and the words of its routing key, and then `$`. That last
+word lets our `>`, which needs at least one word, stand for AMQP's `#`, which needs none.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from router.contrib.names import word
+
+TRANSIENT_SECONDS = 10  # for which a queue that goes with its consumer outlasts it
+
+
+class Binding(NamedTuple):
+    pattern: str
+    group: str
+    key_filter: str = ""  # for a `#` with words after it, which a pattern cannot express
+
+    def takes(self, routing_key: str) -> bool:
+        return not self.key_filter or bool(re.fullmatch(self.key_filter, f".{routing_key}"))
+
+    def overlaps(self, other: "Binding") -> bool:
+        """Whether one message could match both patterns."""
+        for ours, theirs in zip(self.pattern.split("."), other.pattern.split("."), strict=False):
+            if ">" in (ours, theirs):
+                return True
+            if ours != theirs and not ("*" in (ours, theirs) and "$" not in (ours, theirs)):
+                return False
+        return True
+
+
+@dataclass
+class Queue:
+    """A queue as it has been declared on one connection."""
+
+    goes_with_consumer: bool = False
+    expires: float | None = None
+    message_ttl: float | None = None
+    bindings: list[Binding] = field(default_factory=list)
+
+
+class Names:
+    def __init__(self, virtual_host: str) -> None:
+        self._prefix = "celery" + (f"/{word(name)}" if (name := virtual_host.strip("/")) else "")
+
+    def destination(self, exchange: str, routing_key: str) -> str:
+        if not exchange:
+            return f"{self._prefix}.queue.{word(routing_key)}"
+        return self._join(exchange, [*map(word, routing_key.split(".")), "$"])
+
+    def own_binding(self, queue: str) -> Binding:
+        """The one that every queue has, to the exchange with no name."""
+        return Binding(self.destination("", queue), word(queue))
+
+    def binding(self, queue: str, exchange: str, kind: str, key: str) -> Binding:
+        if kind == "direct":
+            return Binding(self.destination(exchange, key), word(queue))
+        parts = ["#"] if kind == "fanout" else key.split(".")
+        stop = parts.index("#") if "#" in parts else len(parts)
+        words = [part if part == "*" else word(part) for part in parts[:stop]]
+        pattern = self._join(exchange, [*words, ">" if "#" in parts else "$"])
+        wildcards = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
+        exact = "".join(wildcards.get(part, re.escape(f".{part}")) for part in parts)
+        return Binding(pattern, word(queue), exact if parts[stop + 1 :] else "")
+
+    def is_of(self, queue: str, pattern: str, group: str) -> bool:
+        return group == word(queue) and pattern.startswith(f"{self._prefix}.")
+
+    def _join(self, exchange: str, words: list[str]) -> str:
+        return ".".join([self._prefix, "exchange", word(exchange), *words])

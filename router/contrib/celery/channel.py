@@ -1,0 +1,228 @@
+"""kombu's channel: publishing, consuming and settling."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from amqp.protocol import queue_declare_ok_t
+from kombu.exceptions import ChannelError
+from kombu.transport.base import StdChannel, to_rabbitmq_queue_arguments
+from kombu.utils.uuid import uuid
+
+import router
+from router.contrib.celery import messages
+from router.contrib.celery.bindings import Binding
+from router.contrib.celery.feed import Feed
+from router.contrib.celery.messages import Message
+from router.contrib.celery.topology import Topology
+from router.contrib.names import MAX_WINDOW
+
+
+class _Consumer(NamedTuple):
+    queue: str
+    no_ack: bool
+    callback: Callable[[Message], object]
+    feeds: list[Feed]
+
+
+class Channel(StdChannel):  # type: ignore[misc]
+    """Its public methods are AMQP's, under the names that kombu calls."""
+
+    def __init__(self, connection: Any, topology: Topology, ring: Callable[[], None]) -> None:
+        """`ring` tells whoever waits on the connection that there may be a message."""
+        self.connection, self.channel_id = connection, id(self)
+        self._topology, self._client, self._ring = topology, topology.client, ring
+        self._feeds: dict[Binding, Feed] = {}
+        self._consumers: dict[str, _Consumer] = {}
+        self._unacked: dict[int, router.Job] = {}
+        self._tags = itertools.count(1)
+        self._prefetch = 0
+
+    def exchange_declare(self, exchange: str, type: str = "direct", **_: object) -> None:
+        self._topology.declare_exchange(exchange, type)
+
+    def exchange_delete(self, exchange: str, **_: object) -> None:
+        """An exchange is only a part of some names."""
+
+    def prepare_queue_arguments(self, arguments: dict[str, Any], **options: Any) -> Any:
+        return to_rabbitmq_queue_arguments(arguments, **options)
+
+    def queue_declare(
+        self,
+        queue: str = "",
+        passive: bool = False,
+        auto_delete: bool = False,
+        exclusive: bool = False,
+        arguments: dict[str, Any] | None = None,
+        **_: object,
+    ) -> Any:
+        if not passive:
+            queue = queue or f"amq.gen-{uuid()}"
+            self._topology.declare_queue(queue, auto_delete or exclusive, arguments or {})
+            return queue_declare_ok_t(queue, 0, 0)
+        if not (groups := self._topology.groups_of(queue)):
+            raise ChannelError(f"NOT_FOUND - no queue {queue!r}", reply_code=404)
+        return queue_declare_ok_t(queue, sum(g.waiting for g in groups), groups[0].members)
+
+    def queue_bind(self, queue: str, exchange: str, routing_key: str = "", **_: object) -> None:
+        self._topology.bind(queue, exchange, routing_key)
+
+    def queue_unbind(self, queue: str, exchange: str, routing_key: str = "", **_: object) -> None:
+        self._drop_feeds([self._topology.unbind(queue, exchange, routing_key)])
+
+    def queue_purge(self, queue: str, **_: object) -> int:
+        return sum(self._client.purge(g.pattern, g.group) for g in self._topology.groups_of(queue))
+
+    def queue_delete(self, queue: str, if_empty: bool = False, **_: object) -> int:
+        self._drop_feeds(self._topology.queue(queue).bindings)
+        return self._topology.delete_queue(queue, if_empty)
+
+    def after_reply_message_received(self, queue: str) -> None:
+        self.queue_delete(queue)
+
+    def prepare_message(
+        self,
+        body: bytes | str,
+        priority: int | None = None,
+        content_type: str | None = None,
+        content_encoding: str | None = None,
+        headers: dict[str, Any] | None = None,
+        properties: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        return {
+            "body": body,
+            "content_type": content_type,
+            "content_encoding": content_encoding,
+            "headers": headers or {},
+            "properties": {"priority": priority or 0, **(properties or {})},
+        }
+
+    def basic_publish(
+        self,
+        message: dict[str, Any],
+        exchange: str,
+        routing_key: str,
+        mandatory: bool = False,
+        **_: object,
+    ) -> None:
+        """AMQP drops what no queue takes. That suits an event or a reply, but a task raises."""
+        self._client.publish(
+            self._topology.names.destination(exchange, routing_key or ""),
+            messages.encode(message, exchange, routing_key or ""),
+            optional=not (mandatory or messages.is_task(message["headers"])),
+            delay=messages.delay_of(message),
+            priority=min(max(int(message["properties"]["priority"] or 0), 0), 9),
+        )
+
+    def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, *_: object) -> None:
+        self._prefetch = min(prefetch_count, MAX_WINDOW)
+        for consumer in self._consumers.values():
+            for feed in consumer.feeds:
+                feed.resize(self._prefetch or MAX_WINDOW)
+        self._ring()
+
+    def basic_consume(
+        self,
+        queue: str,
+        no_ack: bool,
+        callback: Callable[[Message], object],
+        consumer_tag: str,
+        **_: object,
+    ) -> str:
+        feeds = self._feeds_of(queue)
+        self._consumers[consumer_tag] = _Consumer(queue, no_ack, callback, feeds)
+        for feed in feeds:
+            feed.open(self._prefetch or MAX_WINDOW)
+        return consumer_tag
+
+    def basic_cancel(self, consumer_tag: str, **_: object) -> None:
+        consumer = self._consumers.pop(consumer_tag, None)
+        if consumer and all(other.queue != consumer.queue for other in self._consumers.values()):
+            for feed in consumer.feeds:
+                feed.shut()
+
+    def basic_get(self, queue: str, no_ack: bool = False) -> Message | None:
+        for feed in self._feeds_of(queue):
+            while job := feed.take_one(min(len(self._unacked), MAX_WINDOW - 1)):
+                if message := self._accept(job, feed, queue, no_ack):
+                    return message
+        return None
+
+    def message_to_python(self, message: Message) -> Message:
+        return message
+
+    def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
+        for tag in [t for t in self._unacked if t <= delivery_tag] if multiple else [delivery_tag]:
+            self._settle(tag, router.Job.ack)
+
+    def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
+        self._settle(delivery_tag, router.Job.release if requeue else router.Job.reject)
+
+    def basic_recover(self, requeue: bool = False) -> None:
+        for tag in list(self._unacked):
+            self._settle(tag, router.Job.release)
+
+    def close(self) -> None:
+        """What is unsettled goes back, at no cost."""
+        if connection := self.connection:
+            self.connection, self._consumers, self._unacked = None, {}, {}
+            connection.channels.remove(self)
+            self._drop_feeds(list(self._feeds))
+
+    def is_full(self) -> bool:
+        return 0 < self._prefetch <= len(self._unacked)
+
+    def deliver(self) -> int:
+        """Pass on the jobs that are here, taking from each feed in turn. Return how many."""
+        count = 0
+        most = max((len(feed) for feed in self._feeds.values()), default=0)
+        for _ in range(most or 1):  # an empty feed may have an error to raise
+            for tag, (queue, no_ack, callback, feeds) in list(self._consumers.items()):
+                for feed in feeds:
+                    may_take = tag in self._consumers and (no_ack or not self.is_full())
+                    job = feed.take() if may_take else None
+                    if job and (message := self._accept(job, feed, queue, no_ack)):
+                        self._go_last(tag, feed)
+                        count += 1
+                        callback(message)
+        return count
+
+    def _go_last(self, tag: str, feed: Feed) -> None:
+        """Or with room for one at a time, the first busy feed would starve the others."""
+        consumer = self._consumers.pop(tag)
+        feeds = [other for other in consumer.feeds if other is not feed]
+        self._consumers[tag] = consumer._replace(feeds=[*feeds, feed])
+
+    def _accept(self, job: router.Job, feed: Feed, queue: str, no_ack: bool) -> Message | None:
+        try:
+            message = Message(job, self, next(self._tags))
+            has_expired = message.has_expired(self._topology.queue(queue).message_ttl)
+        except (ValueError, KeyError, TypeError):
+            job.reject("it is not a kombu message")
+            return None
+        is_wanted = feed.binding.takes(message.routing_key) and not has_expired
+        if is_wanted and not no_ack:
+            self._unacked[message.delivery_tag] = job
+        else:
+            job.ack()
+        return message if is_wanted else None
+
+    def _settle(self, tag: int, how: Callable[[router.Job], None]) -> None:
+        if job := self._unacked.pop(tag, None):
+            how(job)
+            if any(map(len, list(self._feeds.values()))):
+                self._ring()
+
+    def _feeds_of(self, name: str) -> list[Feed]:
+        queue = self._topology.queue(name)
+        for binding in queue.bindings:
+            if binding not in self._feeds:
+                self._feeds[binding] = Feed(self._client, binding, queue.expires, self._ring)
+        return [self._feeds[binding] for binding in queue.bindings]
+
+    def _drop_feeds(self, bindings: list[Binding]) -> None:
+        dropped = [self._feeds.pop(binding) for binding in bindings if binding in self._feeds]
+        for consumer in self._consumers.values():
+            consumer.feeds[:] = [feed for feed in consumer.feeds if feed not in dropped]
+        for feed in dropped:
+            feed.close()

@@ -1,0 +1,50 @@
+"""A kombu message as a job: one line of JSON, and then its body untouched."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+import kombu
+from kombu.utils.json import dumps, loads
+
+import router
+from router.contrib.names import MAX_DELAY
+
+
+def encode(message: dict[str, Any], exchange: str, routing_key: str) -> bytes:
+    facts = {name: value for name, value in message.items() if name != "body"}
+    facts["delivery_info"] = {"exchange": exchange, "routing_key": routing_key}
+    body = message["body"]
+    line: bytes = dumps(facts).encode()
+    return b"\n".join((line, body.encode() if isinstance(body, str) else body))
+
+
+def delay_of(message: dict[str, Any]) -> float:
+    """Until a task's ETA. The worker waits out whatever is left, as it would with any broker."""
+    headers = message["headers"]
+    if not (is_task(headers) and headers.get("eta")):
+        return 0
+    due = datetime.fromisoformat(headers["eta"]).timestamp()
+    return min(max(0, due - time.time()), MAX_DELAY)
+
+
+def is_task(headers: dict[str, Any]) -> bool:
+    return "task" in headers
+
+
+class Message(kombu.Message):  # type: ignore[misc]
+    """Raises ValueError, KeyError or TypeError for a job that kombu did not publish."""
+
+    def __init__(self, job: router.Job, channel: object, tag: int) -> None:
+        line, _, body = job.payload.partition(b"\n")
+        facts = loads(line)
+        facts["delivery_info"]["redelivered"] = job.attempt > 1
+        super().__init__(body=body, channel=channel, delivery_tag=tag, **facts)
+        self.routing_key: str = facts["delivery_info"]["routing_key"]
+        self._published_at = job.published_at
+
+    def has_expired(self, queue_ttl: float | None) -> bool:
+        """An expired task is delivered all the same, so that its worker records it as revoked."""
+        own = None if is_task(self.headers) else self.properties.get("expiration")
+        ttls = queue_ttl, None if own is None else float(own) / 1000
+        return any(ttl is not None and time.time() > self._published_at + ttl for ttl in ttls)

@@ -1,0 +1,86 @@
+"""The exchanges, queues and bindings that one connection has declared."""
+
+from typing import Any
+
+from kombu.exceptions import ChannelError
+
+import router
+from router.contrib.celery.bindings import TRANSIENT_SECONDS, Binding, Names, Queue
+
+EXCHANGE_TYPES = frozenset(("direct", "topic", "fanout"))
+MAX_EXPIRES = 86_400
+
+
+class Topology:
+    def __init__(self, client: router.Client, virtual_host: str) -> None:
+        self.client, self.names = client, Names(virtual_host)
+        self._exchanges: dict[str, str] = {}
+        self._queues: dict[str, Queue] = {}
+        # A group with a member does not expire. These take no jobs, and end with the connection.
+        self._keepers: dict[Binding, router.Subscription[router.Job]] = {}
+
+    def declare_exchange(self, name: str, kind: str) -> None:
+        if kind not in EXCHANGE_TYPES:
+            raise ChannelError(f"Slot Router has no {kind} exchanges")
+        self._exchanges[name] = kind
+
+    def declare_queue(self, name: str, goes_with_consumer: bool, arguments: dict[str, Any]) -> None:
+        expires, ttl = (arguments.get(key) for key in ("x-expires", "x-message-ttl"))
+        queue = self.queue(name)
+        queue.goes_with_consumer = goes_with_consumer
+        queue.expires = expires and min(expires / 1000, MAX_EXPIRES)
+        if goes_with_consumer:
+            queue.expires = TRANSIENT_SECONDS
+        queue.message_ttl = None if ttl is None else ttl / 1000
+        self._declare(queue, queue.bindings[0])
+
+    def queue(self, name: str) -> Queue:
+        if name not in self._queues:
+            self._queues[name] = Queue(bindings=[self.names.own_binding(name)])
+        return self._queues[name]
+
+    def bind(self, name: str, exchange: str, key: str) -> None:
+        queue, binding = self.queue(name), self._binding(name, exchange, key)
+        if binding not in queue.bindings:
+            if any(map(binding.overlaps, queue.bindings)):
+                raise ChannelError(
+                    f"the queue {name!r} has another binding to {exchange!r} that overlaps "
+                    f"{key!r}, so it would get some messages twice"
+                )
+            queue.bindings.append(binding)
+        self._declare(queue, binding)
+
+    def unbind(self, name: str, exchange: str, key: str) -> Binding:
+        queue, binding = self.queue(name), self._binding(name, exchange, key)
+        queue.bindings = [other for other in queue.bindings if other != binding]
+        self._keepers.pop(binding, None)
+        if any(group[:2] == binding[:2] for group in self.groups_of(name)):
+            self.client.delete_group(binding.pattern, binding.group)
+        return binding
+
+    def groups_of(self, name: str) -> list[router.GroupInfo]:
+        """All that the router has for a queue, whoever declared them."""
+        return [g for g in self.client.groups() if self.names.is_of(name, g.pattern, g.group)]
+
+    def delete_queue(self, name: str, if_empty: bool) -> int:
+        groups = self.groups_of(name)
+        if if_empty and any(g.waiting + g.in_flight + g.delayed for g in groups):
+            raise ChannelError(f"PRECONDITION_FAILED - the queue {name!r} is not empty")
+        for binding in self._queues.pop(name, Queue()).bindings:
+            self._keepers.pop(binding, None)
+        return sum(self.client.delete_group(g.pattern, g.group) for g in groups)
+
+    def _binding(self, name: str, exchange: str, key: str) -> Binding:
+        if not exchange:
+            return self.names.own_binding(name)
+        return self.names.binding(
+            name, exchange, self._exchanges.get(exchange, "direct"), key or ""
+        )
+
+    def _declare(self, queue: Queue, binding: Binding) -> None:
+        if not queue.goes_with_consumer:
+            self.client.declare_group(binding.pattern, binding.group, expires=queue.expires)
+        elif binding not in self._keepers:
+            self._keepers[binding] = self.client.subscribe(
+                binding.pattern, group=binding.group, window=0, expires=queue.expires
+            )

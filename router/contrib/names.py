@@ -1,0 +1,11 @@
+"""Fitting a framework's names into ours."""
+
+from urllib.parse import quote
+
+MAX_WINDOW = 4_096
+MAX_DELAY = 365 * 86_400
+
+
+def word(text: str) -> str:
+    """Any text as one word of a queue's name. Different texts give different words."""
+    return quote(text, safe="@").replace(".", "%2E") or "%"

@@ -1,0 +1,50 @@
+"""The same tasks for both frameworks. Workers import this, with ROUTER_SERVER set."""
+
+import os
+import time
+from pathlib import Path
+
+import dramatiq
+from celery import Celery
+
+import router.contrib.celery  # noqa: F401
+from router.contrib.dramatiq import RouterBroker
+
+
+def run_until(log, name, gate):
+    """Write down that it has started, and return once the gate exists."""
+    with Path(log).open("a") as file:
+        file.write(f"{name}\n")
+    while gate and not Path(gate).exists():
+        time.sleep(0.02)
+    return name
+
+
+def measure(value):
+    return len(value) if isinstance(value, str) else value + 1
+
+
+def fail(log):
+    run_until(log, "failing", None)
+    raise KeyError("size")
+
+
+def celery_app(url):
+    app = Celery("tests", broker=url, backend="rpc://", set_as_current=False)
+    app.conf.update(task_acks_late=True, worker_send_task_events=True)
+    for function in (run_until, measure):
+        app.task(function, name=function.__name__, shared=False)
+    return app
+
+
+def dramatiq_broker(address):
+    broker = RouterBroker(address)
+    for function in (run_until, measure, fail):
+        dramatiq.actor(function, broker=broker, max_retries=1, min_backoff=50, max_backoff=100)
+    return broker
+
+
+if address := os.environ.get("CELERY_ON"):
+    app = celery_app(f"slotrouter://{address}")
+if address := os.environ.get("DRAMATIQ_ON"):
+    dramatiq.set_broker(broker := dramatiq_broker(address))

@@ -1,0 +1,106 @@
+"""Celery, with real worker processes."""
+
+import celery
+import kombu
+import pytest
+from kombu.exceptions import ChannelError
+
+from tests.contrib.tasks import celery_app
+from tests.support.processes import until
+
+
+@pytest.fixture
+def app(server):
+    with celery_app(f"slotrouter://127.0.0.1:{server.port}") as app:
+        yield app
+        if app.backend.result_consumer._connection:
+            app.backend.result_consumer.stop()
+        app.pool.force_close_all()
+
+
+@pytest.fixture
+def worker(work, server):
+    def start(pool="prefork", concurrency=2):
+        command = "celery", "-A", "tests.contrib.tasks", "worker", "-P", pool, "-c", concurrency
+        return work(*command, "-n", "w@test", CELERY_ON=f"127.0.0.1:{server.port}")
+
+    return start
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_running_task_runs_once_through_a_crash_of_the_router_and_a_warm_shutdown(
+    server, app, worker, trace, connect, pool
+):
+    long = app.tasks["run_until"].delay(*trace.gated("long"))
+    process = worker(pool)
+    until(lambda: trace.started() == ["long"])
+    server.restart()
+    results = [app.tasks["measure"].delay(n) for n in range(30)]
+    assert [result.get(30) for result in results] == list(range(1, 31))
+    process.terminate()
+    trace.gate.touch()
+    assert (long.get(30), process.wait(30), trace.started()) == ("long", 0, ["long"])
+    assert [g[2:6] for g in connect(server).groups() if g.group == "celery"] == [(0, 0, 0, 0)] * 2
+
+
+def test_a_task_outlasts_its_worker_and_the_workers_own_queues_do_not(
+    server, app, worker, trace, connect
+):
+    client, result = connect(server), app.tasks["run_until"].delay(*trace.gated("long"))
+    first = worker()
+    until(lambda: trace.started() == ["long"])
+    assert any("pidbox" in group.group for group in client.groups())
+    first.kill_all()
+    until(lambda: not any("pidbox" in group.group for group in client.groups()))
+    trace.gate.touch()
+    worker()
+    assert (result.get(30), trace.started()) == ("long", ["long"] * 2)
+
+
+def test_schedules_priorities_control_events_and_large_work(server, app, worker, trace, connect):
+    client, run, measure = connect(server), app.tasks["run_until"], app.tasks["measure"]
+    measure.apply_async((1,), countdown=86_400)
+    (tomorrow,) = client.peek("celery.queue.celery", "celery")
+    client.publish_many(tomorrow.queue, [tomorrow.payload] * 9_999, delay=86_400)
+    run.delay(*trace.quick("low"))
+    run.apply_async(trace.quick("high"), priority=5)
+    expired = run.apply_async(trace.quick("expired"), expires=0.01)
+    worker("threads", 1)
+    with pytest.raises(celery.exceptions.TaskRevokedError):
+        expired.get(30)
+    assert until(lambda: len(trace.started()) == 2) and trace.started() == ["high", "low"]
+
+    assert app.control.inspect(timeout=30, limit=1).scheduled() == {"w@test": []}
+    revoked = run.signature(trace.quick("revoked"))
+    assert app.control.revoke(revoked.freeze().id, reply=True, limit=1, timeout=30)
+    with pytest.raises(celery.exceptions.TaskRevokedError):
+        revoked.delay().get(30)
+
+    events = []
+    with app.connection() as connection:
+        receiver = app.events.Receiver(connection, {"*": events.append}, "task.succeeded")
+        receiver.on_consume_ready = lambda *_, **__: measure.delay("x" * 2_000_000)
+        receiver.on_iteration = lambda: setattr(receiver, "should_stop", bool(events))
+        receiver.capture(timeout=30)
+    assert [event["result"] for event in events] == ["2000000"]
+
+    assert celery.chain(measure.s(0), *(measure.s() for _ in range(399))).delay().get(60) == 400
+    assert app.control.purge() == 10_000
+
+
+def test_topic_keys_match_as_in_amqp_and_overlapping_ones_are_refused(embed):
+    keys, topic = ["a", "a.b", "a.b.z", "a.z", "b.z", ""], kombu.Exchange("t", "topic")
+    expected = {
+        "#": keys,
+        "a.#": ["a", "a.b", "a.b.z", "a.z"],
+        "a.#.z": ["a.b.z", "a.z"],
+        "*.z": ["a.z", "b.z"],
+    }
+    with kombu.Connection(f"slotrouter://:a%20b@{embed(token='a b').addr}/shop") as connection:
+        queues = {key: kombu.Queue(f"é {key}", topic, key)(connection) for key in expected}
+        for key in keys:
+            connection.Producer().publish([key], key, exchange=topic, declare=list(queues.values()))
+        for key, queue in queues.items():
+            assert [m.payload[0] for m in iter(lambda q=queue: q.get(True), None)] == expected[key]
+        with pytest.raises(ChannelError, match="overlaps"):
+            queues["*.z"].bind_to(topic, "a.*")
