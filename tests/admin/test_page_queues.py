@@ -85,7 +85,7 @@ def test_a_group_that_has_drained_is_not_blamed_for_busy(embed, connect, visit, 
 def test_only_a_healthy_group_is_green(embed, connect, visit, monkeypatch):
     monkeypatch.setattr(group, "HUNG_SECONDS", 0.01)
     monkeypatch.setattr(group, "MAX_FAILURES", 1)
-    server, states = embed(admin=":0"), ["failing", "hung", "paused", "ok"]
+    server, states = embed(admin=":0"), ["paused", "failing", "hung", "ok"]
     client = connect(server)
     jobs = {state: client.subscribe(state, group="g", window=1) for state in states}
     client.publish("failing", "x")
@@ -96,9 +96,9 @@ def test_only_a_healthy_group_is_green(embed, connect, visit, monkeypatch):
 
     page = visit(server)
     expect(column(page, "State")).to_have_text(states)
-    expect(column(page, "Waiting")).to_have_text(["0", "2", "1", "0"])
-    expect(column(page, "In flight")).to_have_text(["0", "1", "0", "0"])
-    expect(column(page, "Delayed")).to_have_text(["1", "0", "0", "0"])
+    expect(column(page, "Waiting")).to_have_text(["1", "0", "2", "0"])
+    expect(column(page, "In flight")).to_have_text(["0", "0", "1", "0"])
+    expect(column(page, "Delayed")).to_have_text(["0", "1", "0", "0"])
     *others, green = page.locator("#queues .pill").evaluate_all(
         "pills => pills.map((pill) => getComputedStyle(pill).color)"
     )

@@ -161,6 +161,7 @@ def test_a_worker_that_reconnects_does_not_undo_a_change_of_policy(embed, connec
     client.publish("q", "x")
     jobs.receive(30).nack()
     assert len(list(client.list_dead_letters())) == 1
+    client.close()  # while its server is still there to confirm the Nack
 
 
 def test_hold_keeps_a_job_and_release_gives_it_back_at_no_cost(server, connect):

@@ -78,7 +78,7 @@ def test_schedules_priorities_control_events_and_large_work(server, app, worker,
 
     events = []
     with app.connection() as connection:
-        receiver = app.events.Receiver(connection, {"*": events.append}, "task.succeeded")
+        receiver = app.events.Receiver(connection, {"task-succeeded": events.append})
         receiver.on_consume_ready = lambda *_, **__: measure.delay("x" * 2_000_000)
         receiver.on_iteration = lambda: setattr(receiver, "should_stop", bool(events))
         receiver.capture(timeout=30)

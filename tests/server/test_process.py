@@ -29,7 +29,7 @@ from tests.support.raw import ACCEPTED, UNAVAILABLE
         (["--group", "jobs"], "is not PATTERN=NAME"),
         (["--group", "a=b", "--queue-memory", "0"], "this server has no queues"),
         (["--store-size", "1k"], "--store-size is 1,024 bytes; it must be 1,048,576 to"),
-        (["--store", "mysql://me:hunter2@db"], "a folder or 'temporary', not a URL"),
+        (["--store", "mysql://me:hunter2@db"], "a folder, a postgresql:// URL or"),
         (["--token-file", "/no/such/file"], "cannot read /no/such/file"),
         (["--token-file", os.devnull], "the token is empty"),
         (["--listen", "0.0.0.0:0"], "set a token (ROUTER_TOKEN or --token-file)"),
