@@ -63,7 +63,7 @@ def publish(
     headers: Headers = None,
 ) -> PendingSend:
     limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
-    destination = _to_queue(queue, delay, priority, headers)
+    destination = _to_queue(queue, delay, priority, headers, optional)
     return session.sends.send(
         destination, encoding, payload, limit, (Unavailable,) * bool(optional)
     )
@@ -207,10 +207,13 @@ def _to_client(to: Address, headers: Headers) -> Destination:
     return Destination(layout, (address,), address.decode())
 
 
-def _to_queue(queue: str, delay: Duration, priority: int, headers: Headers) -> Destination:
+def _to_queue(
+    queue: str, delay: Duration, priority: int, headers: Headers, optional: bool = False
+) -> Destination:
     name, delay_ms = check_queue(queue), math.ceil(to_seconds("the delay", delay, MAX_DELAY) * 1000)
     check_count("the priority", priority, 0, MAX_PRIORITY)
-    fields = delay_ms, priority, bool(headers), name
+    flags = frames.HAS_HEADERS * bool(headers) | frames.IS_OPTIONAL * bool(optional)
+    fields = delay_ms, priority, flags, name
     return Destination(frames.PUBLISH_WITH, fields, name.decode())
 
 

@@ -9,6 +9,7 @@ from router.wire.errors import Malformed
 LENGTH = struct.Struct(">I")
 MAGIC = b"SLOTROUT"
 VERSION = 1
+HAS_HEADERS, IS_OPTIONAL = 1, 2  # the flags of a publish
 
 
 class Reason(IntEnum):
@@ -149,7 +150,7 @@ STATS = Layout(28, "Q")  # tag
 HELLO_WITH = Layout(29, "8sHIBI16sI", texts=3)
 HEARTBEAT = Layout(30, "Q")  # tag
 SYNC = Layout(31, "Q")  # tag
-# tag, stream, serial, resend, sent after, delay, priority, has headers; queue; batch
+# tag, stream, serial, resend, sent after, delay, priority, flags; queue; batch
 PUBLISH_WITH = Layout(64, "QIQBQQBB", texts=1, tail=True)
 # tag, mode, window, retry timeout; pattern, group; policy
 SUBSCRIBE_WITH = Layout(65, "QBII", texts=2, tail=True)

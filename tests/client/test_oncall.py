@@ -207,3 +207,11 @@ def test_a_purge_ends_though_delayed_jobs_keep_coming(embed):
     with router.connect(embed(groups=["q=g"]).addr) as client:
         client.publish("q", "first", delay=600)
         assert client.purge("q", "g", progress=lambda _: client.publish("q", "x", delay=600)) == 1
+
+
+def test_an_optional_publish_that_nobody_takes_is_no_trouble(client):
+    assert not client.publish("events", "x", optional=True, headers={"a": "b"})
+    assert client.stats()["trouble"] == []
+    with pytest.raises(router.Unavailable):
+        client.publish("events", "x")
+    assert client.stats()["trouble"][0].startswith("Every publish is Unavailable")

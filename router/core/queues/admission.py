@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from router.core.connections.connection import Connection
-from router.core.counters import Counters, Incident
+from router.core.counters import Counters
 from router.core.queues.stored.journal import Journal
 from router.core.queues.subscription import Claim, Subscription
-from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
 from router.store.records import ROW_BYTES
 from router.wire import frames
@@ -21,8 +20,8 @@ FAN_OUT_BYTES = 2**20  # one frame copies no more than this in all, or else just
 
 
 class Admission:
-    def __init__(self, journal: Journal, scheduler: Scheduler, counters: Counters) -> None:
-        self._journal, self._scheduler, self._counters = journal, scheduler, counters
+    def __init__(self, journal: Journal, counters: Counters) -> None:
+        self._journal, self._counters = journal, counters
         self._is_draining = self._is_closed = False
 
     def drain(self) -> None:
@@ -58,7 +57,6 @@ class Admission:
                 return self._busy(source, tag, "the server is shutting down")
         elif self._is_draining or not targets:
             self._counters.unavailable += 1
-            self._counters.last_unavailable = Incident(self._scheduler.now, queue.decode())
             why = b"the server is shutting down" if self._is_draining else without_targets
             source.answer(tag, Status.UNAVAILABLE, 0, why)
             return 0

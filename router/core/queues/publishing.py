@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from router.core.connections.connection import Connection
-from router.core.counters import Counters
+from router.core.counters import Counters, Incident
 from router.core.large_memory import keep
 from router.core.queues.admission import Admission
 from router.core.queues.memory.paged import PagedSubscription
@@ -20,6 +20,7 @@ from router.core.queues.subscribing import Subscribing
 from router.core.queues.subscription import Claim, Subscription
 from router.core.scheduler import Scheduler
 from router.store.records import DeadLetterMetadata, Envelope, Found, Query, ReceiptRow
+from router.wire import frames
 from router.wire.batches import Batch
 from router.wire.errors import Code, Refusal
 from router.wire.frames import Resend, Status
@@ -49,7 +50,7 @@ class Publishing:
     ) -> None:
         self._queues, self._subscribing, self._journal = queues, subscribing, queues.journal
         self._scheduler, self._counters = scheduler, counters
-        self._admission = Admission(queues.journal, scheduler, counters)
+        self._admission = Admission(queues.journal, counters)
         self._max_payload = max_payload
         self._next_id = queues.new_id() << 64  # so that no two runs or servers give the same ids
         self._logged = 0
@@ -68,7 +69,7 @@ class Publishing:
         sent_after: int,
         delay_ms: int,
         priority: int,
-        has_headers: int,
+        flags: int,
         queue: bytes,
         data: memoryview,
     ) -> None:
@@ -96,7 +97,8 @@ class Publishing:
                 partial(receipts.add, key, serial),
                 delay_ms / 1000,
                 priority,
-                bool(has_headers),
+                bool(flags & frames.HAS_HEADERS),
+                bool(flags & frames.IS_OPTIONAL),
             )
 
     def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
@@ -160,6 +162,7 @@ class Publishing:
         delay: float = 0.0,
         priority: int = 0,
         has_headers: bool = False,
+        is_optional: bool = False,
     ) -> None:
         batch = Batch(data)
         batch.check(has_headers, source.payload_limit(self._max_payload))
@@ -169,6 +172,8 @@ class Publishing:
         if is_large := len(batch.payloads) > MAX_PAYLOAD:
             for target in targets:
                 target.check_large(batch.payloads, has_headers)
+        if not (targets or is_optional):
+            self._counters.last_unavailable = Incident(self._scheduler.now, queue.decode())
         is_stored = _is_stored(targets)
         nobody = b"a delayed message needs a group" if delay else b"no subscription takes it"
         count = self._admission.admit(source, tag, queue, batch.lengths, targets, is_stored, nobody)
