@@ -18,12 +18,14 @@ from router.client.options import (
     Timeout,
     seconds,
     to_address,
+    to_bytes,
     to_policy,
     to_seconds,
 )
 from router.client.pending import Pending
 from router.client.reasons import pack_reason
 from router.client.sending.pending_send import Destination, Encoding, PendingSend
+from router.client.sending.single_send import SingleSend
 from router.client.session import Session
 from router.wire import frames
 from router.wire.headers import pack_headers
@@ -64,9 +66,8 @@ def publish(
 ) -> PendingSend:
     limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
     destination = _to_queue(queue, delay, priority, headers, optional)
-    return session.sends.send(
-        destination, encoding, payload, limit, (Unavailable,) * bool(optional)
-    )
+    harmless = (Unavailable,) if optional else ()
+    return session.sends.send(destination, encoding, payload, limit, harmless)
 
 
 def publish_many(
@@ -83,27 +84,30 @@ def publish_many(
 
 def request(
     session: Session, to: Address, payload: Payload, timeout: Timeout, headers: Headers = None
-) -> PendingSend:
-    limit, encoding = session.options.resolve(timeout), _encoding(session, headers)
-    layout = frames.REQUEST_WITH if headers else frames.REQUEST
-    destination = Destination(layout, (to_address(to),), str(to), next(session.channel.tags))
-    return session.requests.start(destination, encoding, payload, limit)
+) -> SingleSend:
+    limit, tag = session.options.resolve(timeout), next(session.channel.tags)
+    layout, address = frames.REQUEST_WITH if headers else frames.REQUEST, to_address(to)
+    message = _message(session, payload, headers)
+    head = layout.pack(tag, address, b"", more=len(message))
+    return session.requests.start(tag, (head, message), str(to), limit)
 
 
 def reply(
     session: Session, message: BaseMessage, payload: Payload, headers: Headers = None
 ) -> Pending[Any]:
-    limit, encoding = session.options.timeout, _encoding(session, headers)
+    """A plain message's sender is like any other receiver, but a caller never makes it raise."""
+    channel, limit = session.channel, session.options.timeout
     if message._call is None:
-        destination = _to_client(message.sender, headers)
-    elif message._epoch is session.channel.epoch:
-        layout = frames.REPLY_WITH if headers else frames.REPLY
-        destination = Destination(layout, (message._sender, message._call), "the caller")
-    else:
+        destination, encoding = _to_client(message.sender, headers), _encoding(session, headers)
+        return session.sends.send(destination, encoding, payload, limit, (Unavailable,))
+    if message._epoch is not channel.epoch:
         return Pending[int]().succeed(0)  # the caller was told that we went away
-    # A plain message's sender is like any other receiver, but a caller never makes a reply raise.
-    harmless = (Unavailable, Busy) if message.is_request else (Unavailable,)
-    return session.sends.send(destination, encoding, payload, limit, harmless)
+    layout, tag = frames.REPLY_WITH if headers else frames.REPLY, next(channel.tags)
+    body = _message(session, payload, headers)
+    frame = layout.head(len(body), tag, message._sender, message._call), body
+    return session.sends.add_single(
+        SingleSend(channel, tag, frame, "the caller", limit, (Unavailable, Busy))
+    )
 
 
 def decline(session: Session, message: BaseMessage) -> None:
@@ -116,14 +120,15 @@ def fail(session: Session, message: BaseMessage, reason: object) -> None:
         session.channel.tell(frames.FAIL.pack(message._sender, message._call, pack_reason(reason)))
 
 
-def requeue(session: Session, letter: BaseJob, timeout: Timeout) -> PendingSend:
+def requeue(session: Session, letter: BaseJob, timeout: Timeout) -> SingleSend:
     holder = letter._delivery.session
     if letter._settled or not holder.is_current():
         why = "this dead letter is no longer held: it was settled, or the connection ended"
         raise Refused(why, "not_held")
     label = f"the home of this dead letter on {letter.queue}"
-    destination = Destination(frames.REQUEUE, (holder.tag, letter._number), label)
-    return session.sends.send(destination, Encoding(), b"", session.options.resolve(timeout))
+    limit, tag = session.options.resolve(timeout), next(session.channel.tags)
+    frame = frames.REQUEUE.pack(tag, holder.tag, letter._number), b""
+    return session.sends.add_single(SingleSend(session.channel, tag, frame, label, limit))
 
 
 def declare_group(
@@ -202,6 +207,11 @@ def _encoding(session: Session, headers: Headers) -> Encoding:
     return Encoding(pack_headers(headers) if headers else b"", session.channel.server.max_payload)
 
 
+def _message(session: Session, payload: Payload, headers: Headers) -> bytes:
+    body = to_bytes(payload, session.channel.server.max_payload)
+    return pack_headers(headers) + body if headers else body
+
+
 def _to_client(to: Address, headers: Headers) -> Destination:
     layout, address = frames.SEND_WITH if headers else frames.SEND_BATCH, to_address(to)
     return Destination(layout, (address,), address.decode())
@@ -210,9 +220,10 @@ def _to_client(to: Address, headers: Headers) -> Destination:
 def _to_queue(
     queue: str, delay: Duration, priority: int, headers: Headers, optional: bool = False
 ) -> Destination:
-    name, delay_ms = check_queue(queue), math.ceil(to_seconds("the delay", delay, MAX_DELAY) * 1000)
+    name = check_queue(queue)
+    delay_ms = 0 if delay == 0 else math.ceil(to_seconds("the delay", delay, MAX_DELAY) * 1000)
     check_count("the priority", priority, 0, MAX_PRIORITY)
-    flags = frames.HAS_HEADERS * bool(headers) | frames.IS_OPTIONAL * bool(optional)
+    flags = (frames.HAS_HEADERS if headers else 0) | (frames.IS_OPTIONAL if optional else 0)
     fields = delay_ms, priority, flags, name
     return Destination(frames.PUBLISH_WITH, fields, name.decode())
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from router.client.errors import (
@@ -24,7 +25,8 @@ T = TypeVar("T")
 LONGEST_STEP = 0.25  # a longer gap between ticks is our own pause, not the server's silence
 
 
-class Callbacks(NamedTuple):
+@dataclass(slots=True)
+class Callbacks:
     on_answer: Callable[[int, int, bytes], None]  # status, count, detail
     on_loss: Callable[[RouterError], None] = lambda _: None
     timed: bool = True  # if its answer is overdue, the connection is given up
@@ -81,7 +83,8 @@ class Channel:
         """`rest` completes the frame."""
         if callbacks.timed and tag not in self._asked:  # the handshake asks twice under one tag
             if not self._timed:  # the next tick adds the time since the last, which was before
-                self._unanswered_for = -min(self.now - self._ticked_at, LONGEST_STEP)
+                since_tick = self.now - self._ticked_at
+                self._unanswered_for = -(since_tick if since_tick < LONGEST_STEP else LONGEST_STEP)
             self._timed += 1
         self._asked[tag] = callbacks
         if self._sealed:
@@ -121,7 +124,7 @@ class Channel:
         if callbacks.timed:
             self._timed, self._unanswered_for = self._timed - 1, 0.0
         try:
-            callbacks.on_answer(status, count, bytes(detail))
+            callbacks.on_answer(status, count, detail.tobytes())
         except BaseException:
             self._asked.setdefault(tag, callbacks)  # the connection ends, and it must hear so
             raise
@@ -200,7 +203,6 @@ class Question(Pending[T], Generic[T]):
     def __init__(
         self, channel: Channel, read: Callable[[int, bytes], T], layout: Layout, *fields: object
     ) -> None:
-        super().__init__()
         self._channel, self._read, self._tag = channel, read, next(channel.tags)
         frame = layout.pack(self._tag, *fields)
         channel.ask(self._tag, frame, Callbacks(self._answered, self.fail))

@@ -56,7 +56,6 @@ M = TypeVar("M", bound=BaseMessage)
 
 class Inbox(Signal, Generic[M]):
     def __init__(self, channel: Channel, driver: Any, message_type: type[M]) -> None:
-        super().__init__()
         self._channel, self._driver, self._message_type = channel, driver, message_type
         self._messages: deque[tuple[M, int]] = deque()
         self._closed = False

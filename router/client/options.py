@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import lru_cache
 from types import EllipsisType
 from typing import TYPE_CHECKING, Self, TypeAlias
 
@@ -121,18 +122,21 @@ def to_policy(
 
 
 def to_bytes(payload: Payload, limit: int) -> bytes:
-    if isinstance(payload, str):
-        payload = payload.encode()
-    elif isinstance(payload, bytearray | memoryview):
-        payload = bytes(payload)
-    elif not isinstance(payload, bytes):
-        raise TypeError(f"a payload must be bytes or str, not {type(payload).__name__}")
+    if type(payload) is not bytes:
+        if not isinstance(payload, Payload):
+            raise TypeError(f"a payload must be bytes or str, not {type(payload).__name__}")
+        payload = payload.encode() if isinstance(payload, str) else bytes(payload)
     check_payload(len(payload), limit)
     return payload
 
 
 def to_address(to: Address) -> bytes:
     """The wire form of a name, an id, or an id's text."""
-    if isinstance(to, str) and ID_TEXT.fullmatch(to.strip()):
-        to = RouterId.parse(to)
-    return str(to).encode() if isinstance(to, RouterId) else check_name(to)
+    if isinstance(to, RouterId):
+        return str(to).encode()
+    return _read_address(to) if isinstance(to, str) else check_name(to)
+
+
+@lru_cache(maxsize=256)
+def _read_address(to: str) -> bytes:
+    return str(RouterId.parse(to)).encode() if ID_TEXT.fullmatch(to.strip()) else check_name(to)

@@ -9,14 +9,13 @@ T = TypeVar("T")
 class Signal:
     """Something that changes as frames arrive. A shell may listen to it."""
 
-    def __init__(self) -> None:
-        self._listeners: list[Callable[[], None]] = []
+    _listeners: tuple[Callable[[], None], ...] = ()
 
     def add_listener(self, listener: Callable[[], None]) -> None:
-        self._listeners.append(listener)
+        self._listeners += (listener,)
 
     def remove_listener(self, listener: Callable[[], None]) -> None:
-        self._listeners.remove(listener)
+        self._listeners = tuple([other for other in self._listeners if other != listener])
 
     def notify(self) -> None:
         for listener in self._listeners:

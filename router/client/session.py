@@ -141,17 +141,17 @@ class Session:
         data = self._incoming + data
         if self._handshake and not self._handshake.registered:
             self._handshake.check_greeting(data)
-        view, at = memoryview(data), 0
+        view, at, end = memoryview(data), 0, len(data)
         try:
-            while len(data) - at >= 5:
-                (length,) = frames.LENGTH.unpack_from(data, at)
+            while end - at >= 5:
+                length, type = frames.START.unpack_from(data, at)
                 if not 0 < length <= MAX_SERVER_BODY:
                     raise Malformed(f"a frame declares {length:,} bytes")
-                if at + 4 + length > len(data):
+                if (stop := at + 4 + length) > end:
                     break
-                layout, handler = self._handlers[data[at + 4]]
-                handler(*layout.unpack(view[at + 4 : at + 4 + length]))
-                at += 4 + length
+                layout, handler = self._handlers[type]
+                handler(*layout.unpack(view[at + 4 : stop]))
+                at = stop
         except _UNREADABLE as error:
             why = f"{self.endpoint} sent a malformed frame ({error})"
             raise ConnectionLost(why) from error

@@ -61,6 +61,7 @@ _MAY_BE_LARGE = {
         *(frames.SEND_WITH, frames.REQUEST_WITH, frames.REPLY_WITH, frames.PUBLISH_WITH),
     )
 }
+_HELLOS = frames.HELLO, frames.HELLO_WITH
 _SEND = frames.SEND.type
 
 
@@ -91,6 +92,7 @@ class Broker:
         self.counters = counters = Counters(log)
         self.slots = SlotTable(settings.slots, first_generation)
         self.dirty: dict[Output, None] = {}  # have something to write; the server empties it
+        self.unhurried: dict[Output, None] = {}  # the same, but that can wait a few milliseconds
         self.draining = False
         self.large_memory = large = LargeMemory(settings.large_memory, scheduler)
         self._uploads = Uploads(
@@ -220,11 +222,6 @@ class Broker:
         is_idle = connection.start == connection.end and not (connection.at_eof or connection.cause)
         return READ if is_idle and not output.stalled else MORE
 
-    def run_task(self, now: float) -> None:
-        """Do the oldest of `scheduler.tasks`, such as handing out jobs or granting room."""
-        self.scheduler.set_time(now)
-        self.scheduler.run_next()
-
     def tick(self, now: float, wall: float) -> None:
         """Let time pass. To be called every `scheduler.tick_interval`; it may add tasks."""
         self.scheduler.set_clocks(now, wall)
@@ -310,8 +307,9 @@ class Broker:
 
     def _new_connection(self, peer: str, id: RouterId) -> Connection:
         region, scheduler, max_queued = self.region, self.scheduler, self.settings.max_queued
+        marks = self.dirty, self.unhurried
         output = Output(
-            region, id.slot, max_queued, self.dirty, self.large_memory, scheduler, self.counters
+            region, id.slot, max_queued, *marks, self.large_memory, scheduler, self.counters
         )
         return Connection(id, peer, region, output, scheduler.now)
 
@@ -323,12 +321,12 @@ class Broker:
     def _handle(self, connection: Connection, body: memoryview, may_wait: bool = True) -> bool:
         """Return False, having changed nothing, if the frame must wait for a flush."""
         handler = self._handlers.get(body[0] if body else 0)
-        is_hello = handler is not None and handler.layout in (frames.HELLO, frames.HELLO_WITH)
-        if not (connection.authenticated or is_hello):
+        is_allowed = connection.extended or (handler is not None and handler.layout in _HELLOS)
+        if not (is_allowed or connection.authenticated):
             self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
             return True
         try:
-            if not handler or not (connection.extended or is_hello):
+            if handler is None or not is_allowed:
                 raise Malformed(
                     f"a frame of type {body[0]} is not allowed or too short"
                     if body

@@ -36,7 +36,8 @@ class Scheduler:
         No client could be heard during the pause, so it must not count towards their timeouts.
         """
         if self._seen is not None:
-            self.now += min(now - self._seen, 2 * self.tick_interval)
+            step, longest = now - self._seen, 2 * self.tick_interval
+            self.now += step if step < longest else longest
         self._seen, self.wall = now, now + self._wall_offset
 
     def set_clocks(self, now: float, wall: float) -> None:
@@ -64,5 +65,7 @@ class Scheduler:
         self.tasks.update(self._repeating | self._once)
         self._once = {}
 
-    def run_next(self) -> None:
+    def run_next(self, now: float) -> None:
+        """Do the oldest task, such as handing out jobs or granting room."""
+        self.set_time(now)
         self.tasks.popitem(last=False)[0]()

@@ -1,7 +1,9 @@
 """Driving the core in passes: a bounded amount of work, and then the writes that it caused."""
 
+import math
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 import gevent
 
@@ -13,6 +15,7 @@ from router.store.records import Outcome, Transaction
 # The core does one small thing a call. This budget alone decides how many go into a pass, and so
 # how long the other connections wait.
 PASS_SECONDS = 0.0015
+UNHURRIED_SECONDS = 0.005
 
 
 class Flusher:
@@ -31,8 +34,10 @@ class Flusher:
         self._may_write = may_write
         self.broker, self._journal, self._commit = broker, broker.journal, commit
         self._writers: dict[Output, Callable[[], None]] = {}
-        self._tasks, self._dirty = broker.scheduler.tasks, broker.dirty
+        self._tasks = broker.scheduler.tasks
+        self._dirty, self._unhurried = broker.dirty, broker.unhurried
         self._next_turn = gevent.get_hub().loop.timer(0)
+        self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
     def add(self, output: Output, write: Callable[[], None]) -> None:
@@ -52,32 +57,55 @@ class Flusher:
 
     def flush(self) -> None:
         """Do a pass of deferred tasks, and write once to each socket that has something new."""
-        tasks, dirty = self._tasks, self._dirty
-        if tasks and not self._behind:
-            deadline = monotonic() + PASS_SECONDS
-            while tasks and (now := monotonic()) < deadline:
-                self.broker.run_task(now)
-            self._behind = bool(tasks)
+        if self._tasks and not self._behind:
+            self._run_tasks(math.inf)
+        if self._write():
+            if self._journal.ready:
+                self._commit(self._journal.begin())
+            if self._tasks or self._dirty:
+                self._next_turn.start(self._go_on)
+            if self._unhurried and not self._soon.active:
+                self._soon.again(self._write_unhurried, update=True)
+
+    def committed(self, outcome: Outcome) -> None:
+        """Publishers are answered first, so that they get on while their jobs are handed out."""
+        self._journal.finish(outcome)
+        if not self._behind:
+            self._run_tasks(len(self._tasks))
+            self._write()
+        self.flush()
+
+    def close(self) -> None:
+        self._next_turn.close()
+        self._soon.close()
+
+    def _run_tasks(self, most: float) -> None:
+        tasks, run_next, now = self._tasks, self.broker.scheduler.run_next, monotonic()
+        deadline = now + PASS_SECONDS
+        while tasks and most and now < deadline:
+            run_next(now)
+            most, now = most - 1, monotonic()
+        self._behind = bool(tasks and most)
+
+    def _write(self) -> bool:
+        """Return whether that is still allowed."""
         if self._may_write and not self._may_write():
-            return
+            return False
+        dirty = self._dirty
         while dirty:
             # Newest first, so that a message leaves before the Accepted for its sender does.
             output = dirty.popitem()[0]
             if not output.stalled:
                 self._writers[output]()
-        if self._journal.ready:
-            self._commit(self._journal.begin())
-        if tasks or dirty:
-            self._next_turn.start(self._go_on)
-
-    def committed(self, outcome: Outcome) -> None:
-        self._journal.finish(outcome)
-        self.flush()
-
-    def close(self) -> None:
-        self._next_turn.close()
+        return True
 
     def _go_on(self) -> None:
         self._next_turn.stop()
         self._behind = False
+        self.flush()
+
+    def _write_unhurried(self) -> None:
+        self._soon.stop()
+        self._dirty.update(self._unhurried)
+        self._unhurried.clear()
         self.flush()

@@ -5,6 +5,7 @@ from typing import Any
 
 from router.store.database import Database, DiskFull, StoreError
 from router.store.reads import Reads
+from router.store.store import Store
 from router.store.writes import Writes
 
 ROWS, BYTES = 1_024, 8 * 2**20  # that are in memory at once
@@ -17,6 +18,7 @@ _TABLES = {
     "progress": "0",
     "receipts": "0",
     "damaged": "length(payloads)",
+    "staged": "length(changes)",
 }
 
 
@@ -27,9 +29,8 @@ def copy_store(
 
     The copy keeps the store's identity, so clients take it for the same one.
     """
-    old, new = Reads(source), Reads(target)
-    with source.reading():
-        store_id, groups = old.value("SELECT id FROM store"), [row for row, _ in old.groups()]
+    contents, new = Store(source).load(), Reads(target)
+    groups = [row for row, _ in contents.groups]
     if not groups:
         raise StoreError(f"the store {source.location} is empty, so there is nothing to copy")
     with target.reading():
@@ -38,7 +39,7 @@ def copy_store(
     writes, copied = Writes(target, new), 0
     try:
         with target.transaction(sync=True):
-            target.execute("UPDATE store SET id = ?", (store_id,))
+            target.execute("UPDATE store SET id = ?", (contents.store_id,))
             for table in _TABLES:
                 for rows in _pages(source, table):
                     writes.insert_rows(table, rows)

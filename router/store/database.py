@@ -35,6 +35,12 @@ class Database(Protocol):
         power cut too.
         """
 
+    def commit(self, statement: str, values: Sequence[Any]) -> None:
+        """As `transaction` with `sync`, for one statement. It is quicker."""
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Roll back at the end of the block. In SQLite, a small one needs no room on the disk."""
+
     def reading(self) -> AbstractContextManager[None]:
         """For a block of queries."""
 

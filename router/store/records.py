@@ -72,10 +72,8 @@ class BatchRow(NamedTuple):
 
     @property
     def size(self) -> int:
-        texts = sum(map(len, self.death[3:])) if self.death else 0
-        return (
-            ROW_BYTES + len(self.envelope.queue) + texts + 4 * len(self.lengths) + sum(self.lengths)
-        )
+        lengths, texts = self.lengths, sum(map(len, self.death[3:])) if self.death else 0
+        return ROW_BYTES + len(self.envelope.queue) + texts + 4 * len(lengths) + sum(lengths)
 
 
 class ReceiptRow(NamedTuple):

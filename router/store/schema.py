@@ -74,6 +74,8 @@ TABLES = (
     horizon BIGINT NOT NULL
 )""",
     f"CREATE TABLE damaged ({_BATCH})",
+    # In MessagePack: lists of rows for batches, receipts, progress and groups. See staging.py.
+    "CREATE TABLE staged (id {key}, changes {bytes} NOT NULL)",
 )
 BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())
 
@@ -130,10 +132,9 @@ def encode_progress(batch_id: int, unsettled: int) -> tuple[int, int, bytes]:
 
 
 def _checksum(numbers: tuple[Any, ...], blobs: tuple[Any, ...]) -> int:
-    checksum = crc32(_NUMBERS.pack(*numbers))
-    for blob in blobs:
-        checksum = crc32(blob or b"", checksum)
-    return checksum
+    id, queue, death, lengths, payloads = blobs
+    head = b"".join((_NUMBERS.pack(*numbers), id, queue, death or b"", lengths))
+    return crc32(payloads, crc32(head))
 
 
 def _decode_death(packed: bytes) -> DeadLetterMetadata:

@@ -6,9 +6,10 @@ import shutil
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from router.store.database import DiskFull, StoreError
 from router.store.folder import Folder
@@ -68,12 +69,24 @@ class SqliteDatabase:
     @contextmanager
     def transaction(self, sync: bool) -> Iterator[None]:
         with self._writing():
-            if self._is_durable and sync != self._syncs:
-                self.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-                self._syncs = sync
+            self._set_syncs(sync)
             self.execute("BEGIN IMMEDIATE")
             yield
             self.execute("COMMIT")
+
+    def commit(self, statement: str, values: Sequence[Any]) -> None:
+        try:
+            self._set_syncs(True)
+            self.execute(statement, values)
+        except sqlite3.Error as error:
+            raise self._write_failure(error) from error
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        with self.reading():
+            self.execute("BEGIN IMMEDIATE")
+            yield
+            self.execute("ROLLBACK")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -120,14 +133,23 @@ class SqliteDatabase:
         try:
             yield
         except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) not in _NO_ROOM:
-                raise self._failure("write to", error) from error
-            with self._failing_as("write to"):
-                self._connection.rollback()
-                self._folder.give_up_reserve()
-            with suppress(sqlite3.OperationalError):  # if it works, the log starts over in place
-                self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            raise DiskFull from error
+            raise self._write_failure(error) from error
+
+    def _set_syncs(self, syncs: bool) -> None:
+        if self._is_durable and syncs != self._syncs:
+            self.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+            self._syncs = syncs
+
+    def _write_failure(self, error: sqlite3.Error) -> DiskFull | StoreError:
+        """If the cause is a full disk, it rolls back and makes what room it can."""
+        if getattr(error, "sqlite_errorcode", None) not in _NO_ROOM:
+            return self._failure("write to", error)
+        with self._failing_as("write to"):
+            self._connection.rollback()
+            self._folder.give_up_reserve()
+        with suppress(sqlite3.OperationalError):  # if it works, the log starts over in place
+            self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        return DiskFull()
 
     @contextmanager
     def _failing_as(self, verb: str) -> Iterator[None]:

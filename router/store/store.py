@@ -1,11 +1,14 @@
 """The store as the server sees it: load it once, then run one transaction at a time."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from router.store.database import Database, DiskFull
 from router.store.reads import Reads
 from router.store.records import Contents, Outcome, Transaction
+from router.store.staging import Staging
 from router.store.writes import Writes
 
 _ANY_WRITE = "UPDATE store SET beats = beats + 1"  # a commit that changes nothing syncs nothing
@@ -19,7 +22,8 @@ class Store:
         self._database = database
         self._reads = Reads(database)
         self._writes = Writes(database, self._reads)
-        self._untidy, self._unsynced = True, False
+        self._staging = Staging(database, self._writes)
+        self._untidy, self._unsynced, self._disk_free = True, False, 0
 
     @property
     def lease_until(self) -> float:
@@ -27,46 +31,70 @@ class Store:
 
     def load(self) -> Contents:
         """It commits a write first, so that a store that cannot be written fails the start."""
-        database, reads = self._database, self._reads
-        with suppress(DiskFull), database.transaction(sync=True):  # Acks are to make room
-            database.execute(_ANY_WRITE)
-        with database.reading():
+        self._staging.load()
+        with suppress(DiskFull):  # Acks are to make room
+            self._commit_in_place(Transaction(sync=True))
+        self._disk_free = self._database.disk_free()
+        with self.reading() as reads:
             return Contents(
                 reads.value("SELECT id FROM store"),
                 reads.groups(),
                 reads.receipts(),
                 reads.last_batch_id() + 1,
-                database.disk_free(),
+                self._disk_free,
             )
 
     def run(self, transaction: Transaction) -> Outcome:
-        database, reads = self._database, self._reads
-        committed, seconds = True, None
-        has_writes, sync = transaction.has_writes(), transaction.sync
-        if has_writes or (sync and self._unsynced):
-            began = time.perf_counter()
-            try:
-                with database.transaction(sync):
-                    self._writes.apply(transaction) if has_writes else database.execute(_ANY_WRITE)
-                self._unsynced = not sync
-                seconds = time.perf_counter() - began if sync else None
-            except DiskFull:
-                committed = False
-        results, limit = [], reads.bytes_read + transaction.read_limit
-        with database.reading():
-            for query in transaction.queries:
-                results.append(query(reads))
-                if reads.bytes_read >= limit:
-                    break
+        staging, needs_tables = self._staging, transaction.queries or transaction.tidy
+        must_sync = transaction.sync and (self._unsynced or transaction.has_writes())
+        began, committed, seconds = time.perf_counter(), True, None
+        try:
+            if must_sync and not needs_tables and staging.takes(transaction):
+                staging.commit(transaction)
+                self._unsynced, seconds = False, time.perf_counter() - began
+                return Outcome(True, [], seconds, self._disk_free - staging.size, self._untidy)
+            if must_sync or transaction.has_writes() or (needs_tables and staging.commits):
+                self._commit_in_place(transaction)
+                seconds = time.perf_counter() - began if must_sync else None
+        except DiskFull:
+            committed = False
+        results = self._answer(transaction) if transaction.queries else []
         if transaction.tidy:
             self._untidy = self._tidy()
-        return Outcome(committed, results, seconds, database.disk_free(), self._untidy)
+        self._disk_free = self._database.disk_free()
+        return Outcome(committed, results, seconds, self._disk_free, self._untidy)
+
+    @contextmanager
+    def reading(self) -> Iterator[Reads]:
+        """For queries. They see the staged commits even if the disk has no room to merge those."""
+        with self._database.rehearsal() if self._staging.commits else self._database.reading():
+            self._staging.merge()
+            yield self._reads
 
     def interrupt(self) -> None:
         self._database.interrupt()
 
     def close(self) -> None:
         self._database.close()
+
+    def _commit_in_place(self, transaction: Transaction) -> None:
+        with self._database.transaction(transaction.sync):
+            self._staging.merge()
+            if transaction.has_writes():
+                self._writes.apply(transaction)
+            else:
+                self._database.execute(_ANY_WRITE)
+        self._staging.clear()
+        self._unsynced = not transaction.sync and (self._unsynced or transaction.has_writes())
+
+    def _answer(self, transaction: Transaction) -> list[Any]:
+        with self.reading() as reads:
+            results, limit = [], reads.bytes_read + transaction.read_limit
+            for query in transaction.queries:
+                results.append(query(reads))
+                if reads.bytes_read >= limit:
+                    break
+        return results
 
     def _tidy(self) -> bool:
         """Return whether there is more to do."""

@@ -5,13 +5,15 @@ Each carries many rows, because the thread has to win the GIL back after every s
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from typing import Any
 
 from router.store.database import Database
 from router.store.reads import Reads
 from router.store.records import BatchRow, Copy, GroupRow, ReceiptRow, Transaction
 from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress
+
+Row = Sequence[Any]  # a value for each column of its table
 
 ROWS_AT_ONCE = 64
 BYTES_AT_ONCE = 2**18  # SQLite copies the values, and a cached statement keeps its last ones
@@ -38,13 +40,11 @@ class Writes:
 
     def apply(self, changes: Transaction) -> None:
         """Copies come before deletions, which may remove what they copy from."""
-        self._insert_batches(chain(changes.published, self._copy(changes.copies)))
-        self._each(_UPSERT_RECEIPTS, list(changes.receipts.values()))
+        batches = chain(changes.published, self._copy(changes.copies))
+        self.insert_batches(starmap(encode_batch, batches))
         self._each(_KEEP_ASIDE, [(id,) for id in changes.damaged])
-        unsettled = changes.unsettled.items()
-        self._each(_UPSERT_PROGRESS, [encode_progress(id, bits) for id, bits in unsettled if bits])
-        self._each(_DELETE_BATCHES, [(id,) for id, bits in unsettled if not bits])
-        self._each(_UPSERT_GROUPS, changes.groups)
+        progress = list(starmap(encode_progress, changes.unsettled.items()))
+        self.update(list(changes.receipts.values()), progress, changes.groups)
         if deleted := [(id,) for id in changes.deleted_groups]:
             self._each("DELETE FROM groups WHERE id IN ({})", deleted)
             self._each(_insert("deleted_groups", ("id",)), deleted)
@@ -61,16 +61,22 @@ class Writes:
         if size < SWEPT_BYTES and len(ids) < SWEPT_ROWS:
             self._execute("DELETE FROM deleted_groups WHERE id = ?", (group_id,))
 
-    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
+    def insert_rows(self, table: str, rows: Sequence[Row]) -> None:
         self._each(f"INSERT INTO {table} VALUES {{}}", rows)
 
-    def _insert_batches(
-        self, batches: Iterable[tuple[BatchRow, bytes | memoryview | None]]
+    def update(
+        self, receipts: Sequence[Row], progress: Sequence[Row], groups: Sequence[Row]
     ) -> None:
-        rows: list[tuple[Any, ...]] = []
+        """A batch whose progress says that no message remains is deleted."""
+        self._each(_UPSERT_RECEIPTS, receipts)
+        self._each(_UPSERT_PROGRESS, [row for row in progress if row[1]])
+        self._each(_DELETE_BATCHES, [(id,) for id, remaining, _ in progress if not remaining])
+        self._each(_UPSERT_GROUPS, groups)
+
+    def insert_batches(self, batches: Iterable[Row]) -> None:
+        rows: list[Row] = []
         size = 0
-        for batch in batches:
-            row = encode_batch(*batch)
+        for row in batches:
             if size + len(row[-1]) > BYTES_AT_ONCE:
                 self._each(_INSERT_BATCHES, rows)
                 rows, size = [], 0
@@ -85,7 +91,7 @@ class Writes:
             for row, _, offset in from_it:
                 yield row, payloads and payloads[offset : offset + sum(row.lengths)]
 
-    def _each(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    def _each(self, statement: str, rows: Sequence[Row]) -> None:
         """Run it with the rows in place of its `{}`."""
         for start in range(0, len(rows), ROWS_AT_ONCE):
             some = rows[start : start + ROWS_AT_ONCE]

@@ -8,6 +8,7 @@ import io
 import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from router.wire.errors import BadValue, Malformed
@@ -19,11 +20,12 @@ def pack_lengths(lengths: Sequence[int]) -> bytes:
     """The part of a batch that comes before its payloads."""
     if lengths[0] > MAX_PAYLOAD:
         return bytes(2)
-    return struct.pack(f">{len(lengths) + 1}H", len(lengths), *lengths)
+    return _halfwords(len(lengths) + 1).pack(len(lengths), *lengths)
 
 
-def pack_batch(payloads: Sequence[bytes]) -> bytes:
-    return pack_lengths(list(map(len, payloads))) + b"".join(payloads)
+@lru_cache(maxsize=MAX_BATCH + 1)
+def _halfwords(count: int) -> struct.Struct:
+    return struct.Struct(f">{count}H")
 
 
 def strip_headers(
@@ -82,7 +84,7 @@ class Batch:
             return
         if not count or len(data) < 2 + 2 * count:
             raise Malformed("a batch is empty or too short for its count")
-        self.lengths = struct.unpack_from(f">{count}H", data, 2)
+        self.lengths = _halfwords(count).unpack_from(data, 2)
         if sum(self.lengths) != len(self.payloads):
             raise Malformed("a batch's lengths do not add up to its size")
 

@@ -7,6 +7,7 @@ from typing import Any
 from router.wire.errors import Malformed
 
 LENGTH = struct.Struct(">I")
+START = struct.Struct(">IB")  # of a frame: its length and its type
 MAGIC = b"SLOTROUT"
 VERSION = 1
 HAS_HEADERS, IS_OPTIONAL = 1, 2  # the flags of a publish
@@ -84,6 +85,7 @@ class Layout:
         self.type = type
         self._head = struct.Struct(">IB" + fixed)
         self._fixed = struct.Struct(">x" + fixed)
+        self._size = self._fixed.size
         self._count = len(self._fixed.unpack(bytes(self._fixed.size)))
         self._texts = texts
         self._tail = tail
@@ -91,36 +93,38 @@ class Layout:
 
     def head(self, rest: int, *fixed: int | bytes) -> bytes:
         """The start of a frame that `rest` more bytes will complete."""
-        return self._head.pack(self._fixed.size + rest, self.type, *fixed)
+        return self._head.pack(self._size + rest, self.type, *fixed)
 
     def pack(self, *fields: Any, more: int = 0) -> bytes:
         """The frame, but for the last `more` bytes of its tail. That saves copying a large one."""
         count = self._count
-        rest = pack_texts(*fields[count : count + self._texts]) if self._texts else b""
-        if self._tail:
-            rest += fields[-1]
-        size = self._fixed.size + len(rest) + more
-        return self._head.pack(size, self.type, *fields[:count]) + rest
+        rest = fields[-1] if self._tail else b""
+        if self._texts:
+            rest = pack_texts(*fields[count : count + self._texts]) + rest
+        return self._head.pack(self._size + len(rest) + more, self.type, *fields[:count]) + rest
 
-    def unpack(self, body: memoryview) -> list[Any]:
+    def unpack(self, body: memoryview) -> tuple[Any, ...]:
         """The fields of a body. A tail is a view of `body`, and lives no longer than it."""
-        at = self._fixed.size
+        at, texts = self._size, self._texts
         try:
-            fields = list(self._fixed.unpack_from(body))
-            for _ in range(self._texts):
-                start, at = at + 1, at + 1 + body[at]
-                fields.append(bytes(body[start:at]))
+            fields = self._fixed.unpack_from(body)
+            while texts:
+                start, at, texts = at + 1, at + 1 + body[at], texts - 1
+                fields += (body[start:at].tobytes(),)
         except (struct.error, IndexError):
             raise Malformed(f"a frame of type {self.type} is too short") from None
-        if at > len(body) or (at < len(body) and not self._tail):
+        if self._tail and at <= len(body):
+            return fields + (body[at:],)  # noqa: RUF005  # twice as quick as unpacking
+        if at != len(body):
             raise Malformed(f"a frame of type {self.type} has the wrong length")
-        if self._tail:
-            fields.append(body[at:])
         return fields
 
 
 def pack_texts(*texts: bytes) -> bytes:
-    return b"".join([len(text).to_bytes() + text for text in texts])
+    packed = b""
+    for text in texts:
+        packed += len(text).to_bytes() + text
+    return packed
 
 
 # The base protocol.

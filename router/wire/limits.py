@@ -32,7 +32,7 @@ MAX_RETRIES = 1_000_000
 
 def check_range(what: str, value: float, low: float, high: float, unit: str = "") -> None:
     """Raise OutOfRange, giving the value and the limit, unless `low <= value <= high`."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{what} must be a number, not {value!r}")
     if not low <= value <= high:
         raise OutOfRange(what, f"is {value:,}{unit}; it must be {low:,} to {high:,}{unit}")
@@ -40,6 +40,8 @@ def check_range(what: str, value: float, low: float, high: float, unit: str = ""
 
 def check_count(what: str, value: int, low: int, high: int) -> None:
     """As `check_range`, for whole numbers."""
+    if type(value) is int and low <= value <= high:
+        return
     if isinstance(value, float):
         raise TypeError(f"{what} must be a whole number, not {value!r}")
     check_range(what, value, low, high)

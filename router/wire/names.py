@@ -5,6 +5,7 @@ Each check takes text from a caller or bytes from the wire, and returns the UTF-
 
 import re
 import unicodedata
+from functools import lru_cache
 
 from router.wire.errors import BadValue
 from router.wire.ids import ID_TEXT
@@ -12,6 +13,7 @@ from router.wire.limits import MAX_TEXT
 
 DEAD_LETTERS = b"_dead"  # both the pattern and the name of the built-in group
 
+_TEXT = str, bytes
 _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
 
 
@@ -24,10 +26,18 @@ def check_name(name: str | bytes, what: str = "name") -> bytes:
 
 
 def check_queue(queue: str | bytes) -> bytes:
+    """It is called for every publish, so it remembers the last few that were good."""
+    return (_recall_queue if isinstance(queue, _TEXT) else _check_queue)(queue)
+
+
+def _check_queue(queue: str | bytes) -> bytes:
     text = _check_words("queue name", queue)
     if "*" in text or ">" in text:
         raise BadValue(f"the queue name {text!r} has a wildcard; only a pattern may have * or >")
     return text.encode()
+
+
+_recall_queue = lru_cache(maxsize=256)(_check_queue)
 
 
 def check_pattern(pattern: str | bytes) -> bytes:
@@ -78,7 +88,7 @@ def _check_words(what: str, value: str | bytes) -> str:
 
 
 def _check_text(what: str, value: str | bytes) -> str:
-    if not isinstance(value, str | bytes):
+    if not isinstance(value, _TEXT):
         raise TypeError(f"the {what} must be a str, not {type(value).__name__}")
     try:
         raw = value.encode() if isinstance(value, str) else value

@@ -11,6 +11,7 @@ import greenstalk
 import nats
 import redis
 import redis.asyncio
+import zmq
 from nats.js.api import ConsumerConfig, StorageType
 
 import router
@@ -240,3 +241,20 @@ async def nats_responder(port, count, ready):
     ready()
     await done.wait()
     await client.drain()
+
+
+def zmq_caller(ports, count, ready):
+    with zmq.Context() as context, context.socket(zmq.REQ) as sock:
+        sock.connect(f"tcp://127.0.0.1:{ports[0]}")
+        ready()
+        for payload in payloads(count):
+            sock.send(payload)
+            assert sock.recv() == payload
+
+
+def zmq_responder(ports, count, ready):
+    with zmq.Context() as context, context.socket(zmq.REP) as sock:
+        sock.connect(f"tcp://127.0.0.1:{ports[1]}")
+        ready()
+        for _ in range(count):
+            sock.send(sock.recv())

@@ -10,12 +10,12 @@ from urllib.request import urlopen
 import router
 from router.server.preflight import reserve_descriptors
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature
 from router.wire.parts import split_frame
 from tests.benchmarks import driver, servers
 from tests.benchmarks.dialects import SlotRouter
 from tests.support.processes import free_port
+from tests.support.raw import pack_batch
 
 IDLE_CONNECTIONS = 10_000
 MILLION = 1_000_000

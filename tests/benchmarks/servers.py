@@ -23,6 +23,13 @@ PEERS = {
     "mosquitto": "-h",
     "beanstalkd": "-v",
 }
+_ZMQ_PROXY = """
+import sys, zmq
+sockets = [zmq.Context.instance().socket(kind) for kind in (zmq.ROUTER, zmq.DEALER)]
+for sock, port in zip(sockets, sys.argv[1:]):
+    sock.bind(f"tcp://127.0.0.1:{port}")
+zmq.proxy(*sockets)
+"""
 _PATH = os.environ["PATH"] + ":/usr/sbin"
 
 
@@ -76,6 +83,14 @@ def beanstalkd(sync_delay=0):
     port = free_port()
     command = ["beanstalkd", "-l", "127.0.0.1", "-p", port, "-b", ".", "-f0"]
     return _serving(port, command, sync_delay=sync_delay)
+
+
+@contextmanager
+def zmq_proxy():
+    """Its `port` is a pair: for callers, and for services."""
+    front, back = free_port(), free_port()
+    with _serving(back, [sys.executable, "-c", _ZMQ_PROXY, front, back]) as server:
+        yield server._replace(port=(front, back))
 
 
 def mosquitto(no_delay=False):

@@ -13,11 +13,12 @@ from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
 from router.core.status.snapshot import Query, snapshot
 from router.wire import frames
-from router.wire.batches import Batch, pack_batch
+from router.wire.batches import Batch
 from router.wire.frames import Feature, Status
 from router.wire.limits import MAX_CLIENT_BODY
 from router.wire.parts import split_frame
 from tests.support import raw
+from tests.support.raw import pack_batch
 from tests.support.stores import QuickStore
 
 EVERYTHING = 2**40
@@ -78,7 +79,7 @@ class Rig:
         while moved:
             moved = bool(self.broker.scheduler.tasks)
             while self.broker.scheduler.tasks:
-                self.broker.run_task(self.now)
+                self.broker.scheduler.run_next(self.now)
             for peer in list(self.peers):
                 moved |= peer.turn()
             moved |= any(output.waiting and not output.stalled for output in self.broker.dirty)
@@ -188,7 +189,7 @@ class Peer:
         whole = [frame for frame in map(self._assemble, arrived) if frame]
         kept = [frame for frame in whole if frame[4] != layout.type]
         self.got[: sum(map(len, arrived))] = b"".join(kept)
-        return [layout.unpack(memoryview(f)[4:]) for f in whole if f[4] == layout.type]
+        return [list(layout.unpack(memoryview(f)[4:])) for f in whole if f[4] == layout.type]
 
     def _assemble(self, frame):
         """A frame as it is, or a large one at its last part."""

@@ -3,12 +3,12 @@
 import pytest
 
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature, Status, Verdict
 from router.wire.headers import pack_headers
 from router.wire.policy import Policy
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import raw
+from tests.support.raw import pack_batch
 
 YEAR_MS = 366 * 86_400_000
 

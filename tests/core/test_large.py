@@ -5,11 +5,11 @@ import random
 import pytest
 
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature, Status
 from router.wire.parts import split_frame
 from tests.core.rig import Rig, payloads
 from tests.support import raw
+from tests.support.raw import pack_batch
 
 MIB = 2**20
 BIG = random.Random(1).randbytes(MIB)

@@ -4,11 +4,10 @@ import pytest
 
 from router.core.region import PAGE_BYTES
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature, Status
 from tests.core.rig import Rig
 from tests.support import raw
-from tests.support.raw import LARGEST
+from tests.support.raw import LARGEST, pack_batch
 
 DAY_MS = 86_400_000
 

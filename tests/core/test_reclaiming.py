@@ -4,10 +4,10 @@ import pytest
 
 from router.core.queues.stored import receipts
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature, Mode, Resend, Status, Verdict
 from tests.core.rig import EPOCH, Rig, payloads
 from tests.support import raw
+from tests.support.raw import pack_batch
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 

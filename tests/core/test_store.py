@@ -3,11 +3,10 @@
 import pytest
 
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Feature, Status
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import raw
-from tests.support.raw import LARGEST
+from tests.support.raw import LARGEST, pack_batch
 
 PUBLISH = frames.PUBLISH.pack(1, b"q", pack_batch([b"x"]))
 
@@ -146,6 +145,7 @@ def test_a_damaged_batch_is_kept_aside_and_the_rest_are_delivered(column):
     publisher, execute = rig.client(), rig.store.disk.execute
     for batch in ([b"a"], [b"b", b"c"], [b"d"]):
         publisher.publish(b"q", *batch)
+    rig.sleep(1.1)  # until they are no longer staged
     keeps_types = rig.store.location.startswith("postgresql")
     damage = 9 if keeps_types and column in ("attempt", "published_at") else b"XX"
     execute(f"UPDATE batches SET {column} = ? WHERE first = 1", (damage,))
@@ -160,9 +160,79 @@ def test_a_damaged_batch_is_kept_aside_and_the_rest_are_delivered(column):
 def test_damage_that_comes_after_a_delivery_is_not_copied_into_the_retry(rig):
     worker = rig.member()
     worker.publish(b"q", b"a")
+    rig.sleep(1.1)  # until it is no longer staged
     rig.store.disk.execute("UPDATE batches SET payloads = ?", (b"X",))
     worker.nack(*worker.jobs())
     assert (worker.jobs(), rig.status()["discards"]["store_damaged"]) == ([], 1)
+
+
+def count(rig, table):
+    return next(iter(rig.store.disk.execute(f"SELECT count(*) FROM {table}")))[0]
+
+
+def test_small_commits_are_staged_and_outlast_a_crash_with_their_acks():
+    rig = Rig(groups=["q=g"])
+    worker = rig.member(window=2, id=1)
+    worker.publish(b"q", b"a", b"b", b"c")
+    worker.write(frames.ACK_JOBS.pack(worker.identity, worker.jobs()[1].number, 1))
+    worker.publish(b"q", b"d")
+    assert (count(rig, "staged") >= 2, count(rig, "batches")) == (True, 0)
+    rig.restart()
+    assert (count(rig, "staged"), rig.row()["backlog"]) == (0, 3)
+    rig.sleep(2.1)
+    assert rig.member().work_off() == [b"a", b"c", b"d"]
+
+
+def test_staged_commits_are_merged_before_there_are_many():
+    rig = Rig(groups=["q=g"])
+    publisher, most = rig.client(), 0
+    for payload in numbered(600):
+        publisher.publish(b"q", payload)
+        most = max(most, count(rig, "staged"))
+    assert most == 256
+    assert rig.member().work_off() == numbered(600)
+
+
+def test_staged_jobs_are_handed_out_though_the_disk_has_no_room_to_merge_them():
+    rig = Rig(groups=["q=g"])
+    rig.client().publish(b"q", b"a")
+    rig.store.disk.is_full = True
+    rig.restart()
+    rig.sleep(2.1)
+    assert payloads(rig.member().jobs()) == [b"a"]
+    assert count(rig, "batches") == 0
+
+
+def test_a_staged_job_that_is_damaged_is_kept_aside_like_any_other():
+    rig = Rig(groups=["q=g"])
+    publisher, execute = rig.client(), rig.store.disk.execute
+    for payload in (b"first", b"second", b"third"):
+        publisher.publish(b"q", payload)
+    for id, changes in list(execute("SELECT id, changes FROM staged")):
+        damaged = changes.replace(b"second", b"sec0nd")
+        execute("UPDATE staged SET changes = ? WHERE id = ?", (damaged, id))
+    rig.restart()
+    rig.sleep(2.1)
+    assert rig.member().work_off() == [b"first", b"third"]
+    assert list(execute("SELECT payloads FROM damaged")) == [(b"sec0nd",)]
+
+
+def test_an_ack_that_its_client_would_repeat_waits_for_the_tick_and_no_other_does():
+    rig = Rig(groups=["q=g"])
+    worker = rig.member(window=3, id=1)
+    worker.publish(b"q", b"a", b"b", b"c")
+    first, second, _ = worker.jobs()
+
+    def stored():
+        with rig.store.reading() as reads:
+            return reads.value("SELECT max(messages) FROM groups")
+
+    worker.ack(first)
+    assert stored() == 2
+    worker.write(frames.ACK_JOBS.pack(worker.identity, second.number, 1))
+    assert stored() == 2
+    rig.sleep(0.1)
+    assert stored() == 1
 
 
 def test_a_deleted_groups_rows_go_even_across_a_crash_and_a_new_one_starts_empty(rig):

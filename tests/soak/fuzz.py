@@ -13,12 +13,12 @@ from router.client.options import Options
 from router.client.session import Session
 from router.client.shell import Shell
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Status, Sweep
 from router.wire.tcp import Endpoint
 from tests.core.rig import Rig
 from tests.soak.invariants import Run, check_broker
 from tests.support import raw
+from tests.support.raw import pack_batch
 
 LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]
 TEXTS = [b"", b"q", b"q", b"q", b"g", b"q.*", b"_dead", b"me", b"2:1", b"\xff", b"a b", b"x" * 255]

@@ -48,7 +48,8 @@ def check_store(store):
     for group, _ in store.load().groups:
 
         def count(column, after=-1, id=group.id):
-            return store.disk.execute(rows.format(column), (id, after)).fetchone()
+            with store.reading():
+                return store.disk.execute(rows.format(column), (id, after)).fetchone()
 
         messages, size, found = count("group_id")
         delayed = count("group_id", group.delayed_after)[0]

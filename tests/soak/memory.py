@@ -14,10 +14,10 @@ from router.store.location import open_local
 from router.store.records import BatchRow, Envelope, GroupRow, Transaction
 from router.store.store import Store
 from router.wire import frames
-from router.wire.batches import pack_batch
 from router.wire.frames import Status
 from tests.support import raw
 from tests.support.processes import started_server
+from tests.support.raw import pack_batch
 
 MIB = 2**20
 

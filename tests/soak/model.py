@@ -1,12 +1,12 @@
 """What the clients were told and what they got, kept apart from the server's own books."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 
 from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
 from router.client.sending.requests import Request
-from router.wire import frames
 from router.wire.limits import MAX_PAYLOAD
 
 LARGEST = 150_000
@@ -68,7 +68,7 @@ class Model:
     def concluded(self, send, payloads):
         self.answered(payloads[: send.accepted], True)
         error = send.error
-        if self._only_restarts and send.destination.layout is frames.PUBLISH_WITH:
+        if self._only_restarts and self.sent[int.from_bytes(payloads[0][:4])].published:
             assert not error, f"a publish failed: {error}"
         if not isinstance(error, ConnectionLost) or isinstance(error, Unreachable):
             self.answered(payloads[send.accepted :], False)
@@ -114,14 +114,15 @@ class Model:
 
     def check_transaction(self, store, transaction, names):
         """Before it runs: it stores nothing twice, and removes only what a client has acked."""
-        reads = store._reads
         moved = {
             (copy.source_id, at)
             for copy in transaction.copies
             for at in _starts(copy.row, copy.offset)
         }
+        with store.reading() if transaction.unsettled else nullcontext() as reads:
+            batches = {id: reads.read_batch(id) for id in transaction.unsettled}
         for id, unsettled in transaction.unsettled.items():
-            row, payloads, before = reads.read_batch(id)
+            row, payloads, before = batches[id]
             for index, at in enumerate(_starts(row)):
                 if row.group_id and (before & ~unsettled) >> index & 1 and (id, at) not in moved:
                     job = names[row.group_id], _serial(row, payloads, at)

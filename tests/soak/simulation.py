@@ -177,7 +177,7 @@ class World:
 
     def run_tasks(self, most):
         while self.broker.scheduler.tasks and (most := most - 1) >= 0:
-            self.broker.run_task(self.now)
+            self.broker.scheduler.run_next(self.now)
 
     def note_wires(self):
         self.every_wire |= {str(wire.connection.id): wire for wire in self.wires}

@@ -105,3 +105,9 @@ class Raw:
 
     def close(self):
         self.sock.close()
+
+
+def pack_batch(payloads):
+    """A large message is alone, and has a count of 0."""
+    lengths = [len(payload) for payload in payloads if len(payloads[0]) <= len(LARGEST)]
+    return struct.pack(f">{len(lengths) + 1}H", len(lengths), *lengths) + b"".join(payloads)

@@ -32,6 +32,11 @@ class _Disk:
                 self.execute("ROLLBACK")
                 raise DiskFull
 
+    def commit(self, statement, values):
+        if self.is_full:
+            raise DiskFull
+        super().commit(statement, values)
+
 
 class _Sqlite(_Disk, SqliteDatabase):
     pass

@@ -18,6 +18,9 @@ from router.client.errors import NoReply, Unavailable
 from router.client.inbox import BaseMessage
 from router.client.options import Options
 from router.client.sending.pending_send import PendingSend
+from router.client.sending.single_send import SingleSend
+
+Send = PendingSend | SingleSend
 
 MAX_QUEUES = 16
 SLOW_READER_PAUSE = 0.01
@@ -88,12 +91,12 @@ class Direct:
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % self.plan.receivers}"
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
         return _flushed(
             client, calls.send_many(client.session, self._address(index), None), payloads
         )
 
-    def _conclude(self, send: PendingSend, payloads: list[bytes]) -> None:
+    def _conclude(self, send: Send, payloads: list[bytes]) -> None:
         if isinstance(send.error, Unavailable) and self.plan.churn:
             self.audit.unavailable += 1
             gevent.sleep(0.001)
@@ -149,7 +152,7 @@ class Queue(Direct):
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % min(self.plan.receivers, MAX_QUEUES)}"
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
         return _flushed(
             client, calls.publish_many(client.session, self._address(index), None), payloads
         )
@@ -170,10 +173,10 @@ class Request(Direct):
     def __init__(self, plan: Plan, options: Options) -> None:
         super().__init__(replace(plan, batch=1), options)
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> PendingSend:
+    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
         return calls.request(client.session, self._address(index), payloads[0], None)
 
-    def _conclude(self, send: PendingSend, payloads: list[bytes]) -> None:
+    def _conclude(self, send: Send, payloads: list[bytes]) -> None:
         (asked,) = payloads
         if isinstance(send.error, NoReply) and self.plan.churn:
             self.audit.unanswered += 1

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from router.client import calls
 from router.client.blocking import process
@@ -30,7 +30,7 @@ from router.client.session import ABANDONED, Session
 from router.client.shell import LOG, Shell
 
 T = TypeVar("T")
-P = ParamSpec("P")
+A = TypeVarTuple("A")
 
 SLICE = 0.05  # no wait is longer, so a flag that a signal handler has set is soon seen
 STALE = 0.005  # after this long without a read, look for a lost connection before sending
@@ -68,49 +68,28 @@ class BlockingDriver:
         self._read_at = self._ticked_at = 0.0
         self._pid, self._has_thread = os.getpid(), False
 
-    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def step(self, action: Callable[[*A], T], *args: *A) -> T:
         """Run `action` under the lock, and send what results. Nothing else changes the session."""
         if self._pid != os.getpid():
             self.leave_parent()
         with self._lock:
-            if self._stepping:
-                raise RuntimeError("a signal handler may call only stop() and close()")
-            try:
-                self._stepping = True
-                self.session.channel.set_time(time.monotonic())
-                result = action(*args, **kwargs)
-                self._write()
-                while self._to_wake:
-                    self._to_wake.pop().notify()
-                return result
-            except (RouterError, ValueError, TypeError):
-                raise  # a call was refused before it changed anything
-            except BaseException:
-                self._disconnect(self.session.interrupted())
-                raise
-            finally:
-                self._stepping = False
+            return self._step(action, args)
 
-    def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
+    def start(self, call: Callable[[Session, *A], T], *args: *A) -> T:
         """Start one of `calls`, unless the client is closed."""
+        if self._pid != os.getpid() or not self._has_thread:
+            self.own_session()
+        with self._lock:
+            started: T = self._step(self._start, (call, args))
+        return started
 
-        def act() -> T:
-            session.channel.check_open()
-            if session.channel.now - self._read_at > STALE and not self._reader:
-                self._read()
-            return call(session, *a, **k)
-
-        session = self.own_session()
-        return self.step(act)
-
-    def run(
-        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
-    ) -> T:
-        return self.finish(self.start(call, *a, **k))
+    def run(self, call: Callable[[Session, *A], Pending[T]], *args: *A) -> T:
+        return self.finish(self.start(call, *args))
 
     def finish(self, pending: Pending[T]) -> T:
+        """Wait for what a step has just begun."""
         try:
-            self.wait(pending, pending.if_done)
+            self._wait(pending, pending.if_done, math.inf, has_stepped=True)
         except BaseException:
             self.step(pending.abandon)
             raise
@@ -118,23 +97,30 @@ class BlockingDriver:
 
     def wait(self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
         """Read until `attempt`, which runs under the lock, gives something, as `signal` tells."""
-        self._session_here()
-        deadline, me, looked = time.monotonic() + timeout, threading.get_ident(), False
+        if self._pid != os.getpid():
+            self.leave_parent()
+        return self._wait(signal, attempt, timeout, has_stepped=False)
+
+    def _wait(
+        self, signal: Signal, attempt: Callable[[], T | None], timeout: float, has_stepped: bool
+    ) -> T:
+        channel, me, looked = self.session.channel, threading.get_ident(), False
+        deadline = time.monotonic() + timeout
         reading: Stream | None = None
         try:
             while True:
                 with self._lock:
-                    value, reading = self.step(self._look, reading, attempt), None
-                    now = self.session.channel.now
+                    value = attempt() if has_stepped else self._step(self._look, (reading, attempt))
+                    has_stepped, reading, left = False, None, deadline - channel.now
                     if value is not None:
                         return value
-                    if now >= deadline and looked:
+                    if left <= 0 and looked:
                         raise TimeoutError(f"no message came within {timeout:g} s")
-                    looked, pause = True, max(0.0, min(SLICE, deadline - now))
-                    unsent = bool(self.session.channel.outgoing)
+                    looked, pause = True, SLICE if left > SLICE else max(0.0, left)
+                    unsent = bool(channel.outgoing)
                     # A signal handler may close the socket at any point here, or be this very call.
                     descriptor = sock.fileno() if (sock := self._socket) else -1
-                    if descriptor < 0 or self._reader not in (None, me):
+                    if descriptor < 0 or (self._reader and self._reader != me):
                         self._park(signal, min(pause, 0.002) if unsent else pause)
                         continue
                     reading, self._reader = sock, me
@@ -232,6 +218,34 @@ class BlockingDriver:
 
     # All that follows runs under the lock.
 
+    def _step(self, action: Callable[..., T], args: tuple[Any, ...]) -> T:
+        if self._stepping:
+            raise RuntimeError("a signal handler may call only stop() and close()")
+        session = self.session
+        try:
+            self._stepping = True
+            session.channel.set_time(time.monotonic())
+            result = action(*args)
+            if session.channel.outgoing or session.closing:
+                self._write()
+            while self._to_wake:
+                self._to_wake.pop().notify()
+            return result
+        except (RouterError, ValueError, TypeError):
+            raise  # a call was refused before it changed anything
+        except BaseException:
+            self._disconnect(session.interrupted())
+            raise
+        finally:
+            self._stepping = False
+
+    def _start(self, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        channel = self.session.channel
+        channel.check_open()
+        if channel.now - self._read_at > STALE and not self._reader:
+            self._read()
+        return call(self.session, *args)
+
     def _park(self, signal: Signal, seconds: float) -> None:
         woken, parked = threading.Condition(self._lock), self._parked
         wake = partial(self._to_wake.append, woken)
@@ -241,8 +255,7 @@ class BlockingDriver:
             woken.wait(seconds)
         finally:
             parked.pop(woken, None)
-            with suppress(ValueError):  # an interrupt may have come before it was added
-                signal.remove_listener(wake)
+            signal.remove_listener(wake)
 
     def _adopt(self, session: Session, sock: Stream, greeting: bytes) -> None:
         if not self._reader:
@@ -291,10 +304,10 @@ class BlockingDriver:
             return 0
 
     def _write(self) -> None:
-        session, sock = self.session, self._socket
+        session, channel, sock = self.session, self.session.channel, self._socket
         try:
-            while sock and session.channel.outgoing:
-                session.channel.written(sock.send(session.channel.outgoing))
+            while sock and channel.outgoing:
+                channel.written(sock.send(channel.outgoing))
             if sock and session.closing and session.take_eof():
                 sock.shutdown(socket.SHUT_WR)
         except OSError as error:

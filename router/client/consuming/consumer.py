@@ -56,7 +56,6 @@ class Consumer(Signal, Generic[J]):
         options: ConsumerOptions,
         max_hold: float,
     ) -> None:
-        super().__init__()
         self._channel, self._driver, self._settlements = channel, driver, settlements
         self._job_type, self.options, self._max_hold = job_type, options, max_hold
         self.opening: Pending[None] = _Opening(self)
@@ -279,7 +278,6 @@ class Consumer(Signal, Generic[J]):
 
 class _Opening(Pending[None]):
     def __init__(self, consumer: Consumer[Any]) -> None:
-        super().__init__()
         self._consumer = consumer
 
     def abandon(self) -> None:

@@ -57,8 +57,8 @@ class ConsumerSession:
         self.received += len(jobs)
         self.next_number = first + len(jobs)
         # The server replaces overdue jobs with new ones, so the oldest are no longer ours.
-        with suppress(IndexError):
-            while len(self.buffer) > 2 * self._widest:
+        while len(self.buffer) > 2 * self._widest:
+            with suppress(IndexError):
                 self.buffer.popleft()
                 self.received -= 1
 

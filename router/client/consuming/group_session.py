@@ -35,8 +35,9 @@ class GroupSession(ConsumerSession):
         super().add(first, jobs, attempt)
         self._held.update(dict.fromkeys(range(first, first + len(jobs)), attempt))
         # A program may drop jobs without settling them. The oldest have long timed out.
-        for number in list(islice(self._held, max(0, len(self._held) - 2 * MAX_WINDOW))):
-            del self._held[number]
+        if (excess := len(self._held) - 2 * MAX_WINDOW) > 0:
+            for number in list(islice(self._held, excess)):
+                del self._held[number]
 
     def reclaim(self, retry_timeout: float) -> None:
         """On a new connection, tell the server which jobs are still here."""

@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from router.client.errors import Refused, RouterError, Unavailable, code_name
 from router.client.options import Payload, to_bytes
 from router.client.pending import Pending
-from router.wire.frames import Layout
+from router.wire.frames import Layout, Status
 from router.wire.limits import MAX_BATCH, MAX_PAYLOAD
 
 _FULL_BATCH = 60 * 1024  # short of the limit, so that a small payload that crosses it still fits
@@ -18,16 +19,15 @@ class Destination(NamedTuple):
     """Where messages go. Calls with the same destination share a send queue."""
 
     layout: Layout
-    fields: tuple[Any, ...]  # of the frame, between its tag and its payloads
+    fields: tuple[Any, ...]  # of the frame, between its tag and its batch
     label: str  # for errors
-    tag: int = 0  # only a request has its own, and so a send queue to itself
 
 
 class Encoding(NamedTuple):
     """How one call's payloads become messages."""
 
-    headers: bytes = b""  # packed
-    max_payload: int = MAX_PAYLOAD
+    headers: bytes  # packed
+    max_payload: int
 
     def apply(self, payload: Payload) -> bytes:
         return self.headers + to_bytes(payload, self.max_payload)
@@ -55,7 +55,6 @@ class PendingSend(Pending[Any]):
         on_abandon: Callable[[Any], None],
         harmless: Harmless = (),
     ) -> None:
-        super().__init__()
         self.destination, self._encoding, self.timeout = destination, encoding, timeout
         self._on_abandon, self._harmless = on_abandon, harmless
         self.staged: list[bytes] = []
@@ -125,6 +124,14 @@ class PendingSend(Pending[Any]):
         else:
             error.accepted = self.accepted  # type: ignore[attr-defined]
             super().fail(error)
+
+
+def not_accepted(label: str, status: int, code: int, detail: bytes) -> RouterError:
+    """The error for an Answer that is neither Accepted nor Busy."""
+    why = detail.decode(errors="replace")
+    if status == Status.UNAVAILABLE:
+        return Unavailable(f"{label} is unavailable: {why}")
+    return Refused(f"{label} is refused: {why}", code_name(code))
 
 
 def iterate(payloads: Iterable[Payload]) -> Iterator[Payload]:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from router.client.channel import Channel
 from router.client.errors import Busy, NoReply, RemoteError
-from router.client.options import Payload
-from router.client.sending.pending_send import Destination, Encoding, PendingSend
 from router.client.sending.send_queues import SendQueues
+from router.client.sending.single_send import SingleSend
 from router.wire import frames
 from router.wire.headers import read_headers, split_headers
 from router.wire.limits import MAX_CALLS
@@ -19,9 +18,7 @@ class Reply(bytes):
     _headers = b""
 
     @classmethod
-    def _read(cls, body: memoryview, has_headers: bool) -> "Reply":
-        if not has_headers:
-            return cls(body)
+    def _with_headers(cls, body: memoryview) -> "Reply":
         headers, payload = split_headers(body)
         reply = cls(payload)
         reply._headers = bytes(headers)
@@ -33,26 +30,31 @@ class Reply(bytes):
         return read_headers(self._headers)
 
 
-class Request(PendingSend):
+class Request(SingleSend):
     """Its value is the reply."""
 
     def __init__(
         self,
-        destination: Destination,
-        encoding: Encoding,
+        channel: Channel,
+        tag: int,
+        frame: tuple[bytes, bytes],
+        label: str,
         timeout: float,
-        on_change: Callable[["Request"], None],
+        on_failure: Callable[["Request"], None],
     ) -> None:
-        """`on_change` is called when it is delivered, when it fails and when it is abandoned."""
-        super().__init__(destination, encoding, timeout, on_change)
-        self._on_change = on_change
-
-    def all_accepted(self) -> None:
-        self._on_change(self)
+        SingleSend.__init__(self, channel, tag, frame, label, timeout)
+        self._on_failure = on_failure
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
-        self._on_change(self)
+        self._on_failure(self)
+
+    def _on_accepted(self) -> None:
+        if self.abandoned:
+            self.abandon()
+
+    def _is_too_late(self) -> bool:
+        return self._channel.now > self.since + self.timeout
 
 
 class PendingRequests:
@@ -63,12 +65,8 @@ class PendingRequests:
         self._active: dict[int, Request] = {}  # being sent, or awaiting their replies
         self._waiting: OrderedDict[Request, None] = OrderedDict()
 
-    def start(
-        self, destination: Destination, encoding: Encoding, payload: Payload, timeout: float
-    ) -> Request:
-        request = Request(destination, encoding, timeout, self._changed)
-        request.stage(payload)
-        request.begin(self._channel.now)
+    def start(self, tag: int, frame: tuple[bytes, bytes], label: str, timeout: float) -> Request:
+        request = Request(self._channel, tag, frame, label, timeout, self._failed)
         if len(self._active) < MAX_CALLS and not self._waiting:
             self._send(request)
         else:
@@ -77,31 +75,31 @@ class PendingRequests:
 
     def replied(self, tag: int, body: memoryview, has_headers: bool = False) -> None:
         if request := self._active.get(tag):
-            request.succeed(Reply._read(body, has_headers))
+            request.succeed(Reply._with_headers(body) if has_headers else Reply(body))
             del self._active[tag]
             self._send_waiting()
 
     def callee_left(self, tag: int) -> None:
         if request := self._active.pop(tag, None):
-            request.fail(NoReply(f"{request.destination.label} went away, or declined to reply"))
+            request.fail(NoReply(f"{request.label} went away, or declined to reply"))
             self._send_waiting()
 
     def callee_failed(self, tag: int, why: bytes) -> None:
         if request := self._active.pop(tag, None):
             reason = why.decode(errors="replace")
-            request.fail(RemoteError(f"{request.destination.label} failed: {reason}", reason))
+            request.fail(RemoteError(f"{request.label} failed: {reason}", reason))
             self._send_waiting()
 
     def tick(self) -> None:
         for request in list(filter(self._is_overdue, self._active.values())):
             if request.accepted:
                 why = f"did not reply within {request.timeout:g} s"
-                request.fail(NoReply(f"{request.destination.label} {why}"))
+                request.fail(NoReply(f"{request.label} {why}"))
             else:
-                self._channel.withdraw_upload(request.destination.tag)
+                self._channel.withdraw_upload(request.tag)
         for request in list(filter(self._is_overdue, self._waiting)):
             why = f"is busy: {MAX_CALLS} requests already await their replies"
-            request.fail(Busy(f"{request.destination.label} {why}"))
+            request.fail(Busy(f"{request.label} {why}"))
         self._send_waiting()
 
     def expire(self, until: float) -> None:
@@ -116,8 +114,8 @@ class PendingRequests:
         return self._channel.now - request.since >= request.timeout
 
     def _send(self, request: Request) -> None:
-        self._active[request.destination.tag] = request
-        self._sends.add(request)
+        self._active[request.tag] = request
+        self._sends.add_single(request)
 
     def _send_waiting(self) -> None:
         while self._waiting and len(self._active) < MAX_CALLS:
@@ -125,11 +123,7 @@ class PendingRequests:
                 return  # the next tick fails it
             self._send(self._waiting.popitem(last=False)[0])
 
-    def _changed(self, request: Request) -> None:
-        tag = request.destination.tag
-        if request.error or (request.abandoned and (request.accepted or tag not in self._active)):
-            self._waiting.pop(request, None)
-            if self._active.pop(tag, None) and request.accepted:
-                self._channel.tell(frames.CANCEL.pack(tag))
-        elif request.abandoned:
-            self._sends.abandon(request)
+    def _failed(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        if self._active.pop(request.tag, None) and request.accepted:
+            self._channel.tell(frames.CANCEL.pack(request.tag))

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from copy import copy
 
 from router.client.channel import Callbacks, Channel
-from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable, code_name
-from router.client.sending.pending_send import Destination, PendingSend
+from router.client.errors import Busy, Closed, RouterError
+from router.client.sending.pending_send import Destination, PendingSend, not_accepted
 from router.wire import frames
 from router.wire.batches import fitting, pack_lengths
 from router.wire.errors import Malformed
 from router.wire.frames import Status
 from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
-
-_BATCHED = frames.SEND_BATCH, frames.SEND_WITH, frames.PUBLISH_WITH
 
 
 class SendQueue:
@@ -26,7 +24,7 @@ class SendQueue:
         self, channel: Channel, destination: Destination, on_empty: Callable[["SendQueue"], None]
     ) -> None:
         self._channel, self.destination, self._on_empty = channel, destination, on_empty
-        self.tag = destination.tag or next(channel.tags)
+        self.tag = next(channel.tags)
         self._sends: OrderedDict[PendingSend, None] = OrderedDict()
         self._outstanding: dict[PendingSend, int] = {}  # the messages that each has in the frame
         self._awaits_room = False
@@ -48,14 +46,12 @@ class SendQueue:
 
     def send_next(self) -> None:
         """Send a frame if one is due. With nothing left to send, the queue ends."""
-        if self.destination.tag and self._may_send() and self._is_too_late():
-            self.fail_all(self._busy() if self._refusal else self._channel.not_connected())
         if not self._sends:
             if self._awaits_room or self._refusal:
                 self._channel.tell(frames.CANCEL.pack(self.tag))
             self._on_empty(self)
         elif self._may_send():
-            (layout, fields, _, _), (lengths, payloads) = self.destination, self._take()
+            (layout, fields, _), (lengths, payloads) = self.destination, self._take()
             frame = layout.pack(self.tag, *fields, lengths, more=len(payloads))
             self._channel.ask_now(self.tag, frame, Callbacks(self._answered), payloads)
 
@@ -98,11 +94,10 @@ class SendQueue:
         return self._channel.now - max(send.since, self._progress_at)
 
     def _take(self) -> tuple[bytes, bytes]:
-        """The tail of the next frame: its lengths, if it is a batch, and its payloads."""
-        if self.destination.layout not in _BATCHED:
-            send = next(iter(self._sends))
-            self._outstanding[send] = 1
-            return b"", send.staged[0]
+        """The batch for the next frame: its lengths, and its payloads."""
+        if len(self._sends) == 1 and len((send := next(iter(self._sends))).staged) == 1:
+            self._outstanding[send], payload = 1, send.staged[0]  # the usual case, made short
+            return pack_lengths((len(payload),)), payload
         batch: list[bytes] = []
         room = MAX_BATCH_BYTES
         for send in self._sends:
@@ -124,7 +119,8 @@ class SendQueue:
         if status == Status.ACCEPTED:
             self._refusal, self._progress_at = None, self._channel.now
             for send, share in sent.items():
-                accepted, count = min(share, count), max(0, count - share)
+                accepted = share if share < count else count
+                count -= accepted
                 if send in self._sends:  # or else it has timed out
                     send.count_accepted(accepted)
                     if send.abandoned or not send.staged:
@@ -136,25 +132,14 @@ class SendQueue:
                 send.count_refusal()
             self._give_up_on_busy()
         else:
-            label, why = self.destination.label, detail.decode(errors="replace")
             for send in sent:
-                if status == Status.UNAVAILABLE:
-                    self._end(send, Unavailable(f"{label} is unavailable: {why}"))
-                else:
-                    self._end(send, Refused(f"{label} is refused: {why}", code_name(count)))
+                self._end(send, not_accepted(self.destination.label, status, count, detail))
         self.send_next()
 
     def _give_up_on_busy(self) -> None:
         for send in [send for send in self._sends if send not in self._outstanding]:
             if send.abandoned or self._waited(send) >= send.timeout:
-                self._end(send, self._busy())
-
-    def _is_too_late(self) -> bool:
-        """For a request. It may have waited for room or a connection past its timeout."""
-        return any(self._channel.now > send.since + send.timeout for send in self._sends)
-
-    def _busy(self) -> Busy:
-        return Busy(f"{self.destination.label} is busy: {self._refusal}")
+                self._end(send, Busy(f"{self.destination.label} is busy: {self._refusal}"))
 
     def _end(self, send: PendingSend, error: RouterError) -> None:
         if send in self._sends:

@@ -1,4 +1,4 @@
-"""A send queue for each destination that has messages waiting."""
+"""All that waits to be accepted: a send queue for each destination, and the single sends."""
 
 from router.client.channel import Channel
 from router.client.errors import Closed, RouterError
@@ -6,6 +6,7 @@ from router.client.options import Payload
 from router.client.sending.pending_send import Destination, Encoding, Harmless, PendingSend
 from router.client.sending.publish_queue import PublishQueue, Soon
 from router.client.sending.send_queue import SendQueue
+from router.client.sending.single_send import SingleSend
 from router.wire import frames
 
 
@@ -13,7 +14,7 @@ class SendQueues:
     def __init__(self, channel: Channel, soon: Soon) -> None:
         self._channel, self._soon = channel, soon
         self._queues: dict[Destination, SendQueue] = {}
-        self._by_tag: dict[int, SendQueue] = {}
+        self._by_tag: dict[int, SendQueue | SingleSend] = {}
         self._bulk: set[PendingSend] = set()  # those that a caller is still filling
         self._streams = 0  # ever used. Reusing them keeps the server's receipts for us few
         self._free_streams: list[int] = []
@@ -21,7 +22,7 @@ class SendQueues:
 
     def __bool__(self) -> bool:
         """Whether any call is waiting."""
-        return bool(self._queues)
+        return bool(self._by_tag)
 
     def send(
         self,
@@ -33,7 +34,13 @@ class SendQueues:
     ) -> PendingSend:
         send = PendingSend(destination, encoding, timeout, self.abandon, harmless)
         send.stage(payload)
-        return self.flush(send)
+        send.begin(self._channel.now)
+        self._add(send)
+        return send
+
+    def add_single(self, send: SingleSend) -> SingleSend:
+        send.begin(self._by_tag)
+        return send
 
     def start_bulk(
         self, destination: Destination, encoding: Encoding, timeout: float
@@ -48,15 +55,8 @@ class SendQueues:
             send.fail(Closed("the client is closed"))
         elif send.done and send.staged and not send.error:
             send.begin(self._channel.now)
-            self.add(send)
+            self._add(send)
         return send
-
-    def add(self, send: PendingSend) -> None:
-        queue = self._queues.get(send.destination)
-        if queue is None:
-            queue = self._make(send.destination)
-            self._queues[send.destination] = self._by_tag[queue.tag] = queue
-        queue.add(send)
 
     def abandon(self, send: PendingSend) -> None:
         self._bulk.discard(send)
@@ -70,32 +70,39 @@ class SendQueues:
     def tick(self) -> None:
         for send in list(self._bulk):
             self.flush(send)  # or a slow iterable would hold back what it has already given
-        for queue in list(self._queues.values()):
+        for queue in list(self._by_tag.values()):
             queue.tick()
 
     def resume(self) -> None:
-        for queue in list(self._queues.values()):
+        for queue in list(self._by_tag.values()):
             queue.resume()
 
     def expire(self, until: float) -> None:
-        for queue in list(self._queues.values()):
+        for queue in list(self._by_tag.values()):
             queue.expire(until)
 
     def lost(self) -> None:
-        for queue in list(self._queues.values()):
+        for queue in list(self._by_tag.values()):
             queue.lost()
 
     def close(self) -> None:
         self._closed = True
-        for queue in list(self._queues.values()):
+        for queue in list(self._by_tag.values()):
             queue.close()
 
     def fail_all(self, error: RouterError) -> None:
         """Fail every call, and keep no queue."""
-        queues, self._queues, self._by_tag = self._queues, {}, {}
+        queues, self._queues, self._by_tag = self._by_tag, {}, {}
         self._streams, self._free_streams = 0, []
-        for queue in queues.values():
+        for queue in list(queues.values()):
             queue.fail_all(error)
+
+    def _add(self, send: PendingSend) -> None:
+        queue = self._queues.get(send.destination)
+        if queue is None:
+            queue = self._make(send.destination)
+            self._queues[send.destination] = self._by_tag[queue.tag] = queue
+        queue.add(send)
 
     def _make(self, destination: Destination) -> SendQueue:
         if destination.layout is not frames.PUBLISH_WITH:

@@ -11,6 +11,7 @@ from router.core.wait_queue import WaitQueue
 from router.wire import frames
 
 ANSWER_ROOM = 4_096  # with this much owed, the connection's input is left unread
+JOINED_BYTES = 4_096  # deliveries up to this size are copied, to leave in one write with answers
 UNLIMITED = 2**62
 
 _DIRECT = {frames.DELIVER.type, frames.CALL.type, frames.RETURN.type}
@@ -41,6 +42,7 @@ class Output:
         "_round_end",
         "_scheduler",
         "_start",
+        "_unhurried",
         "_written",
         "answers",
         "buffer_waiters",
@@ -65,12 +67,13 @@ class Output:
         slot: int,
         max_queued: int | None,
         dirty: "dict[Output, None]",
+        unhurried: "dict[Output, None]",
         large_memory: LargeMemory,
         scheduler: Scheduler,
         counters: Counters,
     ) -> None:
-        """It puts itself in `dirty` whenever it has something new to write."""
-        self._region, self._dirty = region, dirty
+        """It puts itself in `dirty` or `unhurried` whenever it has something new to write."""
+        self._region, self._dirty, self._unhurried = region, dirty, unhurried
         self._scheduler, self._counters = scheduler, counters
         self.answers = bytearray()
         self._leaving = _NOTHING  # this round's answers
@@ -123,7 +126,8 @@ class Output:
     def direct_room(self, granted: bool) -> int:
         if self.places(granted) <= 0:
             return 0
-        return min(self.buffer_room(granted), self.credit_room(granted))
+        buffer, credit = self.buffer_room(granted), self.credit_room(granted)
+        return buffer if buffer < credit else credit
 
     def can_flush(self) -> bool:
         """Whether a write that has not been tried yet may make room."""
@@ -152,6 +156,11 @@ class Output:
         if not self.closed:  # an answer that waited for a commit may find the connection closed
             self.answers += frame
             self._dirty[self] = None
+
+    def answer_soon(self, frame: bytes) -> None:
+        """Have it leave with whatever is written next, or else in a few milliseconds."""
+        self.answers += frame
+        self._unhurried[self] = None
 
     def end_with(self, frame: bytes) -> None:
         """Have `frame` written once all else has been."""
@@ -228,11 +237,18 @@ class Output:
                 self._part = memoryview(self.downloads.take_part())
             elif self._last_frame and not self._leaving and self._written == self.end:
                 self._leaving, self._last_frame = memoryview(self._last_frame), b""
-        return self._leaving or self._region.view[self._written : self._round_end] or self._part
+        if self._written == self._round_end:
+            return self._leaving or self._part
+        deliveries = self._region.view[self._written : self._round_end]
+        if self._leaving and len(deliveries) <= JOINED_BYTES:
+            return memoryview(b"".join((self._leaving, deliveries)))
+        return self._leaving or deliveries
 
     def sent(self, count: int) -> bool:
         """Note that `count` bytes of `next_bytes()` were written. Return whether more wait."""
         self.bytes_out += count
+        if self._leaving and count > len(self._leaving):
+            count, self._leaving = count - len(self._leaving), _NOTHING
         if self._leaving:
             self.stalled = count < len(self._leaving)
             self._leaving = self._leaving[count:] if self.stalled else _NOTHING
@@ -266,6 +282,7 @@ class Output:
         self.answers, self._leaving, self._last_frame = bytearray(), _NOTHING, b""
         self._written = self._round_end = self.limit = self.end = self._start
         self._dirty.pop(self, None)
+        self._unhurried.pop(self, None)
 
     def hang_up(self) -> None:
         """After `close`: have the server look at it, and so see that its socket is to be ended."""

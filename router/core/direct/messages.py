@@ -111,7 +111,11 @@ class DirectMessages:
         else:
             target.output.deliver_request(head, body)
         self.requests.add(source, tag, target)
-        self._accept(source, tag, 1)
+        if source.takes_services:  # it waits for the reply, so this need not wake it by itself
+            self._counters.accepted += 1
+            source.output.answer_soon(frames.ANSWER.head(0, tag, Status.ACCEPTED, 1))
+        else:
+            self._accept(source, tag, 1)
 
     def credit(self, source: Connection, size: int) -> None:
         source.output.add_credit(size)

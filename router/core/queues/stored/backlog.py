@@ -63,6 +63,7 @@ class StoredBacklog:
         self.incoming = 0  # published and not yet committed
         self.dead, self.dead_size = row.dead, row.dead_size
         self.policy, self.paused = Policy.unpack(row.policy), bool(row.paused)
+        self._packed_policy = row.policy
         self.delayed = DelayedCount(row, storage.journal, storage.scheduler)
         self.lanes: list[Lane] = []  # highest first
         self.known: dict[int, StoredBatch] = {}  # by id
@@ -87,7 +88,7 @@ class StoredBacklog:
         self.lanes, self.known = [], {}
 
     def set_policy(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self._packed_policy = policy, policy.pack()
         self.save()
 
     def set_paused(self, paused: bool) -> None:
@@ -111,7 +112,8 @@ class StoredBacklog:
         kind = LaneKind.DELAYED if delay else LaneKind.NEW
         lane = lane_id(0 if death else envelope.priority, kind)
         due = delay and self._storage.scheduler.wall + delay
-        return BatchRow(0, self.id, lane, due, first, attempt, 0, envelope, lengths, death)
+        id = self._journal.new_batch_id()
+        return BatchRow(id, self.id, lane, due, first, attempt, 0, envelope, lengths, death)
 
     def insert(
         self, row: BatchRow, payloads: bytes | memoryview, cache: bool
@@ -130,7 +132,6 @@ class StoredBacklog:
                 lane.announce(row)
             self._on_change()
 
-        row = row._replace(id=self._journal.new_batch_id())
         self._journal.insert(row, payloads)
         self.incoming += len(row.lengths)
         self._count(row, len(row.lengths), row.size)
@@ -138,7 +139,6 @@ class StoredBacklog:
 
     def copy(self, row: BatchRow, source: StoredBatch, number: int) -> None:
         """Add `row`, with the payloads that `source` has from message `number` on."""
-        row = row._replace(id=self._journal.new_batch_id())
         self._journal.copy(Copy(row, source.row.id, source.offset(number)))
         self._count(row, len(row.lengths), row.size)
         # Announced now, newer messages wait for it. But if the disk is full, a read can pass its
@@ -155,8 +155,7 @@ class StoredBacklog:
         """Remove unsettled messages from their batch."""
         batch.settle(bits)
         self._changed.add(batch)
-        self._journal.settle(batch.row.id, batch.unsettled)
-        self._journal.after_commit(self._forget_committed)
+        self._journal.settle(batch.row.id, batch.unsettled, self._forget_committed)
         self._count(batch.row, -bits.bit_count(), 0 if batch.unsettled else -batch.row.size)
         self._leave_head_if_done(batch)
         if not batch.unsettled:
@@ -280,5 +279,5 @@ class StoredBacklog:
         totals = self.next_number, self.messages, self.size, self.dead, self.dead_size
         delayed = self.delayed.count, self.delayed.after
         return GroupRow(
-            self.id, *self._names, *totals, *delayed, self.policy.pack(), int(self.paused)
+            self.id, *self._names, *totals, *delayed, self._packed_policy, int(self.paused)
         )

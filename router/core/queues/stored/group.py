@@ -1,6 +1,7 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from router.core.connections.downloads import Download
 from router.core.counters import Discard
@@ -20,6 +21,9 @@ KEPT_FOR_OTHERS = 1.0  # seconds for which a retry does not go to the member tha
 MAX_FAILURES = 128  # in a row, after which the group is slowed
 HUNG_SECONDS = 60  # without a job settled, after which the status names a member
 SLOWED_INTERVAL = 1.0  # seconds between the jobs of a group that is slowed
+
+
+_HEAD = attrgetter("head")
 
 
 class Group(Subscription[BatchRun]):
@@ -116,13 +120,15 @@ class Group(Subscription[BatchRun]):
     def ack(self, member: Member, numbers: range) -> None:
         for lease, run in self._held(member, numbers):
             self._ack(lease, run)
+        self._journal.commit()  # since this kind of Ack is not repeated after a crash
 
     def ack_in_flight(self, numbers: range) -> int:
         """Settle them whoever holds them, and return how many were in flight."""
-        found = self.leases.find(numbers)
-        for lease, run in found:
+        count = 0
+        for lease, run in self.leases.find(numbers):
             self._ack(lease, run)
-        return sum(len(run) for _, run in found)
+            count += len(run)
+        return count
 
     def ack_located(self, numbers: range, batches: Iterable[StoredBatch]) -> None:
         self.ack_in_flight(numbers)  # they may have been reclaimed while the store was asked
@@ -216,7 +222,7 @@ class Group(Subscription[BatchRun]):
             return False
         if self.backlog.lookups:  # the next job may be one that is being acked or reclaimed
             return False
-        return any(lane.head for lane in self.backlog.lanes)
+        return any(map(_HEAD, self.backlog.lanes))
 
     def _peek(self, member: Member, most: int, room: int) -> BatchRun | None:
         if not self._may_have_more():
@@ -318,6 +324,7 @@ class Group(Subscription[BatchRun]):
     ) -> None:
         envelope, lengths, _, _ = lease.batch.messages(run)
         row = lease.batch.row._replace(
+            id=self._journal.new_batch_id(),
             lane=lane_id(0 if lease.batch.row.death else envelope.priority, kind),
             envelope=envelope,
             due=delay and self._scheduler.wall + delay,

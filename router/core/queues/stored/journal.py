@@ -1,11 +1,11 @@
 """The changes that await the next commit, and what is to be done after it.
 
-There is one transaction at a time, and no timer. Whatever happens while one is running is
-collected for the next, so the slower the disk, the more each commit carries.
+There is one transaction at a time. Whatever happens while one is running is collected for the
+next, so the slower the disk, the more each commit carries.
 
-A commit waits for the disk to sync only if an answer depends on it. One that has only Acks and
-retries is synced by the next that does, or at the next tick. Otherwise each publish would wait
-twice: for the sync of the last Ack, and then for its own.
+A commit is started, and synced, only for someone who waits for it. Nobody waits for an Ack, since
+its client repeats it after a crash, so it goes with the next commit or at the next tick. Otherwise
+each publish would wait twice: for the commit of the last Ack, and then for its own.
 """
 
 from collections import OrderedDict
@@ -82,7 +82,7 @@ class Journal:
 
     def is_idle(self) -> bool:
         """Whether every change has been synced."""
-        return not (self._running or self._wanted or self._unsynced)
+        return not (self._running or self._wanted or self._unsynced or self._next.groups)
 
     def has_uncommitted(self, batch_id: int) -> bool:
         """Whether the batch has changed since the last transaction began."""
@@ -96,7 +96,6 @@ class Journal:
         """Have `row()` stored. It is called as the transaction begins."""
         self._next.groups[id] = row
         self.used += grown_by
-        self._want()
 
     def delete_group(self, id: int, size: int) -> None:
         self._next.groups.pop(id, None)
@@ -118,8 +117,10 @@ class Journal:
         self._next.transaction.copies.append(copy)
         self._next.size += sum(copy.row.lengths) + ENTRY_BYTES
 
-    def settle(self, batch_id: int, unsettled: int) -> None:
+    def settle(self, batch_id: int, unsettled: int, then: Task) -> None:
+        """`then` is called once that is committed."""
         self._next.transaction.unsettled[batch_id] = unsettled
+        self._next.after_commit[then] = None
 
     def keep_aside(self, batch_id: int) -> None:
         self._next.transaction.damaged.append(batch_id)
@@ -128,6 +129,7 @@ class Journal:
         """Call `then` with whether the next commit was made, and so its inserts."""
         self._next.after_publish.append(then)
         self._next.transaction.sync = True
+        self._want()
 
     def after_commit(self, then: Task) -> None:
         """Call `then` once all the changes so far are committed, however many tries it takes."""
@@ -143,6 +145,11 @@ class Journal:
         """Have a query run after the writes so far, and once however often it is asked for."""
         self._reads[read] = None
         self._want()
+
+    def commit(self) -> None:
+        """Have all the changes so far committed, which is enough for a crash of the server."""
+        if self._next.groups:
+            self._want()
 
     def sync(self) -> None:
         """Have all the changes so far synced."""
@@ -164,7 +171,7 @@ class Journal:
         transaction.groups = [row() for row in changes.groups.values()]
         self._unsynced = not transaction.sync and (self._unsynced or transaction.has_writes())
         transaction.read_limit = self._read_limit
-        for _ in range(min(len(self._reads), MAX_QUERIES)):
+        while self._reads and len(changes.reads) < MAX_QUERIES:
             read, _ = self._reads.popitem(last=False)
             query, then = read()
             transaction.queries.append(query)
@@ -189,10 +196,11 @@ class Journal:
                 defer(partial(task))  # a new object, so that it takes its place in this order
         else:
             self._try_again(changes)
-        for (_, then), result in zip(changes.reads, outcome.results, strict=False):
-            defer(partial(then, result))
-        for read, _ in changes.reads[len(outcome.results) :]:
-            self._reads[read], self._wanted = None, True
+        for index, (read, then) in enumerate(changes.reads):
+            if index < len(outcome.results):
+                defer(partial(then, outcome.results[index]))
+            else:
+                self._reads[read], self._wanted = None, True
         defer(self._end_transaction)
 
     def _try_again(self, failed: _Changes) -> None:

@@ -1,0 +1,98 @@
+"""Small commits, each as one row of the table `staged`.
+
+Written in place, one job changes five pages in five statements, and its publisher waits for them
+all. Staged, it is one statement and one page. Now and then the staged commits are merged into the
+other tables together, and a job that has been acked by then never reaches those.
+"""
+
+from typing import Any
+
+import msgpack
+
+from router.store.database import Database, StoreError
+from router.store.records import Transaction
+from router.store.schema import encode_batch, encode_progress
+from router.store.writes import Row, Writes
+
+SMALL_BYTES = 16 * 1024  # of the batches in one commit
+SMALL_ROWS = 256  # that one commit changes
+MAX_COMMITS, MAX_BYTES = 256, 512 * 1024  # between two merges, so that a merge is brief
+
+_STAGE = "INSERT INTO staged VALUES (?, ?)"
+
+
+class Staging:
+    """It keeps in memory what the staged commits add up to, so only a start reads them."""
+
+    def __init__(self, database: Database, writes: Writes) -> None:
+        self._database, self._writes = database, writes
+        self.commits = self.size = 0
+        # The latest rows for each table, by id.
+        self._batches: dict[int, Row] = {}
+        self._receipts: dict[int, Row] = {}
+        self._progress: dict[int, Row] = {}
+        self._groups: dict[int, Row] = {}
+
+    def load(self) -> None:
+        self.clear()
+        with self._database.reading():
+            staged = list(self._database.execute("SELECT id, changes FROM staged ORDER BY id"))
+        for id, packed in staged:
+            try:
+                self._add(len(packed), *msgpack.unpackb(packed))
+            except (ValueError, TypeError, LookupError):
+                why = f"row {id} of its table `staged` is damaged"
+                raise StoreError(
+                    f"cannot read the store {self._database.location}: {why}"
+                ) from None
+
+    def takes(self, changes: Transaction) -> bool:
+        """Whether it is small, and only adds and settles batches."""
+        return (
+            self.commits < MAX_COMMITS
+            and self.size < MAX_BYTES
+            and not (changes.copies or changes.damaged or changes.deleted_groups)
+            and 0 < len(changes.groups) <= SMALL_ROWS - len(changes.unsettled)
+            and sum([row.size for row, _ in changes.published]) <= SMALL_BYTES
+        )
+
+    def commit(self, changes: Transaction) -> None:
+        """It is synced. Raises DiskFull."""
+        rows = (
+            [encode_batch(row, payloads) for row, payloads in changes.published],
+            list(changes.receipts.values()),
+            [encode_progress(id, bits) for id, bits in changes.unsettled.items()],
+            changes.groups,
+        )
+        packed = msgpack.packb(rows)
+        self._database.commit(_STAGE, (self.commits, packed))
+        self._add(len(packed), *rows)
+
+    def merge(self) -> None:
+        """To be called in a transaction. Once that is committed, `clear` must follow."""
+        if self.commits:
+            self._writes.insert_batches(self._batches.values())
+            tables = self._receipts, self._progress, self._groups
+            self._writes.update(*(list(rows.values()) for rows in tables))
+            self._database.execute("DELETE FROM staged")
+
+    def clear(self) -> None:
+        self.commits = self.size = 0
+        self._batches, self._receipts, self._progress, self._groups = {}, {}, {}, {}
+
+    def _add(self, size: int, batches: Any, receipts: Any, progress: Any, groups: Any) -> None:
+        self.commits += 1
+        self.size += size
+        for row in batches:
+            self._batches[row[0]] = row
+        for row in receipts:
+            self._receipts[row[0]] = row
+        for row in groups:
+            self._groups[row[0]] = row
+        for row in progress:
+            id, remaining, _ = row
+            if not remaining and id in self._batches:
+                del self._batches[id]
+                self._progress.pop(id, None)
+            else:
+                self._progress[id] = row
