@@ -9,12 +9,12 @@ T = TypeVar("T")
 class Signal:
     """Something that changes as frames arrive. A shell may listen to it."""
 
-    _listeners: tuple[Callable[[], None], ...] = ()
+    _listeners: tuple[Callable[[], object], ...] = ()
 
-    def add_listener(self, listener: Callable[[], None]) -> None:
+    def add_listener(self, listener: Callable[[], object]) -> None:
         self._listeners += (listener,)
 
-    def remove_listener(self, listener: Callable[[], None]) -> None:
+    def remove_listener(self, listener: Callable[[], object]) -> None:
         self._listeners = tuple([other for other in self._listeners if other != listener])
 
     def notify(self) -> None:

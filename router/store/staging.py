@@ -26,6 +26,7 @@ class Staging:
 
     def __init__(self, database: Database, writes: Writes) -> None:
         self._database, self._writes = database, writes
+        self._pack = msgpack.Packer().pack
         self.commits = self.size = 0
         # The latest rows for each table, by id.
         self._batches: dict[int, Row] = {}
@@ -64,7 +65,7 @@ class Staging:
             [encode_progress(id, bits) for id, bits in changes.unsettled.items()],
             changes.groups,
         )
-        packed = msgpack.packb(rows)
+        packed = self._pack(rows)
         self._database.commit(_STAGE, (self.commits, packed))
         self._add(len(packed), *rows)
 

@@ -59,7 +59,7 @@ class BlockingDriver:
     def _reset(self, options: Options) -> None:
         self.session = Session(options, self._shell)
         self._lock = threading.RLock()
-        self._stepping = False
+        self._stepping = self._is_watched = False
         self._parked: dict[threading.Condition, None] = {}  # threads that wait while another reads
         self._to_wake: list[threading.Condition] = []
         self._wake_thread = threading.Event()
@@ -203,6 +203,9 @@ class BlockingDriver:
             if self._socket and not session.channel.epoch:
                 with suppress(TimeoutError):
                     self.wait(session.first_connection, self._handshake_is_over, SLICE)
+            elif self._socket and self._is_watched:
+                with suppress(TimeoutError):
+                    self.wait(session.closed, lambda: not self._socket or None, pause)
             else:
                 self._wake_thread.wait(pause)
         if session is self.session:
@@ -217,6 +220,12 @@ class BlockingDriver:
                 self.step(session.dial_failed, error)
 
     # All that follows runs under the lock.
+
+    def watch(self, signal: Signal, listener: Callable[[], object]) -> None:
+        """Nobody waits for `signal`, so from now on the background thread reads all the time."""
+        signal.add_listener(listener)
+        self._is_watched = True
+        self._wake_thread.set()
 
     def _step(self, action: Callable[..., T], args: tuple[Any, ...]) -> T:
         if self._stepping:

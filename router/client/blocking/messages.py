@@ -1,6 +1,6 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
@@ -102,9 +102,21 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         consumer = self._consumer
         job = consumer.take() or self._driver.wait(consumer, consumer.take, seconds(timeout))
         if consumer.options.lossy:
-            with suppress(Closed):
-                job.ack()
+            _make_room(job)
         return job
+
+    def poll(self) -> J | None:
+        """As `receive`, but only if a message has arrived already. It never waits."""
+        if (job := self._consumer.take()) and self._consumer.options.lossy:
+            _make_room(job)
+        return job
+
+    def on_ready(self, wake: Callable[[], object]) -> None:
+        """For an event loop: call `wake` whenever `poll` may have something new.
+
+        It may be called on any thread, and must only wake the loop. It cannot use the client.
+        """
+        self._driver.step(self._driver.watch, self._consumer, wake)
 
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""
@@ -140,3 +152,8 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         if error is None:
             self._driver.finish(leaving)
         return None
+
+
+def _make_room(lossy_job: Job) -> None:
+    with suppress(Closed):
+        lossy_job.ack()

@@ -65,10 +65,9 @@ class Consumers:
             if has_headers:
                 messages = slices(batch.lengths, batch.payloads)
                 headers, payloads = zip(*(unpack_message(m, True) for m in messages), strict=True)
-            facts = attempt, first, int.from_bytes(id), published_at / 1e6, headers
-            consumer.deliver(
-                Delivery(self._driver, consumer.session, queue.decode(), *facts), payloads
-            )
+            facts = queue.decode(), attempt, first, int.from_bytes(id), published_at / 1e6, headers
+            delivery = Delivery(self._driver, consumer.session, self._channel.now, *facts)
+            consumer.deliver(delivery, payloads)
 
     def dead_letter(self, tag: int, *fields: Any) -> None:
         if consumer := self._live(tag):
@@ -76,7 +75,13 @@ class Consumers:
             facts = letter.attempt, letter.number, int(letter.id, 16), letter.published_at
             headers = [pack_headers(letter.headers)[2:]]
             delivery = Delivery(
-                self._driver, consumer.session, letter.queue, *facts, headers, letter
+                self._driver,
+                consumer.session,
+                self._channel.now,
+                letter.queue,
+                *facts,
+                headers,
+                letter,
             )
             consumer.deliver(delivery, [letter.payload])
 

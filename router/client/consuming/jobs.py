@@ -23,6 +23,7 @@ class Delivery:
 
     driver: Any
     session: ConsumerSession
+    arrived_at: float
     queue: str
     attempt: int
     first: int  # the number of the first message, which has `id`; the others follow on

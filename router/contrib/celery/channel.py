@@ -17,6 +17,8 @@ from router.contrib.celery.messages import Message
 from router.contrib.celery.topology import Topology
 from router.contrib.names import MAX_WINDOW
 
+MAX_ROUNDS = 64  # of deliveries at once, so that a busy queue leaves the worker time for others
+
 
 class _Consumer(NamedTuple):
     queue: str
@@ -133,6 +135,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         self._consumers[consumer_tag] = _Consumer(queue, no_ack, callback, feeds)
         for feed in feeds:
             feed.open(self._prefetch or MAX_WINDOW)
+        self._ring()
         return consumer_tag
 
     def basic_cancel(self, consumer_tag: str, **_: object) -> None:
@@ -175,16 +178,25 @@ class Channel(StdChannel):  # type: ignore[misc]
     def deliver(self) -> int:
         """Pass on the jobs that are here, taking from each feed in turn. Return how many."""
         count = 0
-        most = max((len(feed) for feed in self._feeds.values()), default=0)
-        for _ in range(most or 1):  # an empty feed may have an error to raise
-            for tag, (queue, no_ack, callback, feeds) in list(self._consumers.items()):
-                for feed in feeds:
-                    may_take = tag in self._consumers and (no_ack or not self.is_full())
-                    job = feed.take() if may_take else None
-                    if job and (message := self._accept(job, feed, queue, no_ack)):
+        for _ in range(MAX_ROUNDS):
+            if not (taken := self._deliver_round()):
+                return count
+            count += taken
+        self._ring()
+        return count
+
+    def _deliver_round(self) -> int:
+        count = 0
+        for tag, (queue, no_ack, callback, feeds) in list(self._consumers.items()):
+            for feed in feeds:
+                while tag in self._consumers and (no_ack or not self.is_full()):
+                    if not (job := feed.take()):
+                        break
+                    if message := self._accept(job, feed, queue, no_ack):
                         self._go_last(tag, feed)
                         count += 1
                         callback(message)
+                        break
         return count
 
     def _go_last(self, tag: str, feed: Feed) -> None:
@@ -208,9 +220,10 @@ class Channel(StdChannel):  # type: ignore[misc]
         return message if is_wanted else None
 
     def _settle(self, tag: int, how: Callable[[router.Job], None]) -> None:
+        was_full = self.is_full()
         if job := self._unacked.pop(tag, None):
             how(job)
-            if any(map(len, list(self._feeds.values()))):
+            if was_full:
                 self._ring()
 
     def _feeds_of(self, name: str) -> list[Feed]:

@@ -23,6 +23,7 @@ class Connection:
         self.hub: Any = None
         self._topology = Topology(client, owner.virtual_host)
         self.bell, self._ringer = socket.socketpair()  # readable when there may be a message
+        self.bell.setblocking(False)
         self._ringer.setblocking(False)
 
     def channel(self) -> Channel:
@@ -42,7 +43,8 @@ class Connection:
         return None
 
     def on_bell(self) -> None:
-        self._wait(0)
+        with suppress(BlockingIOError):
+            self.bell.recv(4_096)
         self._deliver()
 
     def close(self) -> None:
@@ -61,6 +63,7 @@ class Connection:
         self.bell.settimeout(seconds)
         with suppress(TimeoutError, BlockingIOError):
             self.bell.recv(4_096)
+        self.bell.setblocking(False)
 
     def _ring(self) -> None:
         with suppress(OSError):  # it is ringing already, or closed

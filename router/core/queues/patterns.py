@@ -1,55 +1,106 @@
 """Finding the patterns that match a queue's name."""
 
-from typing import Generic, NamedTuple, TypeVar
+from itertools import takewhile
+from operator import eq
+from typing import Generic, TypeVar
 
 from router.core.trim import trim
 
 T = TypeVar("T")
 
+RECENT_QUEUES = 64
 
-class _Shape(NamedTuple):
-    """A pattern without its words: `a.*.b.>` and `x.*.y.>` have the same shape."""
 
-    length: int  # in words
-    open_ended: bool
-    literals: tuple[int, ...]  # the positions that are not wildcards
+class _Node(Generic[T]):
+    """The words of `edge` lead to it from its parent. Its items' patterns end here."""
+
+    __slots__ = ("children", "edge", "items")
+
+    def __init__(self, edge: bytes) -> None:
+        self.edge = edge
+        self.children: dict[bytes, _Node[T]] = {}  # by the first word of their edges
+        self.items: dict[T, None] = {}
+
+    def follow(self, words: list[bytes], at: int) -> int:
+        """Match its edge to a queue's words from `at` on. Return where it ends, or 0."""
+        for wanted in self.edge.split(b"."):
+            if at == len(words):
+                return 0
+            if wanted == b">":
+                return len(words)
+            if wanted != words[at] and wanted != b"*":
+                return 0
+            at += 1
+        return at
+
+    def split(self, count: int) -> None:
+        """Keep the first `count` words of its edge, and hand all else down to a new child."""
+        *kept, rest = self.edge.split(b".", count)
+        child = _Node[T](rest)
+        child.children, child.items = self.children, self.items
+        self.edge, self.items = b".".join(kept), {}
+        self.children = {rest.partition(b".")[0]: child}
+
+    def absorb_only_child(self) -> None:
+        (child,) = self.children.values()
+        self.edge, self.children, self.items = self.edge + b"." + child.edge, child.children, child.items
 
 
 class PatternIndex(Generic[T]):
-    """A dictionary per shape, keyed by the literal words.
+    """A radix tree of words, so it has at most two nodes for each pattern, however long.
 
-    A look-up costs one probe for each shape in use, however many patterns share it. Nothing is
-    kept per queue name, so names are free.
+    A look-up follows only the patterns that match so far. The results for a few recent queues are
+    kept, and nothing else is kept for a queue, so names are free.
     """
 
     def __init__(self) -> None:
-        self.shapes: dict[_Shape, dict[bytes, dict[T, None]]] = {}
+        self.root = _Node[T](b"")
+        self._recent: dict[bytes, list[T]] = {}
 
     def add(self, pattern: bytes, item: T) -> None:
-        shape, key = _split(pattern)
-        self.shapes.setdefault(shape, {}).setdefault(key, {})[item] = None
+        node, words = self.root, pattern.split(b".")
+        while words:
+            node = node.children.setdefault(words[0], _Node(b".".join(words)))
+            edge = node.edge.split(b".")
+            common = sum(takewhile(bool, map(eq, edge, words)))
+            if common < len(edge):
+                node.split(common)
+            del words[:common]
+        node.items[item] = None
+        self._recent.clear()
 
     def remove(self, pattern: bytes, item: T) -> None:
-        shape, key = _split(pattern)
-        by_key = self.shapes[shape]
-        del by_key[key][item]
-        trim(by_key[key])
-        if not by_key[key]:
-            del by_key[key]
-            trim(by_key)
-        if not by_key:
-            del self.shapes[shape]
+        parent, node, word, words = self.root, self.root, b"", pattern.split(b".")
+        while words:
+            parent, node, word = node, node.children[words[0]], words[0]
+            del words[: node.edge.count(b".") + 1]
+        del node.items[item]
+        trim(node.items)
+        if not (node.items or node.children):
+            del parent.children[word]
+            trim(parent.children)
+            node = parent
+        if node is not self.root and not node.items and len(node.children) == 1:
+            node.absorb_only_child()
+        self._recent.clear()
 
     def match(self, queue: bytes) -> list[T]:
-        words = queue.split(b".")
+        found = self._recent.get(queue)
+        if found is None:
+            if len(self._recent) >= RECENT_QUEUES:
+                self._recent.clear()
+            found = self._recent[queue] = self._search(queue.split(b"."))
+        return found.copy()
+
+    def _search(self, words: list[bytes]) -> list[T]:
         found: list[T] = []
-        for (length, open_ended, literals), by_key in self.shapes.items():
-            if length == len(words) or (open_ended and length < len(words)):
-                found += by_key.get(b".".join([words[i] for i in literals]), ())
+        reached = [(self.root, 0)]
+        while reached:
+            node, at = reached.pop()
+            if at == len(words):
+                found += node.items
+                continue
+            for word in (words[at], b"*", b">"):
+                if (child := node.children.get(word)) and (end := child.follow(words, at)):
+                    reached.append((child, end))
         return found
-
-
-def _split(pattern: bytes) -> tuple[_Shape, bytes]:
-    words = pattern.split(b".")
-    literals = tuple(i for i, word in enumerate(words) if word not in (b"*", b">"))
-    return _Shape(len(words), words[-1] == b">", literals), b".".join([words[i] for i in literals])

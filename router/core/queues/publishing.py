@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 from router.core.connections.connection import Connection
@@ -33,6 +34,8 @@ from router.wire.limits import (
     check_range,
 )
 from router.wire.names import check_queue
+
+_GROUP = attrgetter("group")
 
 LOG_EVERY = 100_000
 
@@ -77,8 +80,9 @@ class Publishing:
             raise Refusal(
                 Code.BAD_VALUE, "a receipt needs a client id in the Hello, and a serial up to 2^62"
             )
-        check_range("the delay", delay_ms / 1000, 0, MAX_DELAY, " s")
-        check_count("the priority", priority, 0, MAX_PRIORITY)
+        if delay_ms or priority:
+            check_range("the delay", delay_ms / 1000, 0, MAX_DELAY, " s")
+            check_count("the priority", priority, 0, MAX_PRIORITY)
         key, receipts = (source.client_id, stream), self._queues.receipts
         if resend and (receipt := receipts.find(key, serial)):
             source.owe_answer()
@@ -253,7 +257,7 @@ class Publishing:
 
 
 def _is_stored(targets: list[Subscription[Any]]) -> bool:
-    return any(target.group for target in targets)
+    return any(map(_GROUP, targets))
 
 
 def _needs_room(death: DeadLetterMetadata, home: Subscription[Any] | None) -> bool:
