@@ -7,7 +7,7 @@ from typing import Any
 
 import gevent
 
-from router.core.broker import MORE, Broker, Step
+from router.core.broker import MORE, READ, Broker, Step
 from router.core.connections.connection import Connection
 from router.core.connections.output import Output
 from router.store.records import Outcome, Transaction
@@ -16,6 +16,7 @@ from router.store.records import Outcome, Transaction
 # how long the other connections wait.
 PASS_SECONDS = 0.0015
 UNHURRIED_SECONDS = 0.005
+FEW_ANSWERS = 256  # bytes
 
 
 class Flusher:
@@ -46,13 +47,22 @@ class Flusher:
     def remove(self, output: Output) -> None:
         del self._writers[output]
 
-    def advance(self, connection: Connection) -> Step:
-        """Handle a pass of the connection's input, and flush."""
+    def advance(self, connection: Connection, reads_on: bool) -> Step:
+        """Handle a pass of the connection's input, and flush.
+
+        If it `reads_on` at once, a few answers of its own wait, to leave in one write with the next ones.
+        """
         advance, now = self.broker.advance, monotonic()
         deadline = now + PASS_SECONDS
         while (step := advance(connection, now)) is MORE and (now := monotonic()) < deadline:
             pass
-        self.flush()
+        output = connection.output
+        if reads_on and step is READ and len(output.answers) < FEW_ANSWERS:
+            self._dirty.pop(output, None)
+            self.flush()
+            self._dirty[output] = None
+        else:
+            self.flush()
         return step
 
     def flush(self) -> None:

@@ -90,10 +90,10 @@ class Transport:
         tls = self._stream if isinstance(self._stream, TlsStream) else None
         with closing(hub.loop.io(self._socket.fileno(), 1)) as readable:
             # Every branch soon waits on the hub, so a client that never pauses holds nobody up.
-            is_full, turn_ends = False, 0.0
-            while (step := advance(connection)) is not CLOSE:
+            reads_on, turn_ends = False, 0.0
+            while (step := advance(connection, reads_on)) is not CLOSE:
                 if step is READ:
-                    if not is_full or monotonic() > turn_ends:  # a full read has left more behind
+                    if not reads_on:
                         if tls and tls.has_input:  # which the socket would not announce
                             _wait_a_turn()
                         else:
@@ -103,9 +103,9 @@ class Transport:
                         continue  # ended from outside, so its buffer may be another's by now
                     try:
                         connection.received(count := receive(room := connection.receive_buffer()))
-                        is_full = count == len(room)
+                        reads_on = count == len(room) and monotonic() < turn_ends  # more is there
                     except BlockingIOError:
-                        is_full = False
+                        reads_on = False
                 elif step is PAUSE:
                     self._wait_for_store()
                 elif self._output.answers_full():
