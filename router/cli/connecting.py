@@ -162,7 +162,7 @@ def _presenting(cert: str | None, key: str | None, ca: str | None) -> "SSLContex
             raise ValueError("--tls-client-key needs --tls-client-cert as well")
         return None
     from router.client.tls import make_context  # most commands can do without loading these
-    from router.server.tls import load_certificate
+    from router.wire.certificates import load_certificate
 
     context = make_context(ca)
     load_certificate(context, cert, key or cert)

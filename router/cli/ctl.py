@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from router.cli import direct, oncall, queries, queues
+from router.cli import dead, direct, oncall, queries, queues
 from router.cli.connecting import server_option
 from router.cli.load.command import load
 from router.cli.parsing import SETTINGS, run
@@ -17,7 +17,7 @@ from router.cli.stdout import Quit
         *(direct.send, direct.listen, direct.request, direct.reply),
         *(queues.pub, queues.sub, queues.tap, queues.work),
         *(oncall.groups, oncall.declare_group, oncall.delete_group, oncall.peek, oncall.purge),
-        *(oncall.pause, oncall.resume, oncall.dead, oncall.kick),
+        *(oncall.pause, oncall.resume, dead.dead, oncall.kick),
         *(queries.peers, queries.stats, queries.ping, load),
     ],
 )

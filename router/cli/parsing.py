@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,10 +11,11 @@ import click
 
 from router.cli.streams import write_all
 from router.wire.names import check_token, printable
-from router.wire.units import parse_duration, parse_size
+from router.wire.units import parse_duration, parse_size, plural
 
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
+PROGRESS_SECONDS = 1.0
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
@@ -56,6 +58,19 @@ class Failure(click.ClickException):
 def say(line: str) -> None:
     """Write one line to standard error."""
     write_all(2, printable(line).encode() + b"\n")
+
+
+def progress(verb: str, noun: str = "") -> Callable[[int], None]:
+    """A callback that says how far long work has got, once a second."""
+    said_at = time.monotonic()
+
+    def show(count: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= PROGRESS_SECONDS:
+            said_at = time.monotonic()
+            say(f"{verb} {plural(count, noun) if noun else f'{count:,}'} so far")
+
+    return show
 
 
 def _plug_closed_streams() -> None:

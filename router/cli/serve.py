@@ -11,7 +11,17 @@ from typing import Any
 import click
 import gevent
 
-from router.cli.parsing import EXIT_USAGE, SETTINGS, SIZE, TIME, TOKEN_FILE, Failure, run, say
+from router.cli.parsing import (
+    EXIT_USAGE,
+    SETTINGS,
+    SIZE,
+    TIME,
+    TOKEN_FILE,
+    Failure,
+    progress,
+    run,
+    say,
+)
 from router.server.config import ServerConfig
 from router.server.preflight import StartError
 from router.server.server import EXIT_FAILURE, Server
@@ -143,9 +153,7 @@ def serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         gevent.signal_handler(number, server.stop)
-    gevent.signal_handler(
-        signal.SIGHUP, server.reload
-    )  # so a terminal that closes does not stop it
+    gevent.signal_handler(signal.SIGHUP, server.reload)  # so a closing terminal does not stop it
     gc.freeze()  # what is loaded stays; collections need not look through it again
     with suppress(OSError):  # nobody has to read it
         os.write(1, b"%d\n" % server.endpoint.port)
@@ -153,19 +161,11 @@ def serve(
 
 
 def _copy(old: str | None, new: str, port: int) -> int:
-    said_at = time.monotonic()
-
-    def progress(rows: int) -> None:
-        nonlocal said_at
-        if time.monotonic() - said_at >= 1:
-            said_at = time.monotonic()
-            say(f"copied {rows:,} rows so far")
-
     with (
         closing(open_stopped(old, port, must_exist=True)) as source,
         closing(open_stopped(new, 0, must_exist=False)) as target,
     ):
-        groups, messages = copy_store(source, target, progress)
+        groups, messages = copy_store(source, target, progress("copied", "row"))
     say(f"copied {plural(groups, 'group')} and {plural(messages, 'message')} to {target.location}")
     return 0
 

@@ -12,6 +12,7 @@ from rich.text import Text
 from router.cli.parsing import say
 from router.cli.stdout import write
 from router.client.queries import DeadLetterInfo, GroupInfo, JobInfo, Peer
+from router.store.database import UNKNOWN_DISK
 from router.wire.names import printable
 from router.wire.units import format_duration, format_size
 
@@ -24,7 +25,6 @@ _HEALTH_STYLES = {
     "draining": "bold yellow",
     "standby": "bold yellow",
 }
-_UNKNOWN_BYTES = 2**53  # or more: the free space of a disk that the server cannot see
 
 
 def show(*parts: RenderableType) -> None:
@@ -198,7 +198,7 @@ def _store(store: dict[str, Any]) -> str:
     used, limit, free = (format_size(store[f"{n}_bytes"]) for n in ("used", "limit", "disk_free"))
     seconds = store["recent_commit_seconds"]
     speed = "" if seconds is None else f"; commits take {seconds * 1000:,.1f} ms"
-    disk = f", {free} free on its disk" if store["disk_free_bytes"] < _UNKNOWN_BYTES else ""
+    disk = f", {free} free on its disk" if store["disk_free_bytes"] < UNKNOWN_DISK else ""
     return f"{store['location']}: {used} of {limit}{disk}{speed}"
 
 

@@ -5,7 +5,8 @@ runs outside the shell's lock, so a `progress` callback may use the client.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -93,7 +94,8 @@ def purge(
     only = b"" if queue is None else check_queue(queue)
     while True:
         step = _ask(lambda *answer: answer, frames.PURGE, bool(dry_run), *key, only, cursor)
-        count, cursor = yield from _counting(_about_group(key, step), total)
+        with _counting(total):
+            count, cursor = yield from _about_group(key, step)
         total += int(count)
         if not cursor:
             return total
@@ -142,19 +144,20 @@ def sweep(
     last: Swept | None = None
     total, homeless, moved_at = 0, 0, clock()
     while not (last and last.is_last) and total != limit:
-        step = sweep_step(action, wanted, last, limit and limit - total)
-        last = yield from _counting(_only(step), total)
+        with _counting(total):
+            last = yield sweep_step(action, wanted, last, limit and limit - total)
         assert last is not None
         total, homeless = total + last.done, homeless + last.homeless
         if last.done or not last.is_full:
             moved_at = clock()
         elif clock() - moved_at >= timeout:
-            raise _after(total, Busy("the next dead letter's subscription is full"))
+            with _counting(total):
+                raise Busy("the next dead letter's subscription is full")
         if progress:
             progress(total)
     if homeless:
-        why = f"{plural(homeless, 'dead letter')} stayed: the subscription is gone"
-        raise _after(total, Unavailable(why))
+        with _counting(total):
+            raise Unavailable(f"{plural(homeless, 'dead letter')} stayed: the subscription is gone")
     return total
 
 
@@ -162,22 +165,14 @@ def _ask(read: Callable[[int, bytes], Any], layout: Layout, *fields: object) -> 
     return lambda session: Question(session.channel, read, layout, *fields)
 
 
-def _counting(steps: Procedure[T], so_far: int) -> Procedure[T]:
-    """If it fails, the error says how many the earlier steps did."""
+@contextmanager
+def _counting(so_far: int) -> Iterator[None]:
+    """If a step fails, the error says how many the earlier ones did."""
     try:
-        return (yield from steps)
+        yield
     except RouterError as error:
-        _after(so_far, error)
+        error.accepted = so_far
         raise
-
-
-def _only(step: Step) -> Procedure[Any]:
-    return (yield step)
-
-
-def _after(count: int, error: RouterError) -> RouterError:
-    error.accepted = count
-    return error
 
 
 def _key(pattern: str, group: str) -> tuple[bytes, bytes]:

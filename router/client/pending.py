@@ -9,17 +9,31 @@ T = TypeVar("T")
 class Signal:
     """Something that changes as frames arrive. A shell may listen to it."""
 
-    _listeners: tuple[Callable[[], object], ...] = ()
+    _listeners: tuple[Callable[[], None], ...] = ()
 
-    def add_listener(self, listener: Callable[[], object]) -> None:
+    def add_listener(self, listener: Callable[[], None]) -> None:
         self._listeners += (listener,)
 
-    def remove_listener(self, listener: Callable[[], object]) -> None:
+    def remove_listener(self, listener: Callable[[], None]) -> None:
         self._listeners = tuple([other for other in self._listeners if other != listener])
 
     def notify(self) -> None:
         for listener in self._listeners:
             listener()
+
+
+class Flag(Signal):
+    """That something has happened since it was last taken."""
+
+    is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        self.notify()
+
+    def take(self) -> bool | None:
+        was_set, self.is_set = self.is_set, False
+        return was_set or None
 
 
 class Pending(Signal, Generic[T]):

@@ -8,6 +8,7 @@ import os
 import ssl
 
 from router.client.errors import TlsError
+from router.wire.certificates import explain
 
 RECORD_BYTES = 16_384  # the most that one TLS record holds
 
@@ -87,5 +88,4 @@ def _explain(error: ssl.SSLError) -> str:
         if error.verify_code in _UNKNOWN_ISSUER:
             return f"{why}; name the issuer's certificate in ROUTER_TLS_CA, --tls-ca or tls_ca="
         return why
-    reason = getattr(error, "reason", None) or "UNKNOWN_ERROR"
-    return _CAUSES.get(reason) or reason.lower().replace("_", " ")
+    return explain(error, _CAUSES)

@@ -22,9 +22,7 @@ from router.wire.names import check_name, check_pattern, check_token
 MIN_QUEUE_MEMORY = 2 * PAGE_BYTES  # one subscription's own page, and a shared one
 MIN_STORE_SIZE = 2**20
 PLAIN_RETRY_TIMEOUT = 10.0
-GROUP_RETRY_TIMEOUT = (
-    1_800.0  # long, so that a job may hold the GIL, block a loop or wait in a pool
-)
+GROUP_RETRY_TIMEOUT = 1_800.0  # so that a job may hold the GIL, block a loop or wait in a pool
 
 
 @dataclass(frozen=True, kw_only=True)

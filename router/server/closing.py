@@ -13,7 +13,7 @@ from contextlib import suppress
 import gevent
 from gevent.socket import wait_read
 
-from router.server.tls import Stream, TlsStream
+from router.server.tls_stream import Stream, TlsStream
 
 MAX_LINGERING = 64
 LINGER_SECONDS = 10

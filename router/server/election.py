@@ -38,13 +38,15 @@ class Election:
     def __init__(
         self, connect: Callable[[], SharedDatabase], log: Log, on_end: Callable[[], object]
     ) -> None:
-        """`on_end` is called on this loop, once there is a `result`."""
+        """`on_end` is called on this loop, once `finish` has something to give."""
         self._connect, self._log = connect, log
         self._outcomes, self._stops = new_queue(), new_queue()
         self._watcher = gevent.get_hub().loop.async_()
         self._watcher.start(on_end)
-        self._is_wanted = new_queue()  # a token, for whichever thread gets there first
-        self._is_wanted.put(True)
+        # One token. If the asking thread takes it first, `finish` is given the outcome. If `finish`
+        # does, nobody wants the outcome, and that thread closes any store that it has won.
+        self._token = new_queue()
+        self._token.put(True)
         self._asking: tuple[SharedDatabase, float] | None = None  # and since when
         self._watchdog = gevent.get_hub().loop.timer(1, 1)
         self._watchdog.start(self._check_answer)
@@ -55,7 +57,7 @@ class Election:
         self._stops.put(True)
         self._watchdog.close()
         try:
-            self._is_wanted.get_nowait()
+            self._token.get_nowait()
             outcome = None
         except Empty:
             outcome = self._outcomes.get()
@@ -71,7 +73,7 @@ class Election:
         except Exception as error:
             outcome = error
         try:
-            self._is_wanted.get_nowait()
+            self._token.get_nowait()
         except Empty:
             if isinstance(outcome, tuple):
                 outcome[0].close()

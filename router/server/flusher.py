@@ -50,7 +50,7 @@ class Flusher:
     def advance(self, connection: Connection, reads_on: bool) -> Step:
         """Handle a pass of the connection's input, and flush.
 
-        If it `reads_on` at once, a few answers of its own wait, to leave in one write with the next ones.
+        If it `reads_on` at once, a few answers of its own wait to leave with the next ones.
         """
         advance, now = self.broker.advance, monotonic()
         deadline = now + PASS_SECONDS

@@ -18,7 +18,8 @@ from router.admin import create_app
 from router.core.counters import Log
 from router.server.closing import LingeringClose, hang_up
 from router.server.listener import Listener
-from router.server.tls import Stream, Tls, TlsStream
+from router.server.tls import Tls
+from router.server.tls_stream import Stream, TlsStream
 
 MAX_CLIENTS = 32  # one more ends the oldest, so idle clients cannot shut out a probe
 MAX_HEAD = 16_384

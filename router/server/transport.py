@@ -15,7 +15,7 @@ from router.core.broker import CLOSE, PAUSE, READ
 from router.core.connections.connection import Connection
 from router.core.counters import Cause
 from router.server.flusher import PASS_SECONDS, Flusher
-from router.server.tls import Stream, TlsStream
+from router.server.tls_stream import Stream, TlsStream
 
 CLOSE_DEADLINE = 10.0  # a closing connection that takes no bytes for this long may lose its slot
 AUTH_TIMEOUT = 5.0

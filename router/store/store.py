@@ -52,7 +52,7 @@ class Store:
             if must_sync and not needs_tables and staging.takes(transaction):
                 staging.commit(transaction)
                 self._unsynced, seconds = False, time.perf_counter() - began
-                return Outcome(True, [], seconds, self._disk_free - staging.size, self._untidy)
+                return Outcome(True, [], seconds, self._disk_free, self._untidy)
             if must_sync or transaction.has_writes() or (needs_tables and staging.commits):
                 self._commit_in_place(transaction)
                 seconds = time.perf_counter() - began if must_sync else None

@@ -245,6 +245,25 @@ class Client(OnCall, Local):
         """Join the group of dead letters, to requeue or to delete them."""
         return self._open(self._driver.start(calls.dead_letters, window))
 
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until any subscription has had news since the last call, and return whether so.
+
+        It lets one thread serve several: `poll` each until it gives None, and then wait again.
+        """
+        return self._driver.wait_for_news(seconds(timeout))
+
+    def wake(self) -> None:
+        """Have `wait` return True, as if there were news."""
+        self._driver.step(self._driver.own_session().consumers.news.set)
+
+    def fileno(self) -> int:
+        """For an event loop: a descriptor that is readable when `wait(0)` should be called.
+
+        It stays the same over reconnections. It needs Linux or macOS, and no monkey-patching.
+        """
+        self._driver.own_session()
+        return self._driver.step(self._driver.fileno)
+
     def ping(self) -> float:
         """Time a round trip to the server, in seconds."""
         began = time.perf_counter()

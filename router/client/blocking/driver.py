@@ -21,6 +21,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from router.client import calls
 from router.client.blocking import process
 from router.client.blocking.dialling import open_socket
+from router.client.blocking.doorbell import Doorbell
 from router.client.blocking.polling import wait_for_socket
 from router.client.blocking.tls_socket import Stream
 from router.client.errors import RouterError
@@ -59,7 +60,8 @@ class BlockingDriver:
     def _reset(self, options: Options) -> None:
         self.session = Session(options, self._shell)
         self._lock = threading.RLock()
-        self._stepping = self._is_watched = False
+        self._stepping = False
+        self._doorbell: Doorbell | None = None
         self._parked: dict[threading.Condition, None] = {}  # threads that wait while another reads
         self._to_wake: list[threading.Condition] = []
         self._wake_thread = threading.Event()
@@ -100,6 +102,14 @@ class BlockingDriver:
         if self._pid != os.getpid():
             self.leave_parent()
         return self._wait(signal, attempt, timeout, has_stepped=False)
+
+    def wait_for_news(self, timeout: float) -> bool:
+        news = self.own_session().consumers.news
+        if self.step(self._read_news):
+            return True
+        with suppress(TimeoutError):
+            return bool(timeout and self.wait(news, self._take_news, timeout))
+        return False
 
     def _wait(
         self, signal: Signal, attempt: Callable[[], T | None], timeout: float, has_stepped: bool
@@ -166,6 +176,7 @@ class BlockingDriver:
         """In a forked child: forget the parent's connection, without touching it."""
         if self._socket:
             self._socket.close()
+        self._close_doorbell()
         old, was_closed = self.session, self.session.closing
         old.leave_to_parent()
         name = old.options.name if old.options.shared else b""  # or else the parent holds it
@@ -203,12 +214,10 @@ class BlockingDriver:
             if self._socket and not session.channel.epoch:
                 with suppress(TimeoutError):
                     self.wait(session.first_connection, self._handshake_is_over, SLICE)
-            elif self._socket and self._is_watched:
-                with suppress(TimeoutError):
-                    self.wait(session.closed, lambda: not self._socket or None, pause)
             else:
                 self._wake_thread.wait(pause)
         if session is self.session:
+            self.step(self._close_doorbell)
             session.log_dropped()
 
     def _dial_if_due(self) -> None:
@@ -221,11 +230,26 @@ class BlockingDriver:
 
     # All that follows runs under the lock.
 
-    def watch(self, signal: Signal, listener: Callable[[], object]) -> None:
-        """Nobody waits for `signal`, so from now on the background thread reads all the time."""
-        signal.add_listener(listener)
-        self._is_watched = True
-        self._wake_thread.set()
+    def fileno(self) -> int:
+        self.session.channel.check_open()
+        self._doorbell = self._doorbell or Doorbell(self._socket)
+        return self._doorbell.fileno()
+
+    def _read_news(self) -> bool:
+        if not self._reader:
+            self._read()
+        return bool(self._take_news())
+
+    def _take_news(self) -> bool | None:
+        self.session.channel.check_open()
+        if self._doorbell:
+            self._doorbell.answer()
+        return self.session.consumers.news.take()
+
+    def _close_doorbell(self) -> None:
+        doorbell, self._doorbell = self._doorbell, None
+        if doorbell:
+            doorbell.close()
 
     def _step(self, action: Callable[..., T], args: tuple[Any, ...]) -> T:
         if self._stepping:
@@ -237,6 +261,8 @@ class BlockingDriver:
             result = action(*args)
             if session.channel.outgoing or session.closing:
                 self._write()
+            if self._doorbell and session.consumers.news.is_set:
+                self._doorbell.ring()
             while self._to_wake:
                 self._to_wake.pop().notify()
             return result
@@ -274,6 +300,8 @@ class BlockingDriver:
         if self._socket:
             self._disconnect(session.replaced())
         self._socket = sock
+        if self._doorbell:
+            self._doorbell.watch(sock)
         session.connected()
         try:
             session.receive(greeting)
@@ -345,6 +373,8 @@ class BlockingDriver:
 
     def _disconnect(self, cause: RouterError | OSError | None) -> None:
         sock, self._socket = self._socket, None
+        if self._doorbell:
+            self._doorbell.watch(None)
         if sock:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,6 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
@@ -106,17 +106,10 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         return job
 
     def poll(self) -> J | None:
-        """As `receive`, but only if a message has arrived already. It never waits."""
+        """As `receive`, but only if the client has a message already. See `Client.wait`."""
         if (job := self._consumer.take()) and self._consumer.options.lossy:
             _make_room(job)
         return job
-
-    def on_ready(self, wake: Callable[[], object]) -> None:
-        """For an event loop: call `wake` whenever `poll` may have something new.
-
-        It may be called on any thread, and must only wake the loop. It cannot use the client.
-        """
-        self._driver.step(self._driver.watch, self._consumer, wake)
 
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""

@@ -11,6 +11,7 @@ from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
 from router.client.consuming.settlements import Settlements
 from router.client.errors import Refused
+from router.client.pending import Flag
 from router.client.queries import read_dead_letter
 from router.wire.batches import Batch, slices
 from router.wire.headers import pack_headers, unpack_message
@@ -20,6 +21,7 @@ class Consumers:
     def __init__(self, channel: Channel, driver: Any) -> None:
         self._channel, self._driver = channel, driver
         self.settlements = Settlements(channel)
+        self.news = Flag()  # one of them may have something new to take
         self._by_tag: dict[int, Consumer[Any]] = {}
 
     def __iter__(self) -> Iterator[Consumer[Any]]:
@@ -42,6 +44,7 @@ class Consumers:
             self._channel, self._driver, self.settlements, job_type, options, max_hold
         )
         self._by_tag[consumer.tag] = consumer
+        consumer.add_listener(self.news.set)
         if starts_shut:
             consumer.resize(0)
         consumer.subscribe()

@@ -30,10 +30,9 @@ class _Consumer(NamedTuple):
 class Channel(StdChannel):  # type: ignore[misc]
     """Its public methods are AMQP's, under the names that kombu calls."""
 
-    def __init__(self, connection: Any, topology: Topology, ring: Callable[[], None]) -> None:
-        """`ring` tells whoever waits on the connection that there may be a message."""
+    def __init__(self, connection: Any, topology: Topology) -> None:
         self.connection, self.channel_id = connection, id(self)
-        self._topology, self._client, self._ring = topology, topology.client, ring
+        self._topology, self._client = topology, topology.client
         self._feeds: dict[Binding, Feed] = {}
         self._consumers: dict[str, _Consumer] = {}
         self._unacked: dict[int, router.Job] = {}
@@ -121,7 +120,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         for consumer in self._consumers.values():
             for feed in consumer.feeds:
                 feed.resize(self._prefetch or MAX_WINDOW)
-        self._ring()
+        self._client.wake()
 
     def basic_consume(
         self,
@@ -135,7 +134,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         self._consumers[consumer_tag] = _Consumer(queue, no_ack, callback, feeds)
         for feed in feeds:
             feed.open(self._prefetch or MAX_WINDOW)
-        self._ring()
+        self._client.wake()
         return consumer_tag
 
     def basic_cancel(self, consumer_tag: str, **_: object) -> None:
@@ -182,7 +181,7 @@ class Channel(StdChannel):  # type: ignore[misc]
             if not (taken := self._deliver_round()):
                 return count
             count += taken
-        self._ring()
+        self._client.wake()
         return count
 
     def _deliver_round(self) -> int:
@@ -224,13 +223,13 @@ class Channel(StdChannel):  # type: ignore[misc]
         if job := self._unacked.pop(tag, None):
             how(job)
             if was_full:
-                self._ring()
+                self._client.wake()
 
     def _feeds_of(self, name: str) -> list[Feed]:
         queue = self._topology.queue(name)
         for binding in queue.bindings:
             if binding not in self._feeds:
-                self._feeds[binding] = Feed(self._client, binding, queue.expires, self._ring)
+                self._feeds[binding] = Feed(self._client, binding, queue.expires)
         return [self._feeds[binding] for binding in queue.bindings]
 
     def _drop_feeds(self, bindings: list[Binding]) -> None:

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 
 import router
@@ -15,18 +14,11 @@ LOOK_AHEAD = 16
 class Feed:
     """It is stopped by shutting its window. To unsubscribe would give back the running tasks."""
 
-    def __init__(
-        self,
-        client: router.Client,
-        binding: Binding,
-        expires: float | None,
-        on_ready: Callable[[], None],
-    ) -> None:
+    def __init__(self, client: router.Client, binding: Binding, expires: float | None) -> None:
         self.binding, self._client = binding, client
         self._jobs = client.subscribe(
             binding.pattern, group=binding.group, window=0, max_hold=None, expires=expires
         )
-        self._jobs.on_ready(on_ready)
         self._first: deque[router.Job] = deque()  # those that `open` waited for
         self._window = 0
 

@@ -1,8 +1,7 @@
 """kombu's transport: one client for each of its connections."""
 
-import socket
+import math
 import time
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, ClassVar
 
@@ -20,54 +19,44 @@ class Connection:
     def __init__(self, owner: Any, client: router.Client) -> None:
         self.client = owner  # kombu's own Connection, which it looks for under this name
         self.channels: list[Channel] = []
-        self.hub: Any = None
-        self._topology = Topology(client, owner.virtual_host)
-        self.bell, self._ringer = socket.socketpair()  # readable when there may be a message
-        self.bell.setblocking(False)
-        self._ringer.setblocking(False)
+        self._router, self._topology = client, Topology(client, owner.virtual_host)
+        self._hub: Any = None
 
     def channel(self) -> Channel:
-        self.channels.append(channel := Channel(self, self._topology, self._ring))
+        self.channels.append(channel := Channel(self, self._topology))
         return channel
 
     def drain_events(self, timeout: float | None = None) -> None:
         """Pass on what has come, or else what comes next. Raises TimeoutError."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._router.wait(0)
         while not self._deliver():
-            if any(channel.is_full() for channel in self.channels) and timeout:
-                # A worker without an event loop makes its Acks only between two of these calls.
-                return self._wait(FULL_PAUSE)
-            if deadline is not None and time.monotonic() >= deadline:
+            if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("no message came")
-            self._wait(deadline and max(0, deadline - time.monotonic()))
-        return None
+            is_full = any(channel.is_full() for channel in self.channels)
+            self._router.wait(FULL_PAUSE if is_full else left)
+            if is_full and timeout:
+                return  # a worker without an event loop makes its Acks only between these calls
 
-    def on_bell(self) -> None:
-        with suppress(BlockingIOError):
-            self.bell.recv(4_096)
-        self._deliver()
+    def join_event_loop(self, hub: Any) -> None:
+        self._hub, self._descriptor = hub, self._router.fileno()
+        hub.add_reader(self._descriptor, self._on_readable)
+        self._router.wake()
 
     def close(self) -> None:
-        if self.hub:
-            self.hub.remove(self.bell)
+        if hub := self._hub:
+            self._hub = None
+            hub.remove(self._descriptor)
         for channel in list(self.channels):
             channel.close()
-        self._topology.client.close()
-        self.bell.close()
-        self._ringer.close()
+        self._router.close()
+
+    def _on_readable(self) -> None:
+        if self._router.wait(0):
+            self._deliver()
 
     def _deliver(self) -> int:
         return sum(channel.deliver() for channel in list(self.channels))
-
-    def _wait(self, seconds: float | None) -> None:
-        self.bell.settimeout(seconds)
-        with suppress(TimeoutError, BlockingIOError):
-            self.bell.recv(4_096)
-        self.bell.setblocking(False)
-
-    def _ring(self) -> None:
-        with suppress(OSError):  # it is ringing already, or closed
-            self._ringer.send(b"!")
 
 
 class Transport(base.Transport):  # type: ignore[misc]
@@ -105,8 +94,7 @@ class Transport(base.Transport):  # type: ignore[misc]
         connection.drain_events(timeout)
 
     def register_with_event_loop(self, connection: Connection, loop: Any) -> None:
-        connection.hub = loop
-        loop.add_reader(connection.bell, connection.on_bell)
+        connection.join_event_loop(loop)
 
     def driver_version(self) -> str:
         return version("slot-router")

@@ -10,7 +10,7 @@ from router.core.oncall.cursor import STEP_BYTES
 from router.core.queues.publishing import Publishing
 from router.core.queues.registry import Queues
 from router.core.queues.stored.backlog import Located
-from router.core.queues.stored.batch import dead_letter_frame
+from router.core.queues.stored.batch import StoredBatch, dead_letter_frame
 from router.core.scheduler import Scheduler
 from router.store.records import BatchRow, Found, Query
 from router.wire import frames
@@ -84,21 +84,15 @@ class DeadLetterCommands:
                 row, following = letter.row, letter.row.first
                 if row.first >= end or count == limit:
                     break
-                if not wants(row):
-                    pass
-                elif action == Sweep.LIST:
+                if wants(row) and action == Sweep.LIST:
                     listing.append(_frame(source, row, body))
                     count += bool(listing[-1])
-                elif letter.unsent:  # or else a member of their group holds it
-                    status = Status.ACCEPTED
-                    if action == Sweep.REQUEUE:
-                        status = self._publishing.requeue_located(letter, body)
-                    elif action == Sweep.PURGE:
-                        self._letters.delete_located([letter])
+                elif wants(row) and letter.unsent:  # or else a member of their group holds it
+                    status = self._act_on(letter, body, Sweep(action))
                     if is_full := status == Status.BUSY:
                         break
                     count += status == Status.ACCEPTED
-                    homeless += status != Status.ACCEPTED
+                    homeless += status == Status.UNAVAILABLE
                 following += 1
             detail = b"".join([frames.SWEPT.pack(following, end, homeless, is_full), *listing])
             answer = partial(answer_listing, source, tag, detail, count)
@@ -114,6 +108,13 @@ class DeadLetterCommands:
         source.owe_answer()
         first = min(first, end)
         return backlog.locate(lambda store: store.read_from(backlog.id, first, STEP_BYTES), step)
+
+    def _act_on(self, letter: StoredBatch, body: bytes | memoryview | None, how: Sweep) -> Status:
+        if how is Sweep.REQUEUE:
+            return self._publishing.requeue_located(letter, body)
+        if how is Sweep.PURGE:
+            self._letters.delete_located([letter])
+        return Status.ACCEPTED
 
 
 def _frame(receiver: Connection, row: BatchRow, body: bytes | memoryview | None) -> bytes:

@@ -43,7 +43,11 @@ class _Node(Generic[T]):
 
     def absorb_only_child(self) -> None:
         (child,) = self.children.values()
-        self.edge, self.children, self.items = self.edge + b"." + child.edge, child.children, child.items
+        self.edge, self.children, self.items = (
+            self.edge + b"." + child.edge,
+            child.children,
+            child.items,
+        )
 
 
 class PatternIndex(Generic[T]):

@@ -123,9 +123,8 @@ class Queues:
         if self.pool.total:
             self.journal.tick()
             self.dead_letters.log_overflow()
-            for group in [group for group in self._expiring if group.has_expired()][
-                :EXPIRED_PER_TICK
-            ]:
+            expired = [group for group in self._expiring if group.has_expired()]
+            for group in expired[:EXPIRED_PER_TICK]:
                 self.remove(group, Discard.GROUP_EXPIRED)
 
     def stop_groups(self) -> None:

@@ -1,0 +1,44 @@
+"""Loading certificates, with errors that name the file at fault. Importing this loads `ssl`."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from typing import NoReturn, TypeAlias
+
+File: TypeAlias = str | os.PathLike[str]
+
+
+def load_certificate(context: ssl.SSLContext, cert: File, key: File) -> None:
+    """Have `context` present this certificate. Raises ValueError, naming the file at fault."""
+
+    def refuse_password() -> NoReturn:  # or OpenSSL would ask at the terminal
+        raise ValueError(f"the key in {key} has a password; `openssl pkey` writes it without one")
+
+    trust(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), cert)  # OpenSSL does not say which file is bad
+    try:
+        context.load_cert_chain(cert, key, refuse_password)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            why = f"the key in {key} does not belong to the first certificate in {cert}"
+        elif "PEM lib" in str(error):
+            why = f"{key} holds no private key in PEM form"
+        else:
+            why = f"cannot use the certificate in {cert}: {explain(error)}"
+        raise ValueError(why) from None
+    except OSError as error:
+        raise ValueError(f"cannot read {key}: {error.strerror}") from None
+
+
+def trust(context: ssl.SSLContext, file: File) -> None:
+    try:
+        context.load_verify_locations(file)
+    except ssl.SSLError:
+        raise ValueError(f"{file} holds no certificate in PEM form") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from None
+
+
+def explain(error: ssl.SSLError, causes: Mapping[str, str] | None = None) -> str:
+    """In the words that `causes` has for OpenSSL's reason, or else in OpenSSL's."""
+    reason = getattr(error, "reason", None) or "UNKNOWN_ERROR"
+    return (causes or {}).get(reason) or reason.lower().replace("_", " ")
