@@ -18,10 +18,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m soak $(ARGS)
 
 .env:
 	umask 077 && $(PYTHON) -c 'import secrets; [print(f"{name}={secrets.token_hex(32)}") for name in ("ROUTER_TOKEN", "POSTGRES_PASSWORD")]' > $@

@@ -18,7 +18,7 @@ _TABLES = {
     "progress": "0",
     "receipts": "0",
     "damaged": "length(payloads)",
-    "staged": "length(changes)",
+    "staged": "length(changes) + length(batches)",
 }
 
 

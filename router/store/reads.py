@@ -6,23 +6,25 @@ from typing import Any
 
 from router.store.database import Database
 from router.store.records import Found, GroupRow, Position, ReceiptRow, Unread
-from router.store.schema import BATCH_COLUMNS, decode_batch
-from router.wire.limits import MAX_BATCH
+from router.store.schema import BATCH_COLUMNS, damage, decode_batch, is_sealed
+from router.wire.limits import MAX_BATCH, MAX_NUMBER
 
 MAX_ROWS = 256  # in one read
 MAX_COUNTED = 5_000  # rows in one count
 
 _BATCHES = (
-    f"SELECT batches.{', '.join(BATCH_COLUMNS)}, unsettled "
+    f"SELECT batches.{', batches.'.join(BATCH_COLUMNS)}, progress.* "
     "FROM batches LEFT JOIN progress ON progress.id = batches.id"
 )
+# In SQLite, damage can turn a number into text, which is greater than any. So ranges have ends.
 _LANE = (
-    "group_id = ? AND lane = ? AND (due, batches.id) > (?, ?) "
+    "group_id = ? AND lane = ? AND (due, batches.id) > (?, ?) AND due < 1e18 "
     "AND batches.id + 0 < ? "  # the sum keeps the planner from going by id
     "ORDER BY due, batches.id LIMIT ?"
 )
-_NUMBERED = "group_id = ? AND first >= ? ORDER BY first LIMIT ?"
-_DELAYED = "group_id = ? AND due > 0 AND due > ?"
+_NUMBERED = f"group_id = ? AND first >= ? AND first <= {MAX_NUMBER} ORDER BY first LIMIT ?"
+_DELAYED = "group_id = ? AND due > 0 AND due > ? AND due < 1e18"
+_SIZE, _PUBLISHED = "CAST(size AS BIGINT)", "CAST(published_at AS DOUBLE PRECISION)"
 
 
 class Reads:
@@ -33,16 +35,21 @@ class Reads:
         self.bytes_read = 0
 
     def groups(self) -> list[tuple[GroupRow, dict[int, Unread]]]:
-        rows = list(self._execute(f"SELECT {', '.join(GroupRow._fields)} FROM groups"))
-        return [(GroupRow(*values), self._lanes(values[0])) for values in rows]
+        rows = list(self._execute("SELECT * FROM groups"))
+        for row in rows:
+            if not is_sealed(row):
+                raise damage("groups", row[0])
+        return [(GroupRow(*row[:-1]), self._lanes(row[0])) for row in rows]
 
     def receipts(self) -> list[ReceiptRow]:
-        rows = self._execute(f"SELECT {', '.join(ReceiptRow._fields)} FROM receipts")
-        return list(map(ReceiptRow._make, rows))
+        """One that is damaged is left out. At worst, its publish is stored twice."""
+        rows = self._execute("SELECT * FROM receipts")
+        return [ReceiptRow(*row[:-1]) for row in rows if is_sealed(row)]
 
     def last_batch_id(self) -> int:
         tables = "batches", "damaged"
-        return max(int(self.value(f"SELECT max(id) FROM {table}") or 0) for table in tables)
+        last = "SELECT max(id) FROM {} WHERE id < ?"
+        return max(int(self.value(last.format(table), MAX_NUMBER) or 0) for table in tables)
 
     def read_lane(
         self,
@@ -54,7 +61,7 @@ class Reads:
         end_id: int = 2**63 - 1,
     ) -> tuple[list[Found], Unread | None]:
         where, count, unread = (group_id, lane, *after, end_id), 0, None
-        outline = f"SELECT due, published_at, size FROM batches WHERE {_LANE}"
+        outline = f"SELECT due, {_PUBLISHED}, {_SIZE} FROM batches WHERE {_LANE}"
         for due, published_at, its_size in self._execute(outline, (*where, MAX_ROWS + 1)):
             if due > now or size <= 0 or count == MAX_ROWS:
                 unread = Unread(due, published_at)
@@ -63,7 +70,7 @@ class Reads:
         return self._batches(_LANE, (*where, count)) if count else [], unread
 
     def read_from(self, group_id: int, first: int, size: int) -> list[Found]:
-        count, outline = 0, f"SELECT size FROM batches WHERE {_NUMBERED}"
+        count, outline = 0, f"SELECT {_SIZE} FROM batches WHERE {_NUMBERED}"
         for (its_size,) in self._execute(outline, (group_id, first, MAX_ROWS)):
             if count and its_size > size:
                 break
@@ -101,7 +108,8 @@ class Reads:
     def _lanes(self, group_id: int) -> dict[int, Unread]:
         lanes: dict[int, Unread] = {}
         following = (
-            "SELECT lane, due, published_at FROM batches WHERE group_id = ? AND lane > ? "
+            f"SELECT lane, due, {_PUBLISHED} FROM batches WHERE group_id = ? AND lane > ? "
+            "AND lane = CAST(lane AS INTEGER) AND lane < 256 AND due < 1e18 "
             "ORDER BY lane, due, id LIMIT 1"
         )
         while rows := list(self._execute(following, (group_id, max(lanes, default=-1)))):

@@ -2,13 +2,16 @@
 
 import secrets
 import struct
+from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
+
+import msgpack
 
 from router.store.database import StoreError
 from router.store.records import BatchRow, DeadLetterMetadata, Envelope, Found
 from router.wire.frames import Layout
-from router.wire.limits import MAX_BATCH
+from router.wire.limits import MAX_BATCH, MAX_NUMBER
 
 FORMAT = 1
 
@@ -50,7 +53,8 @@ TABLES = (
     delayed BIGINT NOT NULL,
     delayed_after DOUBLE PRECISION NOT NULL,
     policy {bytes} NOT NULL,
-    paused INTEGER NOT NULL
+    paused INTEGER NOT NULL,
+    checksum BIGINT NOT NULL
 )""",
     "CREATE TABLE deleted_groups (id {key})",  # whose batches have yet to be deleted
     f"CREATE TABLE batches ({_BATCH})",
@@ -62,7 +66,8 @@ TABLES = (
     """CREATE TABLE progress (
     id {key} REFERENCES batches ON DELETE CASCADE,
     remaining INTEGER NOT NULL,
-    unsettled {bytes} NOT NULL
+    unsettled {bytes} NOT NULL,
+    checksum BIGINT NOT NULL
 )""",
     """CREATE TABLE receipts (
     id {key},
@@ -71,11 +76,18 @@ TABLES = (
     serial BIGINT NOT NULL,
     accepted INTEGER NOT NULL,
     made_at BIGINT NOT NULL,
-    horizon BIGINT NOT NULL
+    horizon BIGINT NOT NULL,
+    checksum BIGINT NOT NULL
 )""",
     f"CREATE TABLE damaged ({_BATCH})",
-    # In MessagePack: lists of rows for batches, receipts, progress and groups. See staging.py.
-    "CREATE TABLE staged (id {key}, changes {bytes} NOT NULL)",
+    # Both are in MessagePack: `batches` is a list of those rows, which have checksums of their own,
+    # and `changes` is such lists for receipts, progress and groups, without. See staging.py.
+    """CREATE TABLE staged (
+    id {key},
+    checksum BIGINT NOT NULL,
+    changes {bytes} NOT NULL,
+    batches {bytes} NOT NULL
+)""",
 )
 BATCH_COLUMNS = tuple(line.split()[0] for line in _BATCH.strip().splitlines())
 
@@ -97,6 +109,19 @@ def check_format(found: object) -> None:
         )
 
 
+def seal(row: Sequence[Any]) -> tuple[Any, ...]:
+    """A row of groups, progress or receipts, with its checksum at the end."""
+    return *row, crc32(msgpack.packb(tuple(row)))
+
+
+def is_sealed(row: tuple[Any, ...]) -> bool:
+    return seal(row[:-1]) == row
+
+
+def damage(table: str, id: object) -> StoreError:
+    return StoreError(f"row {id} of its table `{table}` is damaged; restore a backup")
+
+
 def encode_batch(row: BatchRow, payloads: bytes | memoryview | None) -> tuple[Any, ...]:
     """The values of BATCH_COLUMNS. Without payloads, it makes a row that fails its checksum."""
     queue, id, published_at, priority, has_headers = row.envelope
@@ -110,8 +135,8 @@ def encode_batch(row: BatchRow, payloads: bytes | memoryview | None) -> tuple[An
 
 
 def decode_batch(values: tuple[Any, ...]) -> Found:
-    """Read BATCH_COLUMNS, and then the column `unsettled` of its progress."""
-    numbers, checksum, blobs, marks = values[:10], values[14], values[15:20], values[20]
+    """Read BATCH_COLUMNS, and then the row of its progress, which may be all None."""
+    numbers, checksum, blobs, progress = values[:10], values[14], values[15:20], values[20:]
     id, queue, death, lengths, payloads = blobs
     try:
         is_sound = checksum == _checksum(numbers, blobs)
@@ -124,7 +149,11 @@ def decode_batch(values: tuple[Any, ...]) -> Found:
     else:
         row, payloads = _salvage(values), None
     everything = (1 << len(row.lengths)) - 1
-    return Found(row, payloads, everything & int.from_bytes(marks) if marks else everything)
+    if progress[0] is None:
+        return Found(row, payloads, everything)
+    if is_sealed((progress[0], *_counted(progress[2]), progress[3])):
+        return Found(row, payloads, everything & int.from_bytes(progress[2]))
+    return Found(row, None, everything & (1 << _clamp(progress[1], 1, MAX_BATCH)) - 1)
 
 
 def encode_progress(batch_id: int, unsettled: int) -> tuple[int, int, bytes]:
@@ -137,6 +166,15 @@ def _checksum(numbers: tuple[Any, ...], blobs: tuple[Any, ...]) -> int:
     return crc32(payloads, crc32(head))
 
 
+def _counted(marks: object) -> tuple[int, object]:
+    """So that damage to the count alone, which only the status uses, costs no message."""
+    return int.from_bytes(marks).bit_count() if isinstance(marks, bytes) else 0, marks
+
+
+def _clamp(value: object, low: int, high: int) -> int:
+    return max(low, min(value, high)) if isinstance(value, int) else low
+
+
 def _decode_death(packed: bytes) -> DeadLetterMetadata:
     return DeadLetterMetadata(*_DEATH.unpack(memoryview(packed)))
 
@@ -144,7 +182,7 @@ def _decode_death(packed: bytes) -> DeadLetterMetadata:
 def _salvage(values: tuple[Any, ...]) -> BatchRow:
     """Enough of a damaged row to take it off its group's totals."""
     (id, group_id, lane, due, first), (count, size, origin) = values[:5], values[10:13]
-    count = max(1, min(count, MAX_BATCH)) if isinstance(count, int) else 1
+    first, count = _clamp(first, 0, MAX_NUMBER), _clamp(count, 1, MAX_BATCH)
     death = DeadLetterMetadata(origin, 0, 0, b"", b"", b"") if origin else None
     row = BatchRow(id, group_id, lane, due, first, 1, 0, Envelope(b"", 0, 0), (0,) * count, death)
     rest = size - row.size if isinstance(size, int) else 0

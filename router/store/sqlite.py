@@ -92,7 +92,7 @@ class SqliteDatabase:
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, StoreError) as error:
             raise self._failure("read", error) from error
 
     def disk_free(self) -> int:

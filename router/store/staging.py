@@ -6,19 +6,20 @@ other tables together, and a job that has been acked by then never reaches those
 """
 
 from typing import Any
+from zlib import crc32
 
 import msgpack
 
-from router.store.database import Database, StoreError
+from router.store.database import Database
 from router.store.records import Transaction
-from router.store.schema import encode_batch, encode_progress
+from router.store.schema import BATCH_COLUMNS, damage, encode_batch, encode_progress
 from router.store.writes import Row, Writes
 
 SMALL_BYTES = 16 * 1024  # of the batches in one commit
 SMALL_ROWS = 256  # that one commit changes
 MAX_COMMITS, MAX_BYTES = 256, 512 * 1024  # between two merges, so that a merge is brief
 
-_STAGE = "INSERT INTO staged VALUES (?, ?)"
+_STAGE = "INSERT INTO staged VALUES (?, ?, ?, ?)"
 
 
 class Staging:
@@ -37,15 +38,15 @@ class Staging:
     def load(self) -> None:
         self.clear()
         with self._database.reading():
-            staged = list(self._database.execute("SELECT id, changes FROM staged ORDER BY id"))
-        for id, packed in staged:
-            try:
-                self._add(len(packed), *msgpack.unpackb(packed))
-            except (ValueError, TypeError, LookupError):
-                why = f"row {id} of its table `staged` is damaged"
-                raise StoreError(
-                    f"cannot read the store {self._database.location}: {why}"
-                ) from None
+            staged = list(self._database.execute("SELECT * FROM staged ORDER BY id"))
+            for id, checksum, changes, batches in staged:
+                try:
+                    if id != self.commits or checksum != crc32(changes):
+                        raise ValueError
+                    rows = [_check_batch(*row) for row in msgpack.unpackb(batches)]
+                except (ValueError, TypeError):
+                    raise damage("staged", id) from None
+                self._add(len(changes) + len(batches), rows, *msgpack.unpackb(changes))
 
     def takes(self, changes: Transaction) -> bool:
         """Whether it is small, and only adds and settles batches."""
@@ -59,15 +60,12 @@ class Staging:
 
     def commit(self, changes: Transaction) -> None:
         """It is synced. Raises DiskFull."""
-        rows = (
-            [encode_batch(row, payloads) for row, payloads in changes.published],
-            list(changes.receipts.values()),
-            [encode_progress(id, bits) for id, bits in changes.unsettled.items()],
-            changes.groups,
-        )
-        packed = self._pack(rows)
-        self._database.commit(_STAGE, (self.commits, packed))
-        self._add(len(packed), *rows)
+        batches = [encode_batch(row, payloads) for row, payloads in changes.published]
+        progress = [encode_progress(id, bits) for id, bits in changes.unsettled.items()]
+        others = list(changes.receipts.values()), progress, changes.groups
+        id, packed, packed_batches = self.commits, self._pack(others), self._pack(batches)
+        self._database.commit(_STAGE, (id, crc32(packed), packed, packed_batches))
+        self._add(len(packed) + len(packed_batches), batches, *others)
 
     def merge(self) -> None:
         """To be called in a transaction. Once that is committed, `clear` must follow."""
@@ -97,3 +95,12 @@ class Staging:
                 self._progress.pop(id, None)
             else:
                 self._progress[id] = row
+
+
+def _check_batch(*values: Any) -> Row:
+    """Only its shape. Any other damage is found when it is read, as for any batch."""
+    if len(values) != len(BATCH_COLUMNS) or not (
+        type(values[0]) is int and type(values[-1]) is bytes
+    ):
+        raise ValueError
+    return values

@@ -11,7 +11,7 @@ from typing import Any
 from router.store.database import Database
 from router.store.reads import Reads
 from router.store.records import BatchRow, Copy, GroupRow, ReceiptRow, Transaction
-from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress
+from router.store.schema import BATCH_COLUMNS, encode_batch, encode_progress, seal
 
 Row = Sequence[Any]  # a value for each column of its table
 
@@ -27,9 +27,9 @@ def _insert(table: str, columns: Sequence[str], upsert: bool = False) -> str:
 
 
 _INSERT_BATCHES = _insert("batches", BATCH_COLUMNS)
-_UPSERT_GROUPS = _insert("groups", GroupRow._fields, upsert=True)
-_UPSERT_RECEIPTS = _insert("receipts", ReceiptRow._fields, upsert=True)
-_UPSERT_PROGRESS = _insert("progress", ("id", "remaining", "unsettled"), upsert=True)
+_UPSERT_GROUPS = _insert("groups", (*GroupRow._fields, "checksum"), upsert=True)
+_UPSERT_RECEIPTS = _insert("receipts", (*ReceiptRow._fields, "checksum"), upsert=True)
+_UPSERT_PROGRESS = _insert("progress", ("id", "remaining", "unsettled", "checksum"), upsert=True)
 _DELETE_BATCHES = "DELETE FROM batches WHERE id IN ({})"
 _KEEP_ASIDE = "INSERT INTO damaged SELECT * FROM batches WHERE id IN ({}) ON CONFLICT DO NOTHING"
 
@@ -52,7 +52,7 @@ class Writes:
     def sweep(self, group_id: int) -> None:
         """Delete some of a deleted group's batches. All at once could hold up commits for long."""
         ids, size = [], 0
-        some = "SELECT id, size FROM batches WHERE group_id = ? LIMIT ?"
+        some = "SELECT id, CAST(size AS BIGINT) FROM batches WHERE group_id = ? LIMIT ?"
         for id, its_size in self._execute(some, (group_id, SWEPT_ROWS)):
             ids.append((id,))
             if (size := size + its_size) >= SWEPT_BYTES:
@@ -68,10 +68,10 @@ class Writes:
         self, receipts: Sequence[Row], progress: Sequence[Row], groups: Sequence[Row]
     ) -> None:
         """A batch whose progress says that no message remains is deleted."""
-        self._each(_UPSERT_RECEIPTS, receipts)
-        self._each(_UPSERT_PROGRESS, [row for row in progress if row[1]])
+        self._each(_UPSERT_RECEIPTS, list(map(seal, receipts)))
+        self._each(_UPSERT_PROGRESS, [seal(row) for row in progress if row[1]])
         self._each(_DELETE_BATCHES, [(id,) for id, remaining, _ in progress if not remaining])
-        self._each(_UPSERT_GROUPS, groups)
+        self._each(_UPSERT_GROUPS, list(map(seal, groups)))
 
     def insert_batches(self, batches: Iterable[Row]) -> None:
         rows: list[Row] = []

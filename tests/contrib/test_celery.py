@@ -6,7 +6,8 @@ import pytest
 from kombu.exceptions import ChannelError
 
 from tests.contrib.tasks import celery_app
-from tests.support.processes import until
+from tests.support import certificates
+from tests.support.processes import free_port, until
 
 
 @pytest.fixture
@@ -104,3 +105,25 @@ def test_topic_keys_match_as_in_amqp_and_overlapping_ones_are_refused(embed):
             assert [m.payload[0] for m in iter(lambda q=queue: q.get(True), None)] == expected[key]
         with pytest.raises(ChannelError, match="overlaps"):
             queues["*.z"].bind_to(topic, "a.*")
+
+
+def test_a_worker_with_several_queues_takes_from_each_in_turn(server, app, work, trace):
+    for n in range(20):
+        for queue in "ab":
+            app.tasks["run_until"].apply_async(trace.quick(f"{queue}{n}"), queue=queue)
+    command = "celery", "-A", "tests.contrib.tasks", "worker", "-c", 1, "-Q", "a,b"
+    work(*command, "--prefetch-multiplier", 1, CELERY_ON=f"127.0.0.1:{server.port}")
+    until(lambda: len(trace.started()) == 40)
+    assert {name[0] for name in trace.started()[:6]} == {"a", "b"}
+    assert [name for name in trace.started() if name[0] == "a"] == [f"a{n}" for n in range(20)]
+
+
+def test_tls_and_a_second_url(embed, tmp_path):
+    files = certificates.make(tmp_path)
+    port = embed(tls_cert=files.cert, tls_key=files.key).port
+    urls = f"slotrouters://localhost:{free_port()};slotrouters://localhost:{port}"
+    with kombu.Connection(urls, transport_options={"tls_ca": files.ca}) as connection:
+        connection.ensure_connection(interval_start=0, max_retries=2)
+        with connection.SimpleQueue("q") as queue:
+            queue.put("hello")
+            assert queue.get(timeout=30).payload == "hello"

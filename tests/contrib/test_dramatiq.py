@@ -48,11 +48,11 @@ def test_delays_and_retries_wait_in_the_router_and_a_failure_is_a_dead_letter(
     client.publish_many("dramatiq.default", [tomorrow] * 9_999, delay=86_400)
     client.publish("dramatiq.default", "not a message")
     broker.get_actor("fail").send(str(trace.log))
-    steps = [measure.message("x" * 2_000_000), *(measure.message() for _ in range(399))]
+    steps = [measure.message("x" * 2_000_000), *(measure.message() for _ in range(398))]
     last = broker.get_actor("run_until").message_with_options(
         args=trace.quick("end"), pipe_ignore=True
     )
-    dramatiq.pipeline([*steps[:200], last], broker=broker).run()
+    dramatiq.pipeline([*steps, last], broker=broker).run()
     worker()
     until(lambda: client.groups()[0][2:6] == (0, 0, 10_000, 2), patience=60)
     assert sorted(trace.started()) == ["end", "failing", "failing"]

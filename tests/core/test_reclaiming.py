@@ -3,6 +3,7 @@
 import pytest
 
 from router.core.queues.stored import receipts
+from router.store.records import Transaction
 from router.wire import frames
 from router.wire.frames import Feature, Mode, Resend, Status, Verdict
 from tests.core.rig import EPOCH, Rig, payloads
@@ -162,7 +163,8 @@ def test_an_ack_cannot_reach_a_group_that_was_made_again(rig):
 
 def test_numbers_are_not_used_again_after_a_start_that_has_forgotten_some(rig):
     worker(rig).publish(b"q", b"x")
-    rig.store.disk.execute("UPDATE groups SET next_number = 0")  # as in an older backup
+    ((stored, _),) = rig.store.load().groups
+    rig.store.run(Transaction([stored._replace(next_number=0)]))  # as in an older backup
     rig.restart()
     peer = worker(rig)
     peer.publish(b"q", b"y")

@@ -86,3 +86,12 @@ def test_a_callee_is_told_of_every_call_that_a_caller_leaves_behind(rig):
         caller.ask(frames.REQUEST, b"svc", b"", tag=tag)
     caller.crash()
     assert len(replica.take(frames.ABANDONED)) == 256
+
+
+def test_a_callers_accepted_waits_to_leave_with_its_reply():
+    rig = Rig()
+    callee, caller = rig.client(b"svc"), rig.client(features=Feature.SERVICES)
+    rig.broker.dirty.clear()
+    assert caller.ask(frames.REQUEST, b"svc", b"?").status == Status.ACCEPTED
+    assert list(rig.broker.dirty) == [callee.connection.output]
+    assert list(rig.broker.unhurried) == [caller.connection.output]

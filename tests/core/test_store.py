@@ -208,9 +208,9 @@ def test_a_staged_job_that_is_damaged_is_kept_aside_like_any_other():
     publisher, execute = rig.client(), rig.store.disk.execute
     for payload in (b"first", b"second", b"third"):
         publisher.publish(b"q", payload)
-    for id, changes in list(execute("SELECT id, changes FROM staged")):
-        damaged = changes.replace(b"second", b"sec0nd")
-        execute("UPDATE staged SET changes = ? WHERE id = ?", (damaged, id))
+    for id, batches in list(execute("SELECT id, batches FROM staged")):
+        damaged = batches.replace(b"second", b"sec0nd")
+        execute("UPDATE staged SET batches = ? WHERE id = ?", (damaged, id))
     rig.restart()
     rig.sleep(2.1)
     assert rig.member().work_off() == [b"first", b"third"]

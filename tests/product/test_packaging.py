@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from router.wire.units import parse_size
-from tests.soak.memory import documented_sum
+from soak.memory import documented_sum
 from tests.support.processes import BIN, ROOT, environment, free_port, one_line, python, tool
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")

@@ -48,6 +48,14 @@ def newer(folder):
         database.execute("UPDATE store SET format = 99")
 
 
+def damaged_group(folder):
+    with closing(sqlite3.connect(folder / "store.db")) as database, database:
+        database.execute("DELETE FROM staged")
+        database.execute(
+            "INSERT INTO groups VALUES (7, x'71', x'67', 0, 0, 0, 0, 0, 0, 0, x'', 0, 0)"
+        )
+
+
 def foreign(folder):
     (folder / "store.db").unlink()
     with closing(sqlite3.connect(folder / "store.db")) as database:
@@ -58,6 +66,7 @@ def foreign(folder):
     ("spoil", "words"),
     [
         (newer, "it has format 99, and this version reads only format 1"),
+        (damaged_group, "row 7 of its table `groups` is damaged"),
         (foreign, "store.db is not a Slot Router store"),
         (lambda folder: (folder / "store.db").write_text("text" * 99), "file is not a database"),
         (lambda folder: os.truncate(folder / "store.db", 0), "store.db is empty"),

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import router
-from tests.soak import failover
+from soak import failover
 from tests.support.postgres import PASSWORD
 from tests.support.processes import free_port, one_line, until
 

@@ -59,13 +59,25 @@ def test_ranges_cover_their_numbers_and_never_touch(numbers):
 
 
 @given(
-    st.lists(st.from_regex(r"([ab*]\.){0,2}[ab*>]", fullmatch=True), unique=True),
-    st.from_regex(r"([ab]\.){0,3}[ab]", fullmatch=True),
+    st.lists(st.from_regex(r"([ab*]\.){0,4}[ab*>]", fullmatch=True), max_size=30),
+    st.from_regex(r"([ab]\.){0,4}[ab]", fullmatch=True),
+    st.randoms(),
 )
-def test_the_index_matches_as_a_regular_expression_would(patterns, queue):
-    index = PatternIndex()
-    for pattern in patterns:
-        index.add(pattern.encode(), pattern)
+def test_the_index_matches_as_a_regular_expression_would(patterns, queue, rng):
+    def check():
+        wanted = [n for n, pattern in held.items() if re.fullmatch(pattern.translate(table), queue)]
+        assert sorted(index.match(queue.encode())) == wanted
+        assert count_nodes(index.root) <= 2 * len(held) + 1
+
+    def count_nodes(node):
+        return 1 + sum(map(count_nodes, node.children.values()))
+
+    index, held = PatternIndex(), {}
     table = str.maketrans({".": r"\.", "*": "[ab]", ">": ".+"})
-    wanted = [pattern for pattern in patterns if re.fullmatch(pattern.translate(table), queue)]
-    assert sorted(index.match(queue.encode())) == sorted(wanted)
+    for n, pattern in enumerate(patterns):
+        held[n] = pattern
+        index.add(pattern.encode(), n)
+        check()
+    for n in rng.sample(list(held), len(held)):
+        index.remove(held.pop(n).encode(), n)
+        check()

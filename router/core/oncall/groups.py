@@ -55,7 +55,7 @@ class GroupCommands:
         self, source: Connection, tag: int, if_empty: int, pattern: bytes, name: bytes
     ) -> None:
         group = self._find(pattern, name)
-        held = group.backlog.messages
+        held = len(group) + group.backlog.incoming
         if held and if_empty:
             raise Refusal(Code.NOT_EMPTY, f"{group} holds {plural(held, 'message')}")
         group.stop()

@@ -47,5 +47,5 @@ class DelayedCount:
         changes, self._changes = self._changes or [], None
         if until > self.after and not self._journal.is_stuck:  # or the store lacks some changes
             self.count -= fell_due + sum(count for due, count in changes if due <= until)
-            self.after = until
+            self.after = float(until)
             self._next_due = min([next_due, *(due for due, _ in changes if due > until)])

@@ -55,7 +55,8 @@ class Group(Subscription[BatchRun]):
         self._used_at = self._scheduler.now  # when it was last declared, or left
 
     def __len__(self) -> int:
-        return self.backlog.messages - self.backlog.incoming
+        count = self.backlog.messages - self.backlog.incoming
+        return count if count > 0 else 0  # a damaged store can have more than its totals say
 
     def __str__(self) -> str:
         return f"group {self.group.decode()} on {self.pattern.decode()}"

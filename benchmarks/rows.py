@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tests.benchmarks import clients, driver, frameworks, pressure, servers
-from tests.benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
+from benchmarks import calls, clients, driver, frameworks, pressure, servers
+from benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
 from tests.support import certificates
 from tests.support.postgres import Postgres
 from tests.support.processes import free_port
 
 US = "Slot Router"
+REDIS = "Redis Streams"
 SLOW_SYNC = 0.002  # seconds added to every fsync
 RAW = {
     US: (servers.slot_router, SlotRouter()),
@@ -83,7 +84,7 @@ queue = partial(
             partial(clients.router_subscriber, group=None),
             400_000,
         ),
-        "Redis Streams": (servers.redis, clients.redis_publisher, clients.redis_subscriber, 60_000),
+        REDIS: (servers.redis, clients.redis_publisher, clients.redis_subscriber, 60_000),
         "JetStream": (
             servers.nats,
             clients.jetstream_publisher,
@@ -95,8 +96,9 @@ queue = partial(
 request = partial(
     _through_clients,
     contenders={
-        US: (servers.slot_router, clients.router_caller, clients.router_responder, 5_000),
+        US: (servers.slot_router, clients.router_caller, clients.router_responder, 8_000),
         "nats-py": (servers.nats, clients.nats_caller, clients.nats_responder, 5_000),
+        "pyzmq": (servers.zmq_proxy, clients.zmq_caller, clients.zmq_responder, 10_000),
     },
 )
 
@@ -105,7 +107,7 @@ def _durable(title, contenders, bounds):
     """A row for each disk. A contender is its two ends, and its rough rate on each disk."""
     starts = {
         US: servers.slot_router,
-        "Redis Streams": servers.durable_redis,
+        REDIS: servers.durable_redis,
         "beanstalkd": servers.beanstalkd,
     }
 
@@ -117,12 +119,11 @@ def _durable(title, contenders, bounds):
         }
         return _through_clients(seconds, runs)[0]
 
-    peers = tuple(name for name in contenders if name != US)
     return Workload(
         lambda seconds: [on_disk(seconds, 0), on_disk(seconds, 1)],
         [
-            Row(f"{title}{disk}", "/s", [Target(bound, peers)])
-            for disk, bound in zip(("", ", slow disk"), bounds, strict=True)
+            Row(f"{title}{disk}", "/s", [Target(bound, (peer,)) for peer, bound in each.items()])
+            for disk, each in zip(("", ", slow disk"), bounds, strict=True)
         ],
     )
 
@@ -131,9 +132,9 @@ bulk_jobs = _durable(
     "Jobs, `publish_many` and a window of 128",
     {
         US: (clients.router_publisher, clients.router_subscriber, (300_000, 150_000)),
-        "Redis Streams": (clients.redis_publisher, clients.redis_subscriber, (60_000, 15_000)),
+        REDIS: (clients.redis_publisher, clients.redis_subscriber, (60_000, 15_000)),
     },
-    bounds=(3, 3),
+    bounds=({REDIS: 3}, {REDIS: 3}),
 )
 task_jobs = _durable(
     "Jobs from 64 asyncio tasks",
@@ -143,13 +144,13 @@ task_jobs = _durable(
             partial(clients.router_subscriber, ordered=False),
             (20_000, 12_000),
         ),
-        "Redis Streams": (
+        REDIS: (
             clients.redis_tasks,
             partial(clients.redis_subscriber, ordered=False),
             (12_000, 9_000),
         ),
     },
-    bounds=(1.5, 1.2),
+    bounds=({REDIS: 1.5}, {REDIS: 1.2}),
 )
 single_jobs = _durable(
     "Jobs, one call each and a window of 1",
@@ -159,14 +160,14 @@ single_jobs = _durable(
             partial(clients.router_subscriber, window=1),
             (3_000, 300),
         ),
-        "Redis Streams": (
+        REDIS: (
             clients.redis_single_publisher,
             partial(clients.redis_subscriber, window=1),
             (3_000, 150),
         ),
         "beanstalkd": (clients.beanstalkd_publisher, clients.beanstalkd_subscriber, (6_000, 200)),
     },
-    bounds=(None, 1),
+    bounds=({REDIS: 1.1, "beanstalkd": None}, {REDIS: 1, "beanstalkd": 1}),
 )
 
 
@@ -174,14 +175,42 @@ large_jobs = _durable(
     "Jobs of 1 MiB, one call each",
     {
         US: (clients.router_large_publisher, clients.router_large_subscriber, (200, 120)),
-        "Redis Streams": (
+        REDIS: (
             clients.redis_large_publisher,
             clients.redis_large_subscriber,
             (200, 120),
         ),
     },
-    bounds=(1, None),
+    bounds=({REDIS: 1}, {REDIS: None}),
 )
+
+
+def half_load(seconds):
+    """Both get the same steady rate: half of the most that we can do."""
+    ends = clients.router_single_publisher, partial(clients.router_subscriber, window=1)
+    with servers.slot_router() as server:
+        rate = clients.rate(ends, server.port, int(3_000 * seconds)) / 2
+    medians, tails = {}, {}
+    for name, start, measure in (
+        (US, servers.slot_router, calls.router_publish_times),
+        (REDIS, servers.durable_redis, calls.redis_publish_times),
+    ):
+        with start() as server:
+            times = measure(server.port, rate, 3 * seconds)
+        medians[name], tails[name] = (times[len(times) * p // 100] * 1e6 for p in (50, 99))
+    return [medians, tails]
+
+
+def threads(seconds):
+    figures = {}
+    for name in (US, "a client each"):
+        with servers.slot_router() as server:
+            figures[name] = calls.threaded_request_cost(server.port, seconds, name == US)
+    return [figures]
+
+
+def patterns(seconds):
+    return [{US: calls.publish_cost(seconds, 10_000), "100": calls.publish_cost(seconds, 100)}]
 
 
 def delayed(seconds):
@@ -205,7 +234,7 @@ def postgres_jobs(seconds):
 
     redis = servers.durable_redis, clients.redis_publisher, clients.redis_subscriber, 60_000
     ours = on_postgres, clients.router_publisher, clients.router_subscriber, 200_000
-    return _through_clients(seconds, {US: ours, "Redis Streams": redis})
+    return _through_clients(seconds, {US: ours, REDIS: redis})
 
 
 def tls_jobs(seconds):
@@ -229,7 +258,7 @@ def celery(seconds):
     ):
         with start() as server:
             url = f"{scheme}://127.0.0.1:{server.port}"
-            figures[name] = frameworks.celery_rate(url, int(1_500 * seconds))
+            figures[name] = frameworks.celery_rate(url, int(3_000 * seconds))
     return [figures]
 
 
@@ -317,20 +346,27 @@ WORKLOADS = {
             Row(
                 "Plain subscription, confirmed and acked, in memory",
                 "/s",
-                [Target(3, ("Redis Streams",)), Target(15, ("JetStream",))],
+                [Target(3, (REDIS,)), Target(15, ("JetStream",))],
             )
         ],
     ),
     "bulk-jobs": bulk_jobs,
     "postgres-jobs": Workload(
         postgres_jobs,
-        [Row("The same bulk jobs on PostgreSQL", "/s", [Target(2, ("Redis Streams",))])],
+        [Row("The same bulk jobs on PostgreSQL", "/s", [Target(2, (REDIS,))])],
     ),
     "tls-jobs": Workload(
         tls_jobs, [Row("The same bulk jobs over TLS", "/s", [Target(0.7, ("without",))])]
     ),
     "task-jobs": task_jobs,
     "single-jobs": single_jobs,
+    "half-load": Workload(
+        half_load,
+        [
+            Row(f"A durable publish at half load, {p}", " µs", [Target(None, (REDIS,))])
+            for p in ("median", "99th percentile")
+        ],
+    ),
     "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1, ("Redis",))])]),
     "large-jobs": large_jobs,
     "delayed": Workload(
@@ -359,7 +395,22 @@ WORKLOADS = {
             Row("Resident memory meanwhile", " MB", [Target(None)]),
         ],
     ),
-    "request": Workload(request, [Row("Request and reply", "/s", [Target(1, ("nats-py",))])]),
+    "request": Workload(
+        request, [Row("Request and reply", "/s", [Target(1, ("pyzmq",)), Target(1, ("nats-py",))])]
+    ),
+    "threads": Workload(
+        threads,
+        [
+            Row(
+                "Client time for a request, 100 threads on one",
+                " µs",
+                [Target(2, ("a client each",))],
+            )
+        ],
+    ),
+    "patterns": Workload(
+        patterns, [Row("Server time for a publish, 10,000 patterns", " µs", [Target(2, ("100",))])]
+    ),
     "crowd": Workload(
         crowd,
         [

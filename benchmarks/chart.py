@@ -1,6 +1,6 @@
 """The chart in docs/performance.md."""
 
-from tests.benchmarks.rows import US
+from benchmarks.rows import US
 
 _STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#181c22}.title{font-weight:600}"

@@ -1,6 +1,7 @@
 """Run the long trials, and print the figures of each."""
 
 import itertools
+import pkgutil
 import random
 import time
 from functools import partial
@@ -9,7 +10,7 @@ from multiprocessing import Pool
 import click
 import hypothesis
 
-from tests.soak import chaos, failover, memory, replicas, restarts, simulation, vanishing
+from soak import chaos, failover, memory, replicas, restarts, simulation, vanishing
 
 TRIALS = (
     "simulation",
@@ -23,13 +24,14 @@ TRIALS = (
     "memory",
     "backlog",
 )
+FUZZERS = "soak.fuzz.server_parser", "soak.stored_rows.stored_rows", "soak.fuzz.client_parser"
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(TRIALS))
 @click.option("--seed", type=int, help="The first seed.  [default: a new one]")
-@click.option("--steps", default=10_000_000, show_default=True, help="Of the simulation.")
-@click.option("--examples", default=50_000, show_default=True, help="For each parser.")
+@click.option("--steps", default=50_000_000, show_default=True, help="Of the simulation.")
+@click.option("--examples", default=50_000, show_default=True, help="For each fuzzer.")
 @click.option("--minutes", default=10.0, show_default=True, help="Of chaos, and of failover.")
 def main(names, seed, steps, examples, minutes):
     seed = random.randrange(10**9) if seed is None else seed
@@ -61,8 +63,8 @@ def simulate(first_seed, steps):
 
 def fuzz(examples):
     with Pool() as pool:
-        pool.starmap(_fuzz_one, zip(("server_parser", "client_parser"), itertools.repeat(examples)))
-    return {"streams for each parser": examples}
+        pool.starmap(_fuzz_one, zip(FUZZERS, itertools.repeat(examples)))
+    return {name.rpartition(".")[2]: examples for name in FUZZERS}
 
 
 def _fuzz_one(name, examples):
@@ -70,9 +72,7 @@ def _fuzz_one(name, examples):
         "long", max_examples=examples, deadline=None, database=None
     )
     hypothesis.settings.load_profile("long")
-    from tests.soak import fuzz  # it takes its settings when it is loaded
-
-    getattr(fuzz, name)()
+    pkgutil.resolve_name(name)()  # it takes its settings when it is loaded
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from router.client.shell import Shell
 from router.wire import frames
 from router.wire.frames import Status, Sweep
 from router.wire.tcp import Endpoint
+from soak.invariants import Run, check_broker
 from tests.core.rig import Rig
-from tests.soak.invariants import Run, check_broker
 from tests.support import raw
 from tests.support.raw import pack_batch
 

@@ -4,14 +4,17 @@ import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import click
+import psutil
 
-from tests.benchmarks import chart, servers
-from tests.benchmarks.rows import US, WORKLOADS
+from benchmarks import chart, servers
+from benchmarks.rows import US, WORKLOADS
 
-CHARTED = ("pairs", "scatter", "large", "bulk-jobs", "request")
+CHARTED = ("pairs", "scatter", "large", "bulk-jobs", "single-jobs", "celery", "request")
+MOST_STOLEN = 0.1  # of the processor time, above which a round is repeated
+TRIES = 5
 
 
 @click.command()
@@ -21,22 +24,36 @@ CHARTED = ("pairs", "scatter", "large", "bulk-jobs", "request")
 @click.option("--chart", "chart_file", type=Path, help="Write an SVG chart here.")
 def main(names, rounds, seconds, chart_file):
     versions = servers.peer_versions() | {
-        n: version(n) for n in ("nats-py", "redis", "hiredis", "greenstalk")
+        n: version(n) for n in ("nats-py", "redis", "hiredis", "greenstalk", "pyzmq", "celery")
     }
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     print(", ".join(f"{name} {number}" for name, number in versions.items()))
     print(f"\n| Workload | {US} | Beside it | Result | Target |\n|---|--:|---|---|---|")
-    charted = []
+    charted, stolen = [], []
     for name in names or WORKLOADS:
         workload = WORKLOADS[name]
-        measured = [workload.measure(seconds) for _ in range(1 if workload.is_long else rounds)]
+        count = 1 if workload.is_long else rounds
+        measured, shares = zip(*(quietly(workload, seconds) for _ in range(count)), strict=True)
+        stolen += shares
         for row, *samples in zip(workload.rows, *measured, strict=True):
             medians = {who: median(sample[who] for sample in samples) for who in samples[0]}
             print(line(row, medians), flush=True)
             if name in CHARTED:
                 charted.append((row.title, medians))
+    print(
+        f"\nThe host took {mean(stolen):.1%} of the processor, and in one round {max(stolen):.1%}."
+    )
     if chart_file:
         chart_file.write_text(chart.draw(charted))
+
+
+def quietly(workload, seconds):
+    """One round, and the share of the processor time that a virtual machine's host took."""
+    for _ in range(TRIES):
+        before, figures, after = psutil.cpu_times(), workload.measure(seconds), psutil.cpu_times()
+        if (share := (after.steal - before.steal) / (sum(after) - sum(before))) <= MOST_STOLEN:
+            break
+    return figures, share
 
 
 def line(row, medians):

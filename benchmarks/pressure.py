@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 from urllib.request import urlopen
 
 import router
+from benchmarks import driver, servers
+from benchmarks.dialects import SlotRouter
 from router.server.preflight import reserve_descriptors
 from router.wire import frames
 from router.wire.frames import Feature
 from router.wire.parts import split_frame
-from tests.benchmarks import driver, servers
-from tests.benchmarks.dialects import SlotRouter
 from tests.support.processes import free_port
 from tests.support.raw import pack_batch
 

@@ -12,9 +12,9 @@ from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
 from router.wire.frames import Sweep, Verdict
-from tests.soak.actors import BaseClient, Client
-from tests.soak.invariants import Run, check_broker, check_store
-from tests.soak.model import LARGEST, LASTING_GROUPS, Model
+from soak.actors import BaseClient, Client
+from soak.invariants import Run, check_broker, check_store
+from soak.model import LARGEST, LASTING_GROUPS, Model
 from tests.support.stores import QuickStore
 
 STEPS = 5_000  # of faults in one run; the draining comes after

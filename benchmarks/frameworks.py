@@ -15,7 +15,7 @@ app = Celery("bench", broker=os.environ.get("BENCH_BROKER"), set_as_current=Fals
 
 PUBLISHER = """
     import sys, time
-    from tests.benchmarks.frameworks import empty
+    from benchmarks.frameworks import empty
     empty.delay(); print(flush=True); input()
     for _ in range(int(sys.argv[1])):
         empty.delay()

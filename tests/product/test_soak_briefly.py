@@ -16,11 +16,12 @@ from router.core.queues.stored.backlog import StoredBacklog
 from router.core.queues.stored.departures import Departures
 from router.core.queues.stored.group import Group
 from router.core.queues.stored.journal import Journal
-from tests.soak import chaos, fuzz, memory, replicas, restarts, vanishing
-from tests.soak.simulation import STEPS, simulate
+from soak import chaos, fuzz, memory, replicas, restarts, stored_rows, vanishing
+from soak.simulation import STEPS, simulate
 
 test_fuzz_the_servers_parser = fuzz.server_parser
 test_fuzz_the_clients_parser = fuzz.client_parser
+test_fuzz_the_stored_rows = stored_rows.stored_rows
 
 
 @pytest.mark.parametrize("first", [0, 10, 20, 325_772_489])

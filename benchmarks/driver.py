@@ -4,7 +4,7 @@ import random
 import select
 import time
 
-from tests.benchmarks.dialects import expect
+from benchmarks.dialects import expect
 
 CHUNK_BYTES = 48 * 1024  # written at once
 CHUNKS_IN_FLIGHT = 4  # for each sender

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 
 import router
-from tests.soak.restarts import crew
+from soak.restarts import crew
 from tests.support import postgres
 from tests.support.processes import Restartable, free_port, until
 from tests.support.relay import Relay

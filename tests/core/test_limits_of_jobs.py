@@ -1,0 +1,87 @@
+"""Both sides of the limits on what a job carries, and on what the server remembers of clients."""
+
+import pytest
+
+from router.core.connections.directory import MAX_KICKED
+from router.core.queues.stored.receipts import MAX_RECEIPTS, Receipts
+from router.wire import frames
+from router.wire.frames import Feature, Status
+from router.wire.policy import Policy
+from tests.core.rig import Rig
+from tests.support.raw import pack_batch
+
+DAY = 86_400
+
+
+def publish(delay_ms=0, priority=0, header_bytes=None, serial=1):
+    message, flags = b"x", 0
+    if header_bytes:
+        headers = b"\0\1k" + (header_bytes - 1).to_bytes(2) + b"v" * (header_bytes - 1)
+        message, flags = len(headers).to_bytes(2) + headers + message, frames.HAS_HEADERS
+    fields = 0, serial, 0, 0, delay_ms, priority, flags, b"q", pack_batch([message])
+    return frames.PUBLISH_WITH, *fields
+
+
+def declare(**policy):
+    return frames.DECLARE_GROUP, b"q", b"g", Policy(**policy).pack()
+
+
+def peek(limit):
+    return frames.PEEK, limit, b"q", b"g", b""
+
+
+# The question for a value, the limit, the least step past it, and a value ten times the limit.
+@pytest.mark.parametrize(
+    ("question", "limit", "step", "tenfold"),
+    [
+        (lambda n: publish(delay_ms=n), 366 * DAY * 1000, 1, 3_660 * DAY * 1000),
+        (lambda n: publish(priority=n), 9, 1, 90),
+        (lambda n: publish(header_bytes=n), 8_192, 1, 65_000),
+        (lambda n: publish(serial=n), 2**62, 1, 2**64 - 1),
+        (lambda n: declare(retries=n), 1_000_000, 1, 10_000_000),
+        (lambda n: declare(backoff=(1,) * n), 32, 1, 320),
+        (lambda n: declare(backoff=(n,)), DAY, 0.001, 10 * DAY),
+        (lambda n: declare(expires=n), DAY, 0.001, 10 * DAY),
+        (peek, 1_000, 1, 10_000),
+    ],
+    ids=["delay", "priority", "headers", "serial", "retries", "steps", "step", "expires", "peek"],
+)
+def test_a_value_at_its_limit_is_accepted_and_any_past_it_refused(question, limit, step, tenfold):
+    peer = Rig(groups=["q=g"]).client(id=1)
+    statuses = [peer.ask(*question(value)).status for value in (limit + step, tenfold, limit)]
+    assert statuses == [Status.REFUSED, Status.REFUSED, Status.ACCEPTED]
+
+
+def test_receipts():
+    receipts = Receipts([])
+
+    def add(numbers):
+        for n in numbers:
+            receipts.add((b"client", n), 7, 1, now=n + 1)
+
+    add(range(MAX_RECEIPTS))
+    assert (receipts.find((b"client", 0), 7).accepted, receipts.horizon) == (1, 0)
+    add([MAX_RECEIPTS])
+    assert (receipts.find((b"client", 0), 7), receipts.horizon) == (None, 1_000)
+    add(range(MAX_RECEIPTS + 1, 10 * MAX_RECEIPTS))
+    kept = [receipts.find((b"client", n), 7) for n in range(10 * MAX_RECEIPTS)]
+    assert sorted(row.id for row in kept if row) == list(range(32_768))
+
+
+def test_kicked_clients_that_are_remembered():
+    rig = Rig()
+    operator = rig.client()
+    for id in range(1, MAX_KICKED + 2):
+        assert operator.ask(frames.KICK, rig.client(id=id).address).status == Status.ACCEPTED
+    assert [rig.client(id=id).connection.was_kicked for id in (1, 2, 1_025)] == [False, True, True]
+
+
+def test_abandoned_calls_that_count_against_a_callee():
+    rig = Rig()
+    callee, caller = rig.client(b"svc", features=Feature.SERVICES), rig.client()
+    counts = []
+    for _ in range(2_560):
+        caller.ask(frames.REQUEST, b"svc", b"")
+        caller.write(frames.CANCEL.pack(caller.tag))
+        counts.append(rig.broker.requests.load(callee.connection)[1])
+    assert counts[254:257] + counts[-1:] == [255, 256, 256, 256]
