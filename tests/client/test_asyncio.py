@@ -117,7 +117,8 @@ def public_names(owner):
 
 @pytest.mark.parametrize("name", router.aio.__all__)
 def test_both_shells_have_the_same_names(name):
-    assert public_names(getattr(router, name)) == public_names(getattr(router.aio, name))
+    blocking = public_names(getattr(router, name)) - {"wait", "wake", "fileno", "poll"}
+    assert blocking == public_names(getattr(router.aio, name))  # which has tasks for those
 
 
 @pytest.mark.parametrize("module", [router, router.aio])

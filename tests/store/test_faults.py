@@ -73,7 +73,7 @@ def foreign(folder):
         (lambda folder: os.truncate(folder / "store.db", 20_000), "malformed"),
         (lambda folder: (folder / "store.db").rename(folder / "store.db-wal"), "is missing"),
     ],
-    ids=["newer", "foreign", "text", "empty", "cut", "only its log"],
+    ids=["newer", "group", "foreign", "text", "empty", "cut", "only its log"],
 )
 def test_a_store_that_cannot_be_read_is_left_as_it_is(spawn, store, spoil, words):
     spoil(store)

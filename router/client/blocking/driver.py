@@ -293,8 +293,7 @@ class BlockingDriver:
             signal.remove_listener(wake)
 
     def _adopt(self, session: Session, sock: Stream, greeting: bytes) -> None:
-        if not self._reader:
-            self._read()  # the old socket may have come back to life
+        self._read()  # the old socket may have come back to life, and its reader not yet woken
         if session is not self.session or not session.accepts(greeting):
             return sock.close()
         if self._socket:
