@@ -8,7 +8,7 @@ services:
   router: &router
     <<: *locked-down
     # Before Docker Engine 28, a neighbour on the network can reach even these ports. So the token
-    # is always needed. docs/operations.md shows how to open them on purpose.
+    # is always needed. docs/how-to/deploy.md shows how to open them on purpose.
     ports:
       - "127.0.0.1:9003:9003"
       - "127.0.0.1:9004:9004"
@@ -18,7 +18,7 @@ services:
       ROUTER_QUEUE_MEMORY: 256MiB
     volumes:
       - store:/var/lib/slot-router
-    mem_limit: 2560m # the whole sum in docs/operations.md, socket buffers included
+    mem_limit: 2560m # the whole sum in docs/reference/server.md, socket buffers included
     ulimits:
       nofile: 2048
     stop_grace_period: 10s
@@ -41,7 +41,7 @@ services:
     ulimits:
       nofile: 2048
 
-  # Two routers on one PostgreSQL. docs/failover.md shows how to start them.
+  # Two routers on one PostgreSQL. docs/how-to/failover.md shows how to start them.
   postgres:
     image: postgres:17
     profiles: [failover]

@@ -1,4 +1,4 @@
-// Print a queue's messages, one a line, and ack each once it is written. See protocol.md.
+// Print a queue's messages, one a line, and ack each once it is written. See reference/protocol.md.
 import { connect } from "node:net";
 
 const [REGISTER, PROTOCOL_ERROR, HELLO, SUBSCRIBE, UNSUBSCRIBE] = [1, 7, 16, 22, 23];

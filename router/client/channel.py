@@ -55,6 +55,7 @@ class Channel:
         self.uploaded_at = 0.0  # when a part of one was last written
         self.server = ServerInfo()
         self.silence = 0.0  # seconds since the server last sent anything
+        self.heard_before = self._heard_at = 0.0  # what it sent last was sent after `heard_before`
         self._timed = 0  # the questions that are asked and timed
         self._unanswered_for = 0.0  # since one of those was last answered
         self._ticked_at = 0.0
@@ -130,7 +131,7 @@ class Channel:
             raise
 
     def heard(self) -> None:
-        self.silence = 0.0
+        self.silence, self.heard_before, self._heard_at = 0.0, self._heard_at, self.now
 
     def has_asked(self) -> bool:
         return bool(self._asked)

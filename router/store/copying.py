@@ -5,7 +5,7 @@ from typing import Any
 
 from router.store.database import Database, DiskFull, StoreError
 from router.store.reads import Reads
-from router.store.store import Store
+from router.store.staging import Staging
 from router.store.writes import Writes
 
 ROWS, BYTES = 1_024, 8 * 2**20  # that are in memory at once
@@ -18,7 +18,6 @@ _TABLES = {
     "progress": "0",
     "receipts": "0",
     "damaged": "length(payloads)",
-    "staged": "length(changes) + length(batches)",
 }
 
 
@@ -29,8 +28,11 @@ def copy_store(
 
     The copy keeps the store's identity, so clients take it for the same one.
     """
-    contents, new = Store(source).load(), Reads(target)
-    groups = [row for row, _ in contents.groups]
+    old, new = Reads(source), Reads(target)
+    staging = Staging(source, Writes(source, old))
+    staging.load()
+    with staging.reading():
+        store_id, groups = old.value("SELECT id FROM store"), [row for row, _ in old.groups()]
     if not groups:
         raise StoreError(f"the store {source.location} is empty, so there is nothing to copy")
     with target.reading():
@@ -39,9 +41,9 @@ def copy_store(
     writes, copied = Writes(target, new), 0
     try:
         with target.transaction(sync=True):
-            target.execute("UPDATE store SET id = ?", (contents.store_id,))
+            target.execute("UPDATE store SET id = ?", (store_id,))
             for table in _TABLES:
-                for rows in _pages(source, table):
+                for rows in _pages(source, staging, table):
                     writes.insert_rows(table, rows)
                     progress(copied := copied + len(rows))
     except DiskFull:
@@ -49,12 +51,12 @@ def copy_store(
     return sum(bool(group.id) for group in groups), sum(group.messages for group in groups)
 
 
-def _pages(source: Database, table: str) -> Iterator[list[tuple[Any, ...]]]:
+def _pages(source: Database, staging: Staging, table: str) -> Iterator[list[tuple[Any, ...]]]:
     outline = f"SELECT id, {_TABLES[table]} FROM {table} WHERE id > ? ORDER BY id LIMIT {ROWS}"
     last = -1
     while True:
         after, room = last, BYTES
-        with source.reading():
+        with staging.reading():
             for id, size in list(source.execute(outline, (after,))):
                 if room > 0:
                     last, room = id, room - size

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 UNKNOWN_DISK = 2**53  # free bytes, where the engine does not tell
 
@@ -35,12 +35,6 @@ class Database(Protocol):
         power cut too.
         """
 
-    def commit(self, statement: str, values: Sequence[Any]) -> None:
-        """As `transaction` with `sync`, for one statement. It is quicker."""
-
-    def rehearsal(self) -> AbstractContextManager[None]:
-        """Roll back at the end of the block. In SQLite, a small one needs no room on the disk."""
-
     def reading(self) -> AbstractContextManager[None]:
         """For a block of queries."""
 
@@ -54,6 +48,17 @@ class Database(Protocol):
         """From another thread: end any wait for the network. Only `close` may follow."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class CanStage(Protocol):
+    """What staging needs. PostgreSQL lacks it, since on a full disk it cannot rehearse."""
+
+    def commit(self, statement: str, values: Sequence[Any]) -> None:
+        """As `transaction` with `sync`, for one statement. It is quicker."""
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Roll back at the end of the block. A small one needs no room on the disk."""
 
 
 class SharedDatabase(Database, Protocol):

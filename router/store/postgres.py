@@ -88,23 +88,17 @@ class PostgresDatabase:
 
     @contextmanager
     def transaction(self, sync: bool) -> Iterator[None]:
-        with self._committing():
-            self._script("BEGIN" if sync else "BEGIN; SET LOCAL synchronous_commit = off")
-            yield
-            self._warning = None
-            self._script("COMMIT")
-
-    def commit(self, statement: str, values: Sequence[Any]) -> None:
-        with self._committing():
-            self._warning = None
-            self.execute(statement, values)
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        with self.reading():
-            self._script("BEGIN")
-            yield
-            self._script("ROLLBACK")
+        with self._failing_as("write to"):
+            try:
+                self._script("BEGIN" if sync else "BEGIN; SET LOCAL synchronous_commit = off")
+                yield
+                self._warning = None
+                self._script("COMMIT")
+            except psycopg.errors.DiskFull as error:
+                self._script("ROLLBACK")
+                raise DiskFull from error
+        if self._warning:  # such as that someone cancelled its wait for the replica
+            raise SessionLost(f"a commit to the store {self.location} is in doubt: {self._warning}")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -155,17 +149,6 @@ class PostgresDatabase:
     def _note(self, notice: psycopg.errors.Diagnostic) -> None:
         if notice.severity_nonlocalized == "WARNING":
             self._warning = notice.message_primary
-
-    @contextmanager
-    def _committing(self) -> Iterator[None]:
-        with self._failing_as("write to"):
-            try:
-                yield
-            except psycopg.errors.DiskFull as error:
-                self._script("ROLLBACK")
-                raise DiskFull from error
-        if self._warning:  # such as that someone cancelled its wait for the replica
-            raise SessionLost(f"a commit to the store {self.location} is in doubt: {self._warning}")
 
     @contextmanager
     def _failing_as(self, verb: str) -> Iterator[None]:

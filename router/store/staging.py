@@ -5,19 +5,22 @@ all. Staged, it is one statement and one page. Now and then the staged commits a
 other tables together, and a job that has been acked by then never reaches those.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from zlib import crc32
 
 import msgpack
 
-from router.store.database import Database
+from router.store.database import CanStage, Database
 from router.store.records import Transaction
 from router.store.schema import BATCH_COLUMNS, damage, encode_batch, encode_progress
 from router.store.writes import Row, Writes
 
 SMALL_BYTES = 16 * 1024  # of the batches in one commit
-SMALL_ROWS = 256  # that one commit changes
-MAX_COMMITS, MAX_BYTES = 256, 512 * 1024  # between two merges, so that a merge is brief
+# Between two merges, so that a merge is brief, and fits SQLite's cache if it must be rehearsed.
+MAX_COMMITS, MAX_BYTES = 256, 512 * 1024
+MAX_CHANGED = 128  # groups, and stored batches, which may each be on pages of their own
 
 _STAGE = "INSERT INTO staged VALUES (?, ?, ?, ?)"
 
@@ -27,6 +30,7 @@ class Staging:
 
     def __init__(self, database: Database, writes: Writes) -> None:
         self._database, self._writes = database, writes
+        self._engine = database if isinstance(database, CanStage) else None
         self._pack = msgpack.Packer().pack
         self.commits = self.size = 0
         # The latest rows for each table, by id.
@@ -51,10 +55,12 @@ class Staging:
     def takes(self, changes: Transaction) -> bool:
         """Whether it is small, and only adds and settles batches."""
         return (
-            self.commits < MAX_COMMITS
+            self._engine is not None
+            and self.commits < MAX_COMMITS
             and self.size < MAX_BYTES
             and not (changes.copies or changes.damaged or changes.deleted_groups)
-            and 0 < len(changes.groups) <= SMALL_ROWS - len(changes.unsettled)
+            and 0 < len(changes.groups) <= MAX_CHANGED - len(self._groups)
+            and len(self._progress) + len(changes.unsettled) <= MAX_CHANGED
             and sum([row.size for row, _ in changes.published]) <= SMALL_BYTES
         )
 
@@ -64,7 +70,8 @@ class Staging:
         progress = [encode_progress(id, bits) for id, bits in changes.unsettled.items()]
         others = list(changes.receipts.values()), progress, changes.groups
         id, packed, packed_batches = self.commits, self._pack(others), self._pack(batches)
-        self._database.commit(_STAGE, (id, crc32(packed), packed, packed_batches))
+        assert self._engine is not None
+        self._engine.commit(_STAGE, (id, crc32(packed), packed, packed_batches))
         self._add(len(packed) + len(packed_batches), batches, *others)
 
     def merge(self) -> None:
@@ -74,6 +81,17 @@ class Staging:
             tables = self._receipts, self._progress, self._groups
             self._writes.update(*(list(rows.values()) for rows in tables))
             self._database.execute("DELETE FROM staged")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For queries. They see the staged commits even if the disk has no room to merge those."""
+        if self._engine and self.commits:
+            with self._engine.rehearsal():
+                self.merge()
+                yield
+        else:
+            with self._database.reading():
+                yield
 
     def clear(self) -> None:
         self.commits = self.size = 0

@@ -30,19 +30,15 @@ class Store:
         return self._database.lease_until
 
     def load(self) -> Contents:
-        """It commits a write first, so that a store that cannot be written fails the start."""
+        """It commits a write too, so that a store that cannot be written fails the start."""
         self._staging.load()
+        with self.reading() as reads:
+            store_id, last_id = reads.value("SELECT id FROM store"), reads.last_batch_id()
+            groups, receipts = reads.groups(), reads.receipts()
         with suppress(DiskFull):  # Acks are to make room
             self._commit_in_place(Transaction(sync=True))
         self._disk_free = self._database.disk_free()
-        with self.reading() as reads:
-            return Contents(
-                reads.value("SELECT id FROM store"),
-                reads.groups(),
-                reads.receipts(),
-                reads.last_batch_id() + 1,
-                self._disk_free,
-            )
+        return Contents(store_id, groups, receipts, last_id + 1, self._disk_free)
 
     def run(self, transaction: Transaction) -> Outcome:
         staging, needs_tables = self._staging, transaction.queries or transaction.tidy
@@ -66,9 +62,7 @@ class Store:
 
     @contextmanager
     def reading(self) -> Iterator[Reads]:
-        """For queries. They see the staged commits even if the disk has no room to merge those."""
-        with self._database.rehearsal() if self._staging.commits else self._database.reading():
-            self._staging.merge()
+        with self._staging.reading():
             yield self._reads
 
     def interrupt(self) -> None:

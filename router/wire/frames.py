@@ -1,4 +1,4 @@
-"""Every frame's layout. docs/protocol.md says what each one means."""
+"""Every frame's layout. docs/reference/protocol.md says what each one means."""
 
 import struct
 from enum import IntEnum, IntFlag

@@ -7,6 +7,10 @@ from datetime import timedelta
 import gevent
 import pytest
 
+from router.client.channel import Channel, ServerInfo
+from router.client.consuming.consumer_session import ConsumerSession
+from router.client.consuming.jobs import BaseJob, Delivery
+from router.wire import frames
 from tests.support.processes import until
 
 LIMIT = 4 * 2**20
@@ -174,6 +178,18 @@ def test_hold_keeps_a_job_and_release_gives_it_back_at_no_cost(server, connect):
         jobs.receive(1)
     job.release()
     assert [jobs.receive(30).attempt for _ in "12"] == [1, 2]  # the second is not held
+
+
+@pytest.mark.parametrize(("silence", "is_sent"), [(0.5, False), (2, True)])
+def test_a_hold_is_sent_at_once_if_the_job_may_have_waited_in_the_socket(silence, is_sent):
+    channel = Channel(5)
+    channel.go_online(ServerInfo())
+    for now in (100, 100 + silence):
+        channel.set_time(now)
+        channel.heard()
+    session = ConsumerSession(channel, time.monotonic, 1, 1, retry_timeout=100)
+    BaseJob(Delivery(None, session, channel.heard_before, "q", 1, 0, 0, 0), 0, b"")._hold()
+    assert channel.outgoing == frames.HOLD.pack(1, 0, 1) * is_sent
 
 
 @pytest.mark.parametrize("group", ["g", None])

@@ -1,11 +1,15 @@
-"""Serving several subscriptions from one thread, or from another event loop."""
+"""How the blocking client waits: for several subscriptions at once, and through interrupts."""
 
 import select
 
 import pytest
 
 import router
-from tests.support.processes import PATIENCE, Restartable, free_port, until
+from router.client import calls
+from router.client.pending import Pending
+from router.client.sending.pending_send import PendingSend
+from router.client.sending.single_send import SingleSend
+from tests.support.processes import PATIENCE, Restartable, free_port, python, until
 
 
 @pytest.fixture
@@ -72,3 +76,51 @@ def test_a_deleted_group_and_a_close_end_the_waiting(server, connect, background
     client.close()
     with pytest.raises(router.Closed):
         waiting.result(PATIENCE)
+
+
+def test_a_signal_handlers_timeout_is_not_taken_for_the_waits_own(server, spawn):
+    source = """
+        import router, signal, sys
+        def alarm(*_): raise TimeoutError("mine")
+        client = router.connect(sys.argv[1])
+        signal.signal(signal.SIGALRM, alarm); signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try: client.wait()
+        except TimeoutError as error: print(error)
+    """
+    assert spawn(python(source, server.port)).finish() == (0, b"mine\n", "")
+
+
+def test_a_child_that_a_signal_handler_forks_does_not_wait_for_ever(server, spawn):
+    source = """
+        import os, router, signal, sys
+        client, children = router.connect(sys.argv[1]), []
+        def fork(*_):
+            children.append(os.fork())
+            if children[0]: os.waitpid(children[0], 0); os._exit(0)
+        signal.signal(signal.SIGALRM, fork); signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try: client.wait()
+        except router.Closed as error: print(error)
+    """
+    assert b"belongs to the parent process" in spawn(python(source, server.port)).finish()[1]
+
+
+@pytest.mark.parametrize("kind", [SingleSend, PendingSend])
+def test_an_interrupt_while_a_call_is_being_ended_still_ends_it(
+    server, connect, background, monkeypatch, kind
+):
+    def interrupt(send, value):
+        if send is reply:
+            raise KeyboardInterrupt
+        return Pending.succeed(send, value)
+
+    service, caller = connect(server), connect(server)
+    background(caller.request if kind is SingleSend else caller.send, service.id, "x")
+    message, driver = service.receive(PATIENCE), service._driver
+    until(lambda: not caller._driver.session.sends)
+    reply = None
+    with driver._lock, monkeypatch.context() as patch:  # so that this thread reads the answer
+        patch.setattr(kind, "succeed", interrupt)
+        reply = driver.start(calls.reply, message, "y")
+        with pytest.raises(KeyboardInterrupt):
+            until(lambda: driver.step(driver._read) is None)
+    assert isinstance(reply.error, router.ConnectionLost)

@@ -1,4 +1,4 @@
-"""Both sides of each limit in docs/limits.md that the core keeps."""
+"""Both sides of each limit in docs/reference/limits.md that the core keeps."""
 
 import pytest
 

@@ -1,10 +1,15 @@
-"""The docs' examples, run as they are written."""
+"""Every example in the docs, run as it is written. The runbook has tests of its own."""
 
 import itertools
 import os
 import re
 import signal
+import sqlite3
 import sys
+from contextlib import closing
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import pytest
 
@@ -12,69 +17,134 @@ import router
 from router.cli.ctl import routerctl
 from router.cli.serve import serve
 from router.wire import frames
-from tests.support.processes import ROOT, tool, until
+from tests.product.manual import PAGES, Page, blocks
+from tests.support import certificates
+from tests.support.postgres import Postgres
+from tests.support.processes import BIN, ROOT, tool, until
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+TESTED = {"docs/how-to/runbook.md"}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", PAGES[page], re.MULTILINE | re.DOTALL)
+def follows(name):
+    """Give the test this page as `page`. It fails unless it uses all the page's examples."""
+    TESTED.add(name)
+    return pytest.mark.parametrize("page", [name], indirect=True)
 
 
 @pytest.fixture
-def recipe(spawn, tmp_path):
-    """Run a code block whose first line is a comment with its file name."""
-    for page, language in (
-        ("client.md", "python"),
-        ("commands.md", "sh"),
-        ("store.md", "sh"),
-    ):
-        for block in blocks(page, language):
-            if block.startswith("# "):
-                (tmp_path / block.split()[1]).write_text(block)
-
-    def run(server, *command, **env):
-        command = [sys.executable, *command] if len(command) == 1 else command
-        return spawn(command, env={"ROUTER_SERVER": server.addr} | env, cwd=tmp_path)
-
-    return run
+def page(request, spawn, cleanup, tmp_path):
+    yield (page := Page(request.param, spawn, cleanup, tmp_path))
+    assert not page.unused, "some examples were not run"
 
 
-def wait_for_subscribers(server, count):
+@pytest.fixture
+def server(page, embed):
+    return embed(page.port)
+
+
+def await_subscribers(server, count):
     until(lambda: server.snapshot()["subscriptions"]["subscribers"] == count)
 
 
-@pytest.mark.parametrize(
-    ("page", "start"), [("client.md", b"b'hi' from 1:"), ("README.md", b"b'cat")]
-)
-def test_the_first_example(server, recipe, page, start):
-    code, output, _ = recipe(server, sys.executable, "-c", blocks(page, "python")[0]).finish()
-    assert (code, output[: len(start)]) == (0, start)
+@follows("README.md")
+def test_the_readme(page, tmp_path):
+    venv = BIN.parent  # as it is, whatever its age
+    page.changes["make "] = f"make -s VENV={venv} -o {venv}/.installed -o {venv}/.installed-dev "
+    page.env["MAKEFLAGS"] = ""
+    assert page.shell("make run", cwd=ROOT).line() == str(page.port)
+    assert page.python("hello.py").finish() == (0, b"b'cat.png'\n", "")
+    page.env["ARGS"] = f"-n 0 -p no:cacheprovider --basetemp {tmp_path}/t tests/wire -k ranges"
+    code, output, _ = page.shell("make test", cwd=ROOT).finish()
+    assert (code, b"1 passed" in output) == (0, True)
 
 
-def test_the_job_queue(embed, recipe):
-    server = embed(groups=["jobs.*=workers"])
-    assert recipe(server, "submit.py").finish() == (0, b"", "")
-    worker = recipe(server, "worker.py")
-    assert [worker.line() for _ in range(10)] == [f"jobs.square {n * n}" for n in range(10)]
-    worker.terminate()
-    assert worker.finish() == (0, b"", "")
-    assert server.snapshot()["messages"]["acked"] == 10
+@follows("docs/start.md")
+def test_getting_started(page):
+    command = page.take("slot-router").split()
+    first = page.start(*command)
+    first.line()
+    code, _, said = page.shell("pub jobs.square 7").finish()
+    assert (code, page.shows(said)) == (5, True), said
+    assert page.shell("declare-group").finish() == (0, b"", "")
+    first.end()
+    page.start(*command).line()
+    assert b" jobs.square " in page.shell("peek").finish()[1]
+
+    page.save("worker.py")
+    worker = page.shell("worker.py &")
+    assert worker.line() == "49"
+    assert page.shell("seven").finish()[0] == 0
+    assert page.shows(f"{worker.line()}\n{worker.line()}\n")
+    list_dead = page.take("routerctl dead").split()
+    until(lambda: b"ValueError: invalid literal" in page.start(*list_dead).finish()[1])
+    assert page.python("greet.py").finish() == (0, b"hello, Ada\n", "")
 
 
-def test_the_telemetry_feed(server, recipe):
-    dashboard = recipe(server, "dashboard.py")
-    wait_for_subscribers(server, 1)
-    assert recipe(server, "sensor.py").finish() == (0, b"", "")
+@follows("docs/how-to/workers.md")
+def test_workers(page, server, connect):
+    squares = [str(n * n) for n in (100, *range(10))]
+    for runs, file in enumerate(("worker.py", "pool.py", "tasks.py"), 1):
+        assert page.python("submit.py").finish() == (0, b"", "")
+        worker = page.python(file)
+        until(lambda runs=runs: server.snapshot()["messages"]["acked"] == 11 * runs)
+        worker.terminate()
+        code, printed, errors = worker.finish()
+        assert (code, errors, sorted(printed.decode().split())) == (0, "", sorted(squares))
+        assert file != "worker.py" or printed.decode().split() == squares
+    assert connect(server).groups()[0].delayed == 3
+    assert page.shell("routerctl work").finish()[:2] == (0, b"ONE\nTWO\nTHREE\n")
+
+
+@follows("docs/how-to/web-app.md")
+def test_the_web_app(page, server, connect):
+    tool("curl")
+    page.save("shop.py")
+    page.env["HOME"] = "."  # for gunicorn's control socket
+    page.shell("gunicorn")
+    page.await_port(8000)
+    assert page.shell("curl").finish() == (0, b"The order is placed.\n", "")
+    client = connect(server)
+    (job,) = client.peek("orders.*", "billing")
+    assert job.payload == b'{"id": "17", "item": "teapot"}'
+    client.delete_group("orders.*", "billing")
+    with pytest.raises(HTTPError, match="503") as refused:
+        urlopen(f"http://127.0.0.1:{page.ports[8000]}/orders", b"id=18&item=cup")
+    refused.value.close()
+
+
+@follows("docs/how-to/idempotent.md")
+def test_the_idempotent_handler(page, server, connect, tmp_path):
+    client = connect(server)
+    client.declare_group("orders.*", "billing")
+    client.publish_many("orders.placed", ['{"item": "teapot"}'] * 2)
+    page.save("billing.py")
+    dies_before_its_ack = (
+        "import billing, os, router; jobs = router.connect().subscribe('orders.*', group='billing')"
+        "; billing.bill(jobs.receive()); os._exit(1)"
+    )
+    assert page.start(sys.executable, "-c", dies_before_its_ack).finish() == (1, b"", "")
+    page.python("billing.py")
+    until(lambda: server.snapshot()["messages"]["acked"] == 2)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        invoices = database.execute("SELECT item FROM invoices").fetchall()
+    assert (invoices, server.snapshot()["messages"]["retries"]) == ([("teapot",)] * 2, 1)
+
+
+@follows("docs/how-to/telemetry.md")
+def test_the_telemetry_feed(page, server):
+    dashboard = page.python("dashboard.py")
+    await_subscribers(server, 1)
+    assert page.python("sensor.py").finish() == (0, b"", "")
     assert dashboard.line() == "telemetry.pump 0 missed 0"
     until(lambda: not dashboard.line().endswith("missed 0"))
     assert server.snapshot()["messages"]["busy"] == 0
 
 
-def test_the_replicas(server, recipe, connect, background):
-    replicas, watcher = [recipe(server, "replica.py") for _ in range(3)], connect(server)
+@follows("docs/how-to/services.md")
+def test_the_replicas(page, server, connect, background):
+    replicas, watcher = [page.python("replica.py") for _ in range(3)], connect(server)
     until(lambda: sum(peer.shared for peer in watcher.peers()) == 3)
-    words = recipe(server, "caller.py").finish()[1].split()
+    words = page.python("caller.py").finish()[1].split()
     assert words[::3] == [b"ONE", b"TWO", b"THREE"]
     assert set(map(int, words[2::3])) == {replica.pid for replica in replicas}
 
@@ -96,24 +166,32 @@ def test_the_replicas(server, recipe, connect, background):
     assert [replica.finish()[0] for replica in replicas] == [0] * 3
 
 
-def test_the_fixture(server, recipe):
-    code, output, _ = recipe(server, sys.executable, "-m", "pytest", "test_jobs.py").finish()
+@follows("docs/how-to/testing.md")
+def test_the_fixture(page):
+    page.save("test_jobs.py")
+    code, output, _ = page.start(sys.executable, "-m", "pytest", "test_jobs.py").finish()
     assert (code, b"1 passed" in output) == (0, True)
 
 
-def test_the_shell_pipeline(embed, recipe):
-    server = embed(groups=["words=shouters", "loud=printers"])
-    assert recipe(server, "sh", "-e", "pipeline.sh").finish()[:2] == (0, b"ONE\nTWO\nTHREE\n")
+@follows("docs/how-to/frameworks.md")
+def test_celery_and_dramatiq(page, server):
+    page.save("shop.py", "mail.py")
+    celery = page.shell("celery -A")
+    until(lambda: celery.line() == "5")
+    dramatiq = page.shell("dramatiq mail")
+    until(lambda: dramatiq.notice() == "hello, Ada")
 
 
-def test_a_backup_of_a_busy_server_has_all_that_was_accepted_before(
-    embed, recipe, connect, tmp_path
-):
-    server = embed(store=tmp_path / "live", store_size=2**30, groups=["q=g"])
-    client, numbers = connect(server), itertools.count()
-    accepted = client.publish_many("q", map(str, itertools.islice(numbers, 50_000)))
+@follows("docs/how-to/deploy.md")
+def test_a_token_and_a_backup_of_a_busy_server(page, embed, connect, tmp_path):
     tool("sqlite3")
-    backup = recipe(server, "sh", "-e", "backup.sh", ROUTER_STORE=str(tmp_path / "live"))
+    page.changes["0.0.0.0"] = "127.0.0.1"
+    page.shell("--token-file token --store").line()
+    assert page.shell("routerctl ping").finish()[1].startswith(b"answered in ")
+    client, numbers = connect(page, token=(tmp_path / "token").read_text()), itertools.count()
+    client.declare_group("q", "g")
+    accepted = client.publish_many("q", map(str, itertools.islice(numbers, 50_000)))
+    backup = page.shell("VACUUM")
     while backup.poll() is None:
         client.publish("q", str(next(numbers)))
     assert backup.finish() == (0, b"", "")
@@ -127,7 +205,60 @@ def test_a_backup_of_a_busy_server_has_all_that_was_accepted_before(
         job.ack()
 
 
-@pytest.mark.parametrize("transcript", blocks("protocol.md", "hex"), ids=["base", "queues"])
+@follows("docs/how-to/tls.md")
+def test_tls(page, tmp_path):
+    tool("openssl")
+    server = page.shell("openssl req")
+    server.line()
+    assert page.shell("routerctl ping").finish()[1].startswith(b"answered in ")
+    assert float(page.python("secure.py").finish()[1]) > 0
+    server.signal_all(signal.SIGKILL)
+    page.await_port(9003, is_open=False)
+
+    clients = certificates.make(tmp_path / "clients")
+    clients.cert.rename(tmp_path / "worker.pem")
+    clients.key.rename(tmp_path / "worker.key")
+    files = "--tls-cert", "cert.pem", "--tls-key", "key.pem", "--tls-client-ca", clients.ca
+    page.start("slot-router", "--store", "temporary", "--no-admin", *files).line()
+    assert float(page.python("certified.py").finish()[1]) > 0
+    assert "demands a client certificate" in page.python("secure.py").finish()[2]
+
+
+@follows("docs/how-to/failover.md")
+def test_a_standby(page, cleanup, embed, connect, tmp_path):
+    cluster = cleanup.enter_context(Postgres.started(durable=False))
+    for statement in ("DROP DATABASE router", "DROP ROLE router", *page.take("ROLE").splitlines()):
+        cluster.admin(statement)
+    page.changes |= {"db1": f"127.0.0.1:{cluster.port}", "0.0.0.0": "127.0.0.1"}
+    embed(store=tmp_path / "store", groups=["jobs.*=g"]).shutdown()
+    assert "copied 1 group" in page.shell("--copy-to").finish()[2]
+
+    (tmp_path / "token").write_text("t")
+    page.env |= {"PGPASSWORD": "secret", "ROUTER_TOKEN": "t"}
+    command, other = page.take("--token-file"), str(page.ports[9013])
+    leader = page.start(*command.split())
+    leader.line()
+    standby = page.start(*command.replace(str(page.port), other).split(), "--no-admin")
+    standby.line()
+    leader.end()
+    page.changes |= {"router-a": "localhost", "router-b:9003": f"localhost:{other}"}
+    assert page.python("publish.py").finish() == (0, b"", "")
+    standby.end()
+
+    both = page.shell("schema=mail")
+    assert {both.line(), both.line()} == {str(page.port), other}
+    assert connect(page, token="t").stats()["store"]["location"].endswith("schema=mail")
+
+
+@follows("docs/reference/commands.md")
+def test_the_load_test(page, server):
+    code, output, _ = page.shell("routerctl load").finish()
+    assert (code, b"0 lost, 0 duplicated" in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "transcript", blocks("docs/reference/protocol.md", "hex"), ids=["base", "queues"]
+)
 def test_the_protocols_example_bytes(embed, dial, transcript):
     client = dial(embed(first_generation=1), registers=False)
     for line in transcript.splitlines():
@@ -139,10 +270,12 @@ def test_the_protocols_example_bytes(embed, dial, transcript):
             assert client.frame()[: len(data)] == data, line
 
 
-def test_the_node_subscriber(embed, spawn, connect):
+@follows("docs/reference/protocol.md")
+def test_the_node_subscriber(page, embed, connect):
+    tool("node")
     server = embed(token="t")
-    command = [tool("node"), ROOT / "docs/subscriber.mjs", "jobs.*", "workers"]
-    subscriber = spawn(command, env={"ROUTER_SERVER": server.addr, "ROUTER_TOKEN": "t"})
+    page.env |= {"ROUTER_SERVER": f"localhost:{server.port}", "ROUTER_TOKEN": "t"}
+    subscriber = page.start("sh", "-c", f"exec {page.take('node')}", cwd=ROOT)
     assert subscriber.notice() == "subscribed"
     connect(server, token="t").publish_many("jobs.a", [b"one", b"", b"\xff"])
     until(lambda: server.snapshot()["messages"]["acked"] == 3)
@@ -153,8 +286,27 @@ def test_the_node_subscriber(embed, spawn, connect):
 def test_every_frame_option_and_command_is_documented():
     for name, layout in vars(frames).items():
         if isinstance(layout, frames.Layout):
-            assert f"| {layout.type} | {name.title().replace('_', '')} |" in PAGES["protocol.md"]
+            assert (
+                f"| {layout.type} | {name.title().replace('_', '')} |"
+                in PAGES["docs/reference/protocol.md"]
+            )
     for option in {option.opts[0] for option in serve.params} - {"--version", "-h"}:
-        assert f"| `{option}" in PAGES["operations.md"]
+        assert f"| `{option}" in PAGES["docs/reference/server.md"]
     for name in routerctl.commands:
-        assert f"`{name}" in PAGES["commands.md"]
+        assert f"`{name}" in PAGES["docs/reference/commands.md"]
+
+
+def test_every_page_with_examples_has_a_test():
+    assert {name for name in PAGES if blocks(name)} == TESTED
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    def anchors(text):
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for name, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (ROOT / name).parent / (file or Path(name).name)
+            assert target.exists(), (name, file)
+            assert not anchor or anchor in anchors(target.read_text()), (name, file, anchor)

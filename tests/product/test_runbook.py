@@ -1,4 +1,4 @@
-"""The runbook of docs/operations.md, with its commands run as they are written."""
+"""The runbook of docs/how-to/runbook.md, with its commands run as they are written."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ def follow(spawn):
     left = []
 
     def start(heading, server):
-        case = (ROOT / "docs/operations.md").read_text().split(f"### {heading}\n")[1]
+        case = (ROOT / "docs/how-to/runbook.md").read_text().split(f"## {heading}\n")[1]
         left.extend(re.findall(r"```sh\n(.*?)```", case.split("\n##")[0], re.DOTALL))
 
         def step():

@@ -261,8 +261,7 @@ class Client(OnCall, Local):
 
         It stays the same over reconnections. It needs Linux or macOS, and no monkey-patching.
         """
-        self._driver.own_session()
-        return self._driver.step(self._driver.fileno)
+        return self._driver.fileno()
 
     def ping(self) -> float:
         """Time a round trip to the server, in seconds."""

@@ -72,15 +72,13 @@ class BlockingDriver:
 
     def step(self, action: Callable[[*A], T], *args: *A) -> T:
         """Run `action` under the lock, and send what results. Nothing else changes the session."""
-        if self._pid != os.getpid():
-            self.leave_parent()
+        self._session_here()
         with self._lock:
             return self._step(action, args)
 
     def start(self, call: Callable[[Session, *A], T], *args: *A) -> T:
         """Start one of `calls`, unless the client is closed."""
-        if self._pid != os.getpid() or not self._has_thread:
-            self.own_session()
+        self.own_session()
         with self._lock:
             started: T = self._step(self._start, (call, args))
         return started
@@ -99,17 +97,24 @@ class BlockingDriver:
 
     def wait(self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
         """Read until `attempt`, which runs under the lock, gives something, as `signal` tells."""
-        if self._pid != os.getpid():
-            self.leave_parent()
+        self._session_here()
         return self._wait(signal, attempt, timeout, has_stepped=False)
 
     def wait_for_news(self, timeout: float) -> bool:
         news = self.own_session().consumers.news
         if self.step(self._read_news):
             return True
-        with suppress(TimeoutError):
+        deadline = time.monotonic() + timeout
+        try:
             return bool(timeout and self.wait(news, self._take_news, timeout))
-        return False
+        except TimeoutError:
+            if time.monotonic() < deadline:
+                raise  # a signal handler's
+            return False
+
+    def fileno(self) -> int:
+        self.own_session()
+        return self.step(self._open_doorbell)
 
     def _wait(
         self, signal: Signal, attempt: Callable[[], T | None], timeout: float, has_stepped: bool
@@ -119,6 +124,8 @@ class BlockingDriver:
         reading: Stream | None = None
         try:
             while True:
+                if self.session.channel is not channel:
+                    channel.check_open()  # which raises, since a signal handler has forked
                 with self._lock:
                     value = attempt() if has_stepped else self._step(self._look, (reading, attempt))
                     has_stepped, reading, left = False, None, deadline - channel.now
@@ -230,7 +237,7 @@ class BlockingDriver:
 
     # All that follows runs under the lock.
 
-    def fileno(self) -> int:
+    def _open_doorbell(self) -> int:
         self.session.channel.check_open()
         self._doorbell = self._doorbell or Doorbell(self._socket)
         return self._doorbell.fileno()

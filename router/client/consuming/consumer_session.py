@@ -123,7 +123,7 @@ class ConsumerSession:
     def hold_until_settled(self, job: Any) -> None:
         self._channel.check_open()
         self._on_request.add(job)
-        if self._channel.now - job._delivery.arrived_at > self.retry_timeout / 100:
+        if self._channel.now - job._delivery.sent_after > self.retry_timeout / 100:
             self._tell(frames.HOLD, job._number, 1)  # or else its time has only just begun
 
     def forget_settled(self) -> None:

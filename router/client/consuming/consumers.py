@@ -69,7 +69,7 @@ class Consumers:
                 messages = slices(batch.lengths, batch.payloads)
                 headers, payloads = zip(*(unpack_message(m, True) for m in messages), strict=True)
             facts = queue.decode(), attempt, first, int.from_bytes(id), published_at / 1e6, headers
-            delivery = Delivery(self._driver, consumer.session, self._channel.now, *facts)
+            delivery = Delivery(self._driver, consumer.session, self._channel.heard_before, *facts)
             consumer.deliver(delivery, payloads)
 
     def dead_letter(self, tag: int, *fields: Any) -> None:

@@ -23,7 +23,7 @@ class Delivery:
 
     driver: Any
     session: ConsumerSession
-    arrived_at: float
+    sent_after: float  # on our clock. The frame may then have waited long in the socket
     queue: str
     attempt: int
     first: int  # the number of the first message, which has `id`; the others follow on

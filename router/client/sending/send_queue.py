@@ -124,8 +124,8 @@ class SendQueue:
                 if send in self._sends:  # or else it has timed out
                     send.count_accepted(accepted)
                     if send.abandoned or not send.staged:
-                        del self._sends[send]
                         send.all_accepted()
+                        del self._sends[send]  # last, so that an interrupt still finds it
         elif status == Status.BUSY:
             self._refusal, self._awaits_room = detail.decode(errors="replace"), True
             for send in sent:
@@ -143,5 +143,5 @@ class SendQueue:
 
     def _end(self, send: PendingSend, error: RouterError) -> None:
         if send in self._sends:
-            del self._sends[send]
             send.fail(error)
+            del self._sends[send]

@@ -85,13 +85,13 @@ class SingleSend(Pending[Any]):
             self.fail(Closed("the call was abandoned"))
 
     def fail(self, error: Exception) -> None:
-        if self._unaccepted.pop(self.tag, None) and self._refusal:
-            self._channel.tell(frames.CANCEL.pack(self.tag))  # its place in the wait for room
         if isinstance(error, self._harmless):
             self.succeed(0)
         else:
             error.accepted = self.accepted  # type: ignore[attr-defined]
             super().fail(error)
+        if self._unaccepted.pop(self.tag, None) and self._refusal:
+            self._channel.tell(frames.CANCEL.pack(self.tag))  # its place in the wait for room
 
     def _on_accepted(self) -> None:
         self.succeed(1)
@@ -106,8 +106,9 @@ class SingleSend(Pending[Any]):
         self._is_outstanding = False
         if status == Status.ACCEPTED:
             self.accepted = 1
-            if self._unaccepted.pop(self.tag, None) and not self.done:
+            if not self.done:
                 self._on_accepted()
+            self._unaccepted.pop(self.tag, None)  # last, so that an interrupt still finds it
         elif status == Status.BUSY:
             self._refusal, self._awaits_room = detail.decode(errors="replace") or "full", True
             self.refusals += 1

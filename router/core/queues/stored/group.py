@@ -27,7 +27,7 @@ _HEAD = attrgetter("head")
 
 
 class Group(Subscription[BatchRun]):
-    """docs/queues.md states its rules."""
+    """docs/reference/queues.md states its rules."""
 
     kind = "group"
 

@@ -1,0 +1,68 @@
+"""Small commits, which SQLite stages."""
+
+from router.wire import frames
+from tests.core.rig import Rig, numbered, payloads
+
+
+def count(rig, table):
+    return next(iter(rig.store.disk.execute(f"SELECT count(*) FROM {table}")))[0]
+
+
+def test_small_commits_are_staged_and_outlast_a_crash_with_their_acks():
+    rig = Rig(groups=["q=g"])
+    worker = rig.member(window=2, id=1)
+    worker.publish(b"q", b"a", b"b", b"c")
+    worker.write(frames.ACK_JOBS.pack(worker.identity, worker.jobs()[1].number, 1))
+    worker.publish(b"q", b"d")
+    assert (count(rig, "staged") >= 2, count(rig, "batches")) == (True, 0)
+    rig.restart()
+    assert (count(rig, "staged"), rig.row()["backlog"]) == (0, 3)
+    rig.sleep(2.1)
+    assert rig.member().work_off() == [b"a", b"c", b"d"]
+
+
+def test_staged_commits_are_merged_before_there_are_many():
+    rig = Rig(groups=["q=g"])
+    publisher, most = rig.client(), 0
+    for payload in numbered(600):
+        publisher.publish(b"q", payload)
+        most = max(most, count(rig, "staged"))
+    assert most == 256
+    assert rig.member().work_off() == numbered(600)
+
+
+def test_staged_jobs_are_handed_out_though_the_disk_has_no_room_to_merge_them():
+    rig = Rig(groups=["q=g"])
+    rig.client().publish(b"q", b"a")
+    rig.store.disk.is_full = True
+    rig.restart()
+    rig.sleep(2.1)
+    assert payloads(rig.member().jobs()) == [b"a"]
+    assert count(rig, "batches") == 0
+
+
+def test_a_staged_job_that_is_damaged_is_kept_aside_like_any_other():
+    rig = Rig(groups=["q=g"])
+    publisher, execute = rig.client(), rig.store.disk.execute
+    for payload in (b"first", b"second", b"third"):
+        publisher.publish(b"q", payload)
+    for id, batches in list(execute("SELECT id, batches FROM staged")):
+        damaged = batches.replace(b"second", b"sec0nd")
+        execute("UPDATE staged SET batches = ? WHERE id = ?", (damaged, id))
+    rig.restart()
+    rig.sleep(2.1)
+    assert rig.member().work_off() == [b"first", b"third"]
+    assert list(execute("SELECT payloads FROM damaged")) == [(b"sec0nd",)]
+
+
+def test_acks_all_over_a_backlog_are_not_left_for_one_large_merge():
+    rig = Rig(groups=["q=g"])
+    worker, most = rig.member(window=600, id=1), 0
+    for payload in numbered(600):
+        worker.publish(b"q", payload)
+    rig.sleep(1.1)
+    for job in worker.jobs():
+        worker.write(frames.ACK_JOBS.pack(worker.identity, job.number, 1))
+        worker.ask(frames.SYNC)
+        most = max(most, count(rig, "batches") - rig.row()["backlog"])
+    assert most == 128
