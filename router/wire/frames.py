@@ -65,8 +65,9 @@ class Mode(IntFlag):
     """How a subscriber joins."""
 
     LOSSY = 1
-    RESUMING = 2  # its window stays at 0 until it sends Resize
+    SHUT = 2  # its window stays at 0 until it sends Resize
     TAP = 4  # it is lossy, and does not count as a receiver
+    RESUMING = 8  # its policy counts only if the group has to be made again
 
 
 class Sweep(IntEnum):

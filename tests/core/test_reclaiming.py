@@ -29,7 +29,7 @@ def worker(rig, id=1, window=4):
 def resume(rig, *held, id=1):
     """Reconnect as the worker `id`, reclaim its jobs, and note the numbers that it has lost."""
     peer = client(rig, id)
-    peer.ask(frames.SUBSCRIBE_WITH, Mode.RESUMING, 4, 600_000, b"q", b"g", b"")
+    peer.ask(frames.SUBSCRIBE_WITH, Mode.SHUT | Mode.RESUMING, 4, 600_000, b"q", b"g", b"")
     peer.write(b"".join(frames.RECLAIM.pack(1, job.number, 1, job.attempt) for job in held))
     assert peer.ask(frames.RESIZE, 1, 4).status == Status.ACCEPTED
     peer.lost = [first for _, first, _ in peer.take(frames.LOST)]

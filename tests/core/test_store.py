@@ -232,6 +232,18 @@ def test_a_dead_letter_of_a_plain_subscription_can_be_requeued(rig):
     assert (reader.work_off(), rig.dead_letters()) == ([b"x"], [])
 
 
+@pytest.mark.parametrize(("id", "status"), [(0, Status.UNAVAILABLE), (1, Status.BUSY)])
+def test_a_dead_letter_whose_home_is_gone_stays_if_requeued_during_a_shutdown(rig, id, status):
+    reader, janitor = rig.client(), rig.client(id=id)
+    subscriber = reader.subscribe(b"q")
+    reader.publish(b"q", b"x")
+    reader.write(frames.REJECT.pack(subscriber, reader.jobs()[0].number, b"no"))
+    reader.ask(frames.UNSUBSCRIBE, subscriber)
+    letters = janitor.subscribe(b"_dead", b"_dead")
+    rig.broker.drain()
+    assert janitor.ask(frames.REQUEUE, letters, 0).status == status
+
+
 def test_heads_that_do_not_fit_in_the_cache_together_do_not_keep_dropping_each_other():
     rig = Rig(groups=["q=g"])
     rig.broker.queues.cache.limit, publisher = 2_000, rig.client(id=1)

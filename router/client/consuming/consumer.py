@@ -75,7 +75,8 @@ class Consumer(Signal, Generic[J]):
 
     def subscribe(self) -> None:
         lossy, tap, *rest = self.options
-        mode = Mode.LOSSY * lossy | Mode.TAP * tap | Mode.RESUMING * self._is_resuming()
+        mode = Mode.LOSSY * lossy | Mode.TAP * tap
+        mode |= Mode.SHUT * self._joins_shut() | Mode.RESUMING * self._reclaiming
         frame = frames.SUBSCRIBE_WITH.pack(self.tag, mode, *rest)
         self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
 
@@ -182,7 +183,7 @@ class Consumer(Signal, Generic[J]):
             self.session = ConsumerSession(self._channel, self._driver.clock)
             self.notify()
 
-    def _is_resuming(self) -> bool:
+    def _joins_shut(self) -> bool:
         """Whether its window is to stay shut until it has had its say."""
         return self._reclaiming or self._stopping or self._window is not None
 
@@ -217,7 +218,7 @@ class Consumer(Signal, Generic[J]):
         self.opening.succeed(None)
         if self.ended:  # it was closed while the question was on its way
             self.close()
-        elif self._is_resuming():
+        elif self._joins_shut():
             if self._stopping or self._window is not None:
                 self.session.resize(0 if self._stopping else self._window or 0)
             may_lose = self._reclaiming and self.session.unsettled() > 0

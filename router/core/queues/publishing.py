@@ -116,7 +116,7 @@ class Publishing:
         targets, queue = [home] if home else [], row.envelope.queue
         needs_room = _needs_room(row.death, home)
         if self._admission.admit(
-            source, tag, queue, row.lengths, targets, True, b"it is gone", needs_room
+            source, tag, queue, row.lengths, targets, bool(home), b"it is gone", needs_room
         ):
             source.owe_answer()
             if isinstance(home, Group):

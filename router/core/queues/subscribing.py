@@ -95,7 +95,7 @@ class Subscribing:
             source.answer_owed(tag, detail=json.dumps(agreed).encode())
             if subscription.closed and group:
                 source.output.answer(frames.ENDED.pack(tag))
-            if Mode.RESUMING not in Mode(mode):
+            if Mode.SHUT not in Mode(mode):
                 subscription.resize(member, window)
 
         source.owe_answer()
