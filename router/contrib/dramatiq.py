@@ -1,8 +1,10 @@
 """A broker for Dramatiq: `dramatiq.set_broker(RouterBroker())`."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, cast
 
 import dramatiq
@@ -10,9 +12,14 @@ from dramatiq.errors import ConnectionClosed, DecodeError, QueueJoinTimeout
 
 import router
 from router.contrib.names import MAX_WINDOW, word
+from router.contrib.outages import through_outages
 
 GROUP = "dramatiq"
 JOIN_POLL_SECONDS = 0.05
+FULL_PAUSE_SECONDS = 60
+
+# The message whose middleware is running, now that its actor has ended.
+_finishing: ContextVar["_Delivery | None"] = ContextVar("finishing", default=None)
 
 
 class RouterBroker(dramatiq.Broker):
@@ -41,15 +48,24 @@ class RouterBroker(dramatiq.Broker):
     def enqueue(
         self, message: dramatiq.Message[Any], *, delay: int | None = None
     ) -> dramatiq.Message[Any]:
-        queue, payload = _queue(message.queue_name), message.encode()
         seconds = max(0, delay or 0) / 1000
+        publish = partial(self._publish, _queue(message.queue_name), message.encode(), seconds)
         self.emit_before("enqueue", message, delay)
         with _as_dramatiq_error():
-            if not self.client.publish(queue, payload, delay=seconds, optional=True):
-                self.client.declare_group(queue, GROUP)  # no worker has ever been up
-                self.client.publish(queue, payload, delay=seconds)
+            if finishing := _finishing.get():
+                finishing.follow_up(publish)
+            else:
+                publish()
         self.emit_after("enqueue", message, delay)
         return message
+
+    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        is_finishing = signal == "process_message" and isinstance(args[0], _Delivery)
+        token = _finishing.set(args[0] if is_finishing else _finishing.get())
+        try:
+            super().emit_after(signal, *args, **kwargs)
+        finally:
+            _finishing.reset(token)
 
     def consume(
         self, queue_name: str, prefetch: int = 1, timeout: int = 30_000
@@ -86,11 +102,24 @@ class RouterBroker(dramatiq.Broker):
     def close(self) -> None:
         self.client.close()
 
+    def _publish(self, queue: str, payload: bytes, delay: float) -> None:
+        if not self.client.publish(queue, payload, delay=delay, optional=True):
+            self.client.declare_group(queue, GROUP)  # no worker has ever been up
+            self.client.publish(queue, payload, delay=delay)
+
 
 class _Delivery(dramatiq.MessageProxy):
     def __init__(self, job: router.Job) -> None:
         super().__init__(dramatiq.Message.decode(job.payload))
         self.job = job
+
+    def follow_up(self, publish: Callable[[], None]) -> None:
+        """Publish its retry or its next step. If that fails, it must run again."""
+        try:
+            through_outages(publish)
+        except router.RouterError as error:
+            self.job.nack(FULL_PAUSE_SECONDS, f"what follows it could not be published: {error}")
+            raise
 
     def failure(self) -> str:
         error = self._exception

@@ -10,6 +10,8 @@ from celery import Celery
 import router.contrib.celery  # noqa: F401
 from router.contrib.dramatiq import RouterBroker
 
+TIMEOUT = float(os.environ.get("BROKER_TIMEOUT", "30"))
+
 
 def run_until(log, name, gate):
     """Write down that it has started, and return once the gate exists."""
@@ -29,22 +31,23 @@ def fail(log):
     raise KeyError("size")
 
 
-def celery_app(url):
+def celery_app(url, timeout=30):
     app = Celery("tests", broker=url, backend="rpc://", set_as_current=False)
     app.conf.update(task_acks_late=True, worker_send_task_events=True)
+    app.conf.broker_transport_options = {"timeout": timeout}
     for function in (run_until, measure):
         app.task(function, name=function.__name__, shared=False)
     return app
 
 
-def dramatiq_broker(address):
-    broker = RouterBroker(address)
+def dramatiq_broker(address, timeout=30):
+    broker = RouterBroker(address, timeout=timeout)
     for function in (run_until, measure, fail):
         dramatiq.actor(function, broker=broker, max_retries=1, min_backoff=50, max_backoff=100)
     return broker
 
 
 if address := os.environ.get("CELERY_ON"):
-    app = celery_app(f"slotrouter://{address}")
+    app = celery_app(f"slotrouter://{address}", TIMEOUT)
 if address := os.environ.get("DRAMATIQ_ON"):
-    dramatiq.set_broker(broker := dramatiq_broker(address))
+    dramatiq.set_broker(broker := dramatiq_broker(address, TIMEOUT))

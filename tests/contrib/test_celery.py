@@ -1,5 +1,8 @@
 """Celery, with real worker processes."""
 
+import time
+from datetime import UTC, datetime, timedelta
+
 import celery
 import kombu
 import pytest
@@ -7,7 +10,7 @@ from kombu.exceptions import ChannelError
 
 from tests.contrib.tasks import celery_app
 from tests.support import certificates
-from tests.support.processes import free_port, until
+from tests.support.processes import ROOT, free_port, python, until
 
 
 @pytest.fixture
@@ -21,9 +24,9 @@ def app(server):
 
 @pytest.fixture
 def worker(work, server):
-    def start(pool="prefork", concurrency=2):
+    def start(pool="prefork", concurrency=2, **env):
         command = "celery", "-A", "tests.contrib.tasks", "worker", "-P", pool, "-c", concurrency
-        return work(*command, "-n", "w@test", CELERY_ON=f"127.0.0.1:{server.port}")
+        return work(*command, "-n", "w@test", CELERY_ON=f"127.0.0.1:{server.port}", **env)
 
     return start
 
@@ -127,3 +130,64 @@ def test_tls_and_a_second_url(embed, tmp_path):
         with connection.SimpleQueue("q") as queue:
             queue.put("hello")
             assert queue.get(timeout=30).payload == "hello"
+
+
+def test_a_chain_goes_on_after_an_outage_longer_than_the_timeout(server, app, worker, trace):
+    run = app.tasks["run_until"]
+    (run.si(*trace.gated("first")) | run.si(*trace.quick("second"))).delay()
+    worker(concurrency=1, BROKER_TIMEOUT="1")
+    until(lambda: trace.started() == ["first"])
+    server.stop()
+    trace.gate.touch()
+    time.sleep(6)  # past kombu's own retries
+    server.start()
+    until(lambda: "second" in trace.started())
+    assert trace.started() == ["first", "second"]
+
+
+def test_the_solo_pool_acks_each_task_before_it_starts_many_more(
+    server, app, worker, trace, connect
+):
+    run, client = app.tasks["run_until"], connect(server)
+    gates = [trace.gate.with_name(name) for name in "ab"]
+    for gate in gates:
+        run.delay(str(trace.log), gate.name, str(gate))
+    worker("solo", 4)
+    until(lambda: trace.started() == ["a"])
+    time.sleep(0.05)  # so that it counts as a long one
+    gates[0].touch()
+    until(lambda: trace.started() == ["a", "b"])
+    until(lambda: sum(g.in_flight for g in client.groups() if g.group == "celery") == 1)
+
+
+def test_an_eta_without_a_zone_is_utc_wherever_the_publisher_is(server, spawn, connect):
+    eta = (datetime.now(UTC) + timedelta(hours=1)).replace(tzinfo=None)
+    source = (
+        f"import datetime; from tests.contrib.tasks import app; app.send_task('t', eta={eta!r})"
+    )
+    env = {"CELERY_ON": f"127.0.0.1:{server.port}", "TZ": "EST5"}
+    assert spawn(python(source), env=env, cwd=ROOT).finish()[0] == 0
+    (task,) = connect(server).peek("celery.queue.celery", "celery")
+    assert task.due_at == pytest.approx(eta.replace(tzinfo=UTC).timestamp(), abs=60)
+
+
+def test_long_names_and_filters_of_two_connections_stay_apart(embed):
+    url, topic = f"slotrouter://{embed().addr}", kombu.Exchange("t", "topic")
+    with kombu.Connection(url) as one, kombu.Connection(url) as two:
+        errors = kombu.Queue("я" * 100, topic, "#.error")(one)
+        warnings = kombu.Queue("я" * 100, topic, "#.warn")(two)
+        errors.declare(), warnings.declare()
+        one.Producer().publish("low", "db.warn", exchange=topic)
+        assert (errors.get(True), warnings.get(True).payload) == (None, "low")
+
+
+def test_a_reply_queue_waits_for_a_consumer_on_a_later_connection(embed, connect):
+    server, replies = embed(), kombu.Queue("replies", auto_delete=True, expires=3_600)
+    client, url = connect(server), f"slotrouter://{server.addr}"
+    with kombu.Connection(url) as connection:
+        replies(connection).declare()
+        assert [group.expires for group in client.groups()] == [10]
+    assert [group.expires for group in client.groups()] == [3_600]
+    with kombu.Connection(url) as connection, kombu.Consumer(connection, replies):
+        pass
+    assert [group.expires for group in client.groups()] == [10]

@@ -1,8 +1,12 @@
 """Dramatiq, with real worker processes."""
 
+import itertools
+import time
+
 import dramatiq
 import pytest
 
+import router
 from tests.contrib.tasks import dramatiq_broker
 from tests.support.processes import until
 
@@ -17,7 +21,7 @@ def broker(server, cleanup):
 @pytest.fixture
 def worker(work, server):
     command = "dramatiq", "tests.contrib.tasks:broker", "--processes", "1", "--threads", "2"
-    return lambda: work(*command, DRAMATIQ_ON=str(server.port))
+    return lambda **env: work(*command, DRAMATIQ_ON=str(server.port), **env)
 
 
 def test_a_task_outlasts_its_worker_and_runs_once_through_a_crash_of_the_router(
@@ -62,3 +66,34 @@ def test_delays_and_retries_wait_in_the_router_and_a_failure_is_a_dead_letter(
         broker.join("default", timeout=0)
     broker.flush_all()
     assert client.groups()[0][2:6] == (0, 0, 0, 0)
+
+
+def two_steps(broker, trace):
+    run = broker.get_actor("run_until")
+    second = run.message_with_options(args=trace.quick("second"), pipe_ignore=True)
+    dramatiq.pipeline([run.message(*trace.gated("first")), second], broker=broker).run()
+
+
+def test_a_pipeline_goes_on_after_an_outage_longer_than_the_timeout(server, broker, worker, trace):
+    two_steps(broker, trace)
+    worker(BROKER_TIMEOUT="1")
+    until(lambda: trace.started() == ["first"])
+    server.stop()
+    trace.gate.touch()
+    time.sleep(3)
+    server.start()
+    broker.join("default", timeout=30_000)
+    until(lambda: trace.started() == ["first", "second"])
+
+
+def test_a_step_whose_next_finds_the_store_full_is_not_acked(embed, cleanup, trace):
+    broker = dramatiq_broker(embed().port, timeout=1)
+    cleanup.callback(broker.close)
+    two_steps(broker, trace)
+    consumer, client = broker.consume("default"), broker.client
+    first = next(consumer)
+    with pytest.raises(router.Busy):
+        client.publish_many("dramatiq.default", itertools.repeat(bytes(60_000)), timeout=0)
+    broker.emit_after("process_message", first, result="first")
+    consumer.ack(first)
+    assert (client.groups()[0].delayed, client.stats()["messages"]["acked"]) == (1, 0)

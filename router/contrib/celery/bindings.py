@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from router.contrib.names import word
+from router.contrib.names import digest, word
 
 TRANSIENT_SECONDS = 10  # for which a queue that goes with its consumer outlasts it
 
@@ -37,6 +37,8 @@ class Queue:
 
     goes_with_consumer: bool = False
     expires: float | None = None
+    awaits_consumer_for: float | None = None  # seconds, if it goes with its consumer
+    was_consumed: bool = False
     message_ttl: float | None = None
     bindings: list[Binding] = field(default_factory=list)
 
@@ -63,10 +65,12 @@ class Names:
         pattern = self._join(exchange, [*words, ">" if "#" in parts else "$"])
         wildcards = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
         exact = "".join(wildcards.get(part, re.escape(f".{part}")) for part in parts)
-        return Binding(pattern, word(queue), exact if parts[stop + 1 :] else "")
+        if not parts[stop + 1 :]:
+            return Binding(pattern, word(queue))
+        return Binding(pattern, f"{word(queue)}+{digest(key)}", exact)
 
     def is_of(self, queue: str, pattern: str, group: str) -> bool:
-        return group == word(queue) and pattern.startswith(f"{self._prefix}.")
+        return group.partition("+")[0] == word(queue) and pattern.startswith(f"{self._prefix}.")
 
     def _join(self, exchange: str, words: list[str]) -> str:
         return ".".join([self._prefix, "exchange", word(exchange), *words])

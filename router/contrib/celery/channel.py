@@ -1,7 +1,9 @@
 """kombu's channel: publishing, consuming and settling."""
 
 import itertools
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
@@ -14,10 +16,13 @@ from router.contrib.celery import messages
 from router.contrib.celery.bindings import Binding
 from router.contrib.celery.feed import Feed
 from router.contrib.celery.messages import Message
+from router.contrib.celery.patience import patiently
 from router.contrib.celery.topology import Topology
 from router.contrib.names import MAX_WINDOW
 
-MAX_ROUNDS = 64  # of deliveries at once, so that a busy queue leaves the worker time for others
+# Seconds of deliveries at once. A busy queue must leave the worker time for others, and the solo
+# pool, which runs a task in its callback, acks only after our turn.
+MAX_TURN = 0.01
 
 
 class _Consumer(NamedTuple):
@@ -107,13 +112,15 @@ class Channel(StdChannel):  # type: ignore[misc]
         **_: object,
     ) -> None:
         """AMQP drops what no queue takes. That suits an event or a reply, but a task raises."""
-        self._client.publish(
+        publish = partial(
+            self._client.publish,
             self._topology.names.destination(exchange, routing_key or ""),
             messages.encode(message, exchange, routing_key or ""),
             optional=not (mandatory or messages.is_task(message["headers"])),
             delay=messages.delay_of(message),
             priority=min(max(int(message["properties"]["priority"] or 0), 0), 9),
         )
+        patiently(publish)
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, *_: object) -> None:
         self._prefetch = min(prefetch_count, MAX_WINDOW)
@@ -176,15 +183,15 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def deliver(self) -> int:
         """Pass on the jobs that are here, taking from each feed in turn. Return how many."""
-        count = 0
-        for _ in range(MAX_ROUNDS):
-            if not (taken := self._deliver_round()):
+        count, until = 0, time.monotonic() + MAX_TURN
+        while time.monotonic() <= until:
+            if not (taken := self._deliver_round(until)):
                 return count
             count += taken
         self._client.wake()
         return count
 
-    def _deliver_round(self) -> int:
+    def _deliver_round(self, until: float) -> int:
         count = 0
         for tag, (queue, no_ack, callback, feeds) in list(self._consumers.items()):
             for feed in feeds:
@@ -195,6 +202,8 @@ class Channel(StdChannel):  # type: ignore[misc]
                         self._go_last(tag, feed)
                         count += 1
                         callback(message)
+                        if time.monotonic() > until:
+                            return count
                         break
         return count
 
@@ -227,6 +236,7 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def _feeds_of(self, name: str) -> list[Feed]:
         queue = self._topology.queue(name)
+        queue.was_consumed = True
         for binding in queue.bindings:
             if binding not in self._feeds:
                 self._feeds[binding] = Feed(self._client, binding, queue.expires)

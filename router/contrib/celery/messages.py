@@ -1,7 +1,7 @@
 """A kombu message as a job: one line of JSON, and then its body untouched."""
 
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import kombu
@@ -24,7 +24,8 @@ def delay_of(message: dict[str, Any]) -> float:
     headers = message["headers"]
     if not (is_task(headers) and headers.get("eta")):
         return 0
-    due = datetime.fromisoformat(headers["eta"]).timestamp()
+    eta = datetime.fromisoformat(headers["eta"])
+    due = eta.replace(tzinfo=eta.tzinfo or UTC).timestamp()  # as the worker reads it
     return min(max(0, due - time.time()), MAX_DELAY)
 
 

@@ -1,11 +1,13 @@
 """The exchanges, queues and bindings that one connection has declared."""
 
+from contextlib import suppress
 from typing import Any
 
 from kombu.exceptions import ChannelError
 
 import router
 from router.contrib.celery.bindings import TRANSIENT_SECONDS, Binding, Names, Queue
+from router.contrib.celery.patience import patiently
 
 EXCHANGE_TYPES = frozenset(("direct", "topic", "fanout"))
 MAX_EXPIRES = 86_400
@@ -30,7 +32,7 @@ class Topology:
         queue.goes_with_consumer = goes_with_consumer
         queue.expires = expires and min(expires / 1000, MAX_EXPIRES)
         if goes_with_consumer:
-            queue.expires = TRANSIENT_SECONDS
+            queue.awaits_consumer_for, queue.expires = queue.expires, TRANSIENT_SECONDS
         queue.message_ttl = None if ttl is None else ttl / 1000
         self._declare(queue, queue.bindings[0])
 
@@ -70,6 +72,18 @@ class Topology:
             self._keepers.pop(binding, None)
         return sum(self.client.delete_group(g.pattern, g.group) for g in groups)
 
+    def close(self) -> None:
+        """A queue that was only declared here may get its consumer on a later connection.
+
+        That is how `rpc://` results are fetched when Celery has no pool of connections.
+        """
+        with suppress(router.RouterError):
+            for queue in self._queues.values():
+                if (expires := queue.awaits_consumer_for) and not queue.was_consumed:
+                    for pattern, group, _ in queue.bindings:
+                        self.client.declare_group(pattern, group, expires=expires)
+        self.client.close()
+
     def _binding(self, name: str, exchange: str, key: str) -> Binding:
         if not exchange:
             return self.names.own_binding(name)
@@ -78,9 +92,10 @@ class Topology:
         )
 
     def _declare(self, queue: Queue, binding: Binding) -> None:
+        terms, expires = (binding.pattern, binding.group), queue.expires
         if not queue.goes_with_consumer:
-            self.client.declare_group(binding.pattern, binding.group, expires=queue.expires)
+            patiently(lambda: self.client.declare_group(*terms, expires=expires))
         elif binding not in self._keepers:
-            self._keepers[binding] = self.client.subscribe(
-                binding.pattern, group=binding.group, window=0, expires=queue.expires
+            self._keepers[binding] = patiently(
+                lambda: self.client.subscribe(terms[0], group=terms[1], window=0, expires=expires)
             )

@@ -10,6 +10,7 @@ from kombu.utils.url import parse_url
 
 import router
 from router.contrib.celery.channel import Channel
+from router.contrib.celery.patience import is_in_task, patiently
 from router.contrib.celery.topology import EXCHANGE_TYPES, Topology
 
 FULL_PAUSE = 0.005
@@ -49,7 +50,7 @@ class Connection:
             hub.remove(self._descriptor)
         for channel in list(self.channels):
             channel.close()
-        self._router.close()
+        self._topology.close()
 
     def _on_readable(self) -> None:
         if self._router.wait(0):
@@ -77,11 +78,11 @@ class Transport(base.Transport):  # type: ignore[misc]
         }
         options = {"token": owner.password, "timeout": 30} | given
         first = self._address(owner.hostname, owner.port)
-        client = router.connect(first, **options)
-        urls = [parse_url(url) for url in owner.alt]
-        if others := [a for u in urls if (a := self._address(u["hostname"], u["port"])) != first]:
-            client.close()
-            client = router.connect(",".join([first, *others]), **options)
+        urls = [self._address(url["hostname"], url["port"]) for url in map(parse_url, owner.alt)]
+        every = ",".join(dict.fromkeys([first, *urls]))
+        if every != first and not is_in_task():
+            router.connect(first, **options).close()  # so that kombu knows which one is up
+        client = patiently(lambda: router.connect(every, **options))
         return Connection(owner, client)
 
     def close_connection(self, connection: Connection) -> None:
