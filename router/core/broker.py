@@ -1,7 +1,7 @@
 """The seam between the core and the server: bytes and time go in, bytes and steps come out."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import partial
 from random import Random
@@ -20,7 +20,7 @@ from router.core.direct.sends import route_sends
 from router.core.large_memory import LargeMemory
 from router.core.oncall.dead_letters import DeadLetterCommands
 from router.core.oncall.groups import GroupCommands
-from router.core.queues.member import Ending
+from router.core.queues.member import Ending, Member
 from router.core.queues.publishing import Publishing
 from router.core.queues.reclaiming import Reclaiming
 from router.core.queues.registry import Queues
@@ -269,6 +269,10 @@ class Broker:
             or any(connection.output.unwritten_direct for connection in self.slots)
             or self.requests
         )
+
+    def busy_members(self) -> Iterator[Member]:
+        """The members of groups that hold jobs."""
+        return (m for group in self.queues.groups.values() for m in group.members if m.unacked)
 
     def refuse_publishes(self) -> None:
         """After the drain, so that the last answers can be given."""

@@ -32,6 +32,7 @@ from router.wire import frames, tcp
 from router.wire.units import format_size, plural
 
 LAST_ANSWERS_SECONDS = 1
+NOTICE_SECONDS = 0.3  # for a worker that got the same signal as we did to shut its window
 
 
 class Owner(Protocol):
@@ -89,11 +90,17 @@ class Routing:
         def may_go_on() -> bool:
             return not (is_hurried() or self._is_broken) and time.monotonic() < deadline
 
-        deadline = time.monotonic() + self._config.drain_timeout
+        def awaits_ack() -> bool:
+            """A worker that is stopping too will not repeat its Ack after the next start."""
+            is_early = time.monotonic() < began + NOTICE_SECONDS
+            return any(is_early or not member.window for member in self.broker.busy_members())
+
+        began = time.monotonic()
+        deadline = began + self._config.drain_timeout
         self.broker.drain()
         self._flusher.flush()
         while may_go_on():
-            if self.broker.drained() and not self._direct_in_transit():
+            if self.broker.drained() and not (self._direct_in_transit() or awaits_ack()):
                 break
             gevent.sleep(0.02)
         self.broker.refuse_publishes()

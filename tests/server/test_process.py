@@ -5,12 +5,13 @@ import resource
 import signal
 import socket
 import subprocess
+import time
 from functools import partial
 
 import pytest
 
 import router
-from router.server import preflight
+from router.server import preflight, routing
 from tests.support import raw
 from tests.support.processes import free_port, one_line, python, until
 from tests.support.raw import ACCEPTED, UNAVAILABLE
@@ -161,6 +162,25 @@ def test_a_shutdown_delivers_what_is_not_stored(serve, connect):
     code, _, errors = server.finish()
     assert code == 0
     assert "left" not in errors
+
+
+def test_a_shutdown_waits_for_the_job_of_a_worker_that_stops_but_not_of_one_that_stays(
+    serve, connect, tmp_path
+):
+    options = "--store", tmp_path / "store", "--group", "q=g", "--drain-timeout", 600
+    server = serve(*options)
+    publisher, workers = connect(server), [connect(server, timeout=1) for _ in range(2)]
+    publisher.publish_many("q", ["finished", "goes on"])
+    stopping, staying = (worker.subscribe("q", group="g") for worker in workers)
+    job, _ = stopping.receive(30), staying.receive(30)
+    stopping.stop()
+    until(lambda: publisher.stats()["subscriptions"]["rows"][0]["window"] == 1)
+    server.terminate()
+    time.sleep(2 * routing.NOTICE_SECONDS)
+    assert server.poll() is None
+    job.ack()
+    assert server.finish()[0] == 0
+    assert [left.payload for left in connect(serve(*options)).peek("q", "g")] == [b"goes on"]
 
 
 def test_the_drain_timeout_bounds_a_shutdown(serve, connect):
