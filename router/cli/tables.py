@@ -206,7 +206,7 @@ def _subscription(row: dict[str, Any]) -> tuple[object, ...]:
     return (
         row["pattern"],
         f"{row['kind']} {row['group'] or row['client']}"
-        + f" ({row['state']})" * (row["state"] != "ok"),
+        + {"ok": "", "dead": " (has dead letters)"}.get(row["state"], f" ({row['state']})"),
         row["backlog"],
         None if row["oldest"] is None else format_duration(row["oldest"]),
         row["members"],

@@ -35,6 +35,20 @@ def test_a_member_that_settles_nothing_for_a_minute_is_named_while_jobs_wait(rig
     assert told(rig) == ("hung", [f"{line}. If it is hung: `routerctl kick {id}`"])
 
 
+@pytest.mark.parametrize("has_member", [False, True])
+def test_a_group_is_named_if_no_member_has_room_for_its_jobs(rig, has_member):
+    member = rig.member()
+    member.ask(frames.RESIZE, member.subscriber, 0)
+    if not has_member:
+        member.ask(frames.UNSUBSCRIBE, member.subscriber)
+    rig.client().publish(b"q", b"x")
+    rig.sleep(59)
+    assert told(rig) == ("unattended", [])
+    rig.sleep(2)
+    line = "Nobody works on group g on q: it holds 1 message, and its oldest message is 61 s old"
+    assert told(rig) == ("unattended", [f"{line}: `routerctl peek q g`"])
+
+
 def test_only_the_group_whose_letters_are_kept_is_named():
     rig = Rig(groups=["a=A", "b=B"])
     client = rig.client()

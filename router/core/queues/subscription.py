@@ -140,6 +140,10 @@ class Subscription(ABC, Generic[R]):
     def waiting(self) -> int:
         return max(0, len(self) - self.in_flight() - self.delayed())
 
+    def is_attended(self) -> bool:
+        """A member with a window of 0 takes nothing, so it does not count."""
+        return any(member.window for member in self.members)
+
     def is_paused(self) -> bool:
         return False
 

@@ -53,4 +53,4 @@ def condition_of(state: State, subscription: Subscription[Any]) -> Condition:
         return Condition.HUNG
     if isinstance(subscription, Group) and subscription.backlog.dead:
         return Condition.DEAD
-    return Condition.OK if subscription.members else Condition.UNATTENDED
+    return Condition.OK if subscription.is_attended() else Condition.UNATTENDED

@@ -16,7 +16,7 @@ from router.wire.units import format_duration, format_size, plural
 MOST_OF_A_KIND = 3
 MOST_BYTES = 16_384  # of all the lines, so that the answer to Stats fits in a frame
 LOW_DISK = 2**20
-NEGLECT_SECONDS = 60  # a group may be without members for this long before it is named
+NEGLECT_SECONDS = 60  # a group may be unattended for this long before it is named
 UNRESPONSIVE_SECONDS = 0.5  # a client that is well drops an abandoned call sooner than this
 LOSS_SECONDS = 10  # for which a discard, or a publish that nobody took, is named
 
@@ -59,7 +59,7 @@ def _lines(state: State, conditions: Conditions, stalled: Iterator[int]) -> Iter
     neglected = [
         group
         for group in groups
-        if not (group.members or group.is_paused() or conditions[group] is Condition.FULL)
+        if not (group.is_attended() or group.is_paused() or conditions[group] is Condition.FULL)
         and (group.oldest_age() or 0) > NEGLECT_SECONDS
     ]
     yield from _largest(neglected, _neglected, "idle group")
