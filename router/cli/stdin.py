@@ -112,6 +112,8 @@ def _read_lines(limit: int) -> Iterator[list[bytes]]:
         if (ended and rest) or len(rest) > limit + len(codecs.BOM_UTF8 + b"\r"):
             lines.append(bytes(rest))
         if lines and not number:
+            if lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise ValueError("standard input is UTF-16, and --lines needs it saved as UTF-8")
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
         for index, line in enumerate(lines):
             if len(line) > limit:

@@ -8,7 +8,7 @@ import os
 import ssl
 
 from router.client.errors import TlsError
-from router.wire.certificates import explain
+from router.wire.certificates import NO_CERTIFICATE, explain
 
 RECORD_BYTES = 16_384  # the most that one TLS record holds
 
@@ -29,7 +29,7 @@ def make_context(ca: str | os.PathLike[str] | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca)
     except ssl.SSLError:
-        raise ValueError(f"{ca} holds no certificate in PEM form") from None
+        raise ValueError(f"{ca} {NO_CERTIFICATE}") from None
     except OSError as error:
         raise ValueError(f"cannot read {ca}: {error.strerror}") from None
 

@@ -7,6 +7,10 @@ from typing import NoReturn, TypeAlias
 
 File: TypeAlias = str | os.PathLike[str]
 
+NO_CERTIFICATE = (
+    "holds no certificate in PEM form: ASCII text, with BEGIN and END each at the start of a line"
+)
+
 
 def load_certificate(context: ssl.SSLContext, cert: File, key: File) -> None:
     """Have `context` present this certificate. Raises ValueError, naming the file at fault."""
@@ -33,7 +37,7 @@ def trust(context: ssl.SSLContext, file: File) -> None:
     try:
         context.load_verify_locations(file)
     except ssl.SSLError:
-        raise ValueError(f"{file} holds no certificate in PEM form") from None
+        raise ValueError(f"{file} {NO_CERTIFICATE}") from None
     except OSError as error:
         raise ValueError(f"cannot read {file}: {error.strerror}") from None
 

@@ -67,6 +67,12 @@ def test_lines_are_messages(ctl, server, connect, background, text, messages):
     assert records(sending.result()) == [{"accepted": len(messages)}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_lines_in_utf_16_are_refused(ctl, encoding):
+    outcome = ctl("pub", "q", "--lines").finish("\ufeffa\r\nb\r\n".encode(encoding))
+    assert "standard input is UTF-16" in one_line(outcome, 2)
+
+
 def test_a_slow_source_is_not_held_back_and_a_long_line_fails_by_number(ctl, server, connect):
     jobs, publisher = connect(server).subscribe("q"), ctl("pub", "q", "--lines")
     for line in (b"one", b"two"):

@@ -132,6 +132,19 @@ def test_tls_and_a_second_url(embed, tmp_path):
             assert queue.get(timeout=30).payload == "hello"
 
 
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("slotrouter", {"ssl": True}),
+        ("slotrouter", {"transport_options": {"tls_ca": "ca.pem"}}),
+        ("slotrouters", {"ssl": {"ca_certs": "ca.pem"}}),
+    ],
+)
+def test_a_tls_setting_is_never_ignored(embed, scheme, options):
+    with pytest.raises(ValueError, match="write slotrouters://"):
+        kombu.Connection(f"{scheme}://{embed().addr}", **options).connect()
+
+
 def test_a_chain_goes_on_after_an_outage_longer_than_the_timeout(server, app, worker, trace):
     run = app.tasks["run_until"]
     (run.si(*trace.gated("first")) | run.si(*trace.quick("second"))).delay()

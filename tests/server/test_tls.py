@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import serialization
 
 import router
 from router.server import tls
+from router.wire.certificates import NO_CERTIFICATE
 from tests.client.conftest import connect as either_client  # noqa: F401
 from tests.support import certificates
 from tests.support.processes import PATIENCE, free_port, one_line, python, until
@@ -262,9 +263,7 @@ def test_files_that_the_server_cannot_use(files, strangers, tmp_path):
     assert refusal(None, None, cert) == "--tls-client-ca needs --tls-cert and --tls-key as well"
     for given in (missing, key), (cert, missing), (cert, key, missing):
         assert refusal(*given) == f"cannot read {missing}: No such file or directory"
-    assert (
-        refusal(key, cert) == refusal(cert, key, key) == f"{key} holds no certificate in PEM form"
-    )
+    assert refusal(key, cert) == refusal(cert, key, key) == f"{key} {NO_CERTIFICATE}"
     assert refusal(cert, cert) == f"{cert} holds no private key in PEM form"
     assert refusal(cert, strangers.key) == (
         f"the key in {strangers.key} does not belong to the first certificate in {cert}"
@@ -277,7 +276,7 @@ def test_settings_that_a_client_cannot_use(files, server):
         return failure(router.connect, address, kind=(ValueError, TypeError), **options)
 
     plain, address = server.addr, f"tls://{server.addr}"
-    assert refusal(address, tls_ca=files.key) == f"{files.key} holds no certificate in PEM form"
+    assert refusal(address, tls_ca=files.key) == f"{files.key} {NO_CERTIFICATE}"
     assert refusal(address, tls_ca=files.ca.parent / "no").endswith("No such file or directory")
     assert refusal(address, tls_ca=files.ca, tls=context_of(files)).startswith("give tls or tls_ca")
     assert refusal(address, tls=True).startswith("tls must be an ssl.SSLContext")

@@ -76,6 +76,11 @@ class Transport(base.Transport):  # type: ignore[misc]
         given = {
             k: v for k, v in owner.transport_options.items() if k in ("timeout", "tls", "tls_ca")
         }
+        if owner.ssl or (given.keys() - {"timeout"} and not self.scheme):
+            raise ValueError(
+                "for TLS, write slotrouters:// and put tls_ca or tls in broker_transport_options, "
+                "in place of broker_use_ssl"
+            )
         options = {"token": owner.password, "timeout": 30} | given
         first = self._address(owner.hostname, owner.port)
         urls = [self._address(url["hostname"], url["port"]) for url in map(parse_url, owner.alt)]
