@@ -116,7 +116,7 @@ def test_the_web_app(page, server, connect):
 def test_the_idempotent_handler(page, server, connect, tmp_path):
     client = connect(server)
     client.declare_group("orders.*", "billing")
-    client.publish_many("orders.placed", ['{"item": "teapot"}'] * 2)
+    client.publish_many("orders.placed", [f'{{"id": "{n}", "item": "teapot"}}' for n in (1, 2, 2)])
     page.save("billing.py")
     dies_before_its_ack = (
         "import billing, os, router; jobs = router.connect().subscribe('orders.*', group='billing')"
@@ -124,7 +124,7 @@ def test_the_idempotent_handler(page, server, connect, tmp_path):
     )
     assert page.start(sys.executable, "-c", dies_before_its_ack).finish() == (1, b"", "")
     page.python("billing.py")
-    until(lambda: server.snapshot()["messages"]["acked"] == 2)
+    until(lambda: server.snapshot()["messages"]["acked"] == 3)
     with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
         invoices = database.execute("SELECT item FROM invoices").fetchall()
     assert (invoices, server.snapshot()["messages"]["retries"]) == ([("teapot",)] * 2, 1)
@@ -196,7 +196,7 @@ def test_a_token_and_a_backup_of_a_busy_server(page, embed, connect, tmp_path):
         client.publish("q", str(next(numbers)))
     assert backup.finish() == (0, b"", "")
 
-    client = connect(embed(store=tmp_path / "backup"))
+    client = connect(embed(store=next(tmp_path.glob("backup-*"))))
     count = client.stats()["subscriptions"]["backlog"]
     jobs = client.subscribe("q", group="g", window=1_024)
     assert count >= accepted
