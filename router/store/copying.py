@@ -36,7 +36,7 @@ def copy_store(
     if not groups:
         raise StoreError(f"the store {source.location} is empty, so there is nothing to copy")
     with target.reading():
-        if any(new.value(f"SELECT count(*) FROM {table}") for table in _TABLES):
+        if any(new.value(f"SELECT count(*) FROM {table}") for table in (*_TABLES, "staged")):
             raise StoreError(f"the store {target.location} is not empty; nothing was copied")
     writes, copied = Writes(target, new), 0
     try:

@@ -1,5 +1,9 @@
 """Small commits, which SQLite stages."""
 
+import pytest
+
+from router.store.copying import copy_store
+from router.store.database import StoreError
 from router.wire import frames
 from tests.core.rig import Rig, numbered, payloads
 
@@ -66,3 +70,16 @@ def test_acks_all_over_a_backlog_are_not_left_for_one_large_merge():
         worker.ask(frames.SYNC)
         most = max(most, count(rig, "batches") - rig.row()["backlog"])
     assert most == 128
+
+
+def test_a_copy_counts_staged_jobs_in_its_source_and_in_its_target():
+    source, used, empty = Rig(groups=["q=g"]), Rig(groups=["r=h"]), Rig()
+    source.client().publish(b"q", b"copied")
+    used.client().publish(b"r", b"kept")
+    assert [count(rig, "groups") for rig in (source, used)] == [0, 0]
+    with pytest.raises(StoreError, match="is not empty"):
+        copy_store(source.store.disk, used.store.disk, print)
+    assert copy_store(source.store.disk, empty.store.disk, print) == (1, 1)
+    empty.restart()
+    empty.sleep(2.1)
+    assert empty.member().work_off() == [b"copied"]
