@@ -20,11 +20,12 @@ def pack_lengths(lengths: Sequence[int]) -> bytes:
     """The part of a batch that comes before its payloads."""
     if lengths[0] > MAX_PAYLOAD:
         return bytes(2)
-    return _halfwords(len(lengths) + 1).pack(len(lengths), *lengths)
+    return halfwords(len(lengths) + 1).pack(len(lengths), *lengths)
 
 
 @lru_cache(maxsize=MAX_BATCH + 1)
-def _halfwords(count: int) -> struct.Struct:
+def halfwords(count: int) -> struct.Struct:
+    """The cache inside `struct` has only 100 formats, and batches come in many more sizes."""
     return struct.Struct(f">{count}H")
 
 
@@ -53,7 +54,8 @@ def fitting(lengths: Sequence[int], room: int, overhead: int = 2) -> int:
     """How many of the first messages fit in `room`, at `overhead` bytes more for each."""
     if sum(lengths) + overhead * len(lengths) <= room:
         return len(lengths)
-    return bisect_right(list(accumulate(length + overhead for length in lengths)), room)
+    ends = list(accumulate(lengths))
+    return bisect_right(range(len(ends)), room, key=lambda i: ends[i] + overhead * (i + 1))
 
 
 def ranges(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -84,7 +86,7 @@ class Batch:
             return
         if not count or len(data) < 2 + 2 * count:
             raise Malformed("a batch is empty or too short for its count")
-        self.lengths = _halfwords(count).unpack_from(data, 2)
+        self.lengths = halfwords(count).unpack_from(data, 2)
         if sum(self.lengths) != len(self.payloads):
             raise Malformed("a batch's lengths do not add up to its size")
 

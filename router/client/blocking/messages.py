@@ -114,9 +114,10 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""
         consumer = self._consumer
+        poll = self.poll if consumer.options.lossy else consumer.take  # a call less for each job
         while True:
             try:
-                job = self.receive()
+                job = poll() or self.receive()
             except Closed:
                 break
             held = job._delivery.session.in_loop

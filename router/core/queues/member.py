@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from itertools import compress, islice, repeat, takewhile
+from operator import itemgetter
 
 from router.core.connections.connection import Connection
 from router.core.trim import trim
@@ -61,7 +62,7 @@ class Member:
         if entries and (first := entries[0]) and entries.count(first) == len(entries):
             self.unacked_bytes -= first[1] * len(entries)  # the usual case: they are of one frame
             return numbers
-        self.unacked_bytes -= sum(size for _, size in filter(None, entries))
+        self.unacked_bytes -= sum(map(itemgetter(1), filter(None, entries)))
         return list(compress(numbers, entries))
 
     def hold(self, numbers: range, now: float) -> None:

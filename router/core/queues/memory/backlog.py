@@ -16,7 +16,7 @@ from router.core.queues.memory.pages import Page, Pool
 from router.core.queues.messages import Frame, Messages, jobs_frame, jobs_overhead
 from router.core.trim import trim
 from router.store.records import Envelope
-from router.wire.batches import fitting
+from router.wire.batches import fitting, halfwords
 from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
 
 _RECORD = struct.Struct("=H16sd?B")  # count, id, time, has headers, size of the queue's name
@@ -110,7 +110,7 @@ class PagedBacklog:
         table = self._record + _RECORD.size + queue_size
         queue = bytes(page.memory[table - queue_size : table])
         count = min(most, total - self._index)
-        lengths = struct.unpack_from(f"={count}H", page.memory, table + 2 * self._index)
+        lengths = halfwords(count).unpack_from(page.memory, table + 2 * self._index)
         lengths = lengths[: fitting(lengths, room - jobs_overhead(queue)) or 1]
         start = table + 2 * total + self._skip
         envelope = Envelope(queue, int.from_bytes(id) + self._index, published_at, 0, has_headers)
@@ -173,7 +173,7 @@ class PagedBacklog:
         assert page is not None
         queue, id, published_at, _, has_headers = envelope
         head = _RECORD.pack(count, id.to_bytes(16), published_at, has_headers, len(queue))
-        page.write(head + queue + struct.pack(f"={count}H", *lengths), payloads, count)
+        page.write(head + queue + halfwords(count).pack(*lengths), payloads, count)
         self.waiting += count
         if not self._unread or self._unread[-1] is not page:
             self._unread.append(page)

@@ -4,7 +4,6 @@ import heapq
 from bisect import insort
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from operator import attrgetter
 
 from router.core.counters import Discard
 from router.core.queues.member import Member
@@ -77,7 +76,7 @@ class Plain(PagedSubscription):
         self.unacked, self.redeliveries, self.delays = {}, [], []
 
     def ack(self, member: Member, numbers: range) -> None:
-        if acked := member.remove(numbers):
+        if acked := member.remove(list(numbers)):
             self._count_acks(len(acked))
             self._settle(acked)
             self._offer(member)
@@ -156,8 +155,8 @@ class Plain(PagedSubscription):
         self._offer(member)
 
     def _settle(self, numbers: Sequence[int]) -> None:
-        for page, runs in groupby(map(self.unacked.pop, numbers), attrgetter("page")):
-            self.backlog.settle(page, len(list(runs)))
+        for run, settled in groupby(map(self.unacked.pop, numbers)):
+            self.backlog.settle(run.page, len(list(settled)))
         trim(self.unacked)
         self.backlog.forget_large(numbers)
         self._counters.in_flight -= len(numbers)
