@@ -1,5 +1,6 @@
 """Windows, retries and groups, on a clock that the test moves."""
 
+import gc
 import tracemalloc
 
 import pytest
@@ -287,6 +288,7 @@ def growth(action):
     tracemalloc.start()
     try:
         action()
+        gc.collect()
         return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
