@@ -4,9 +4,9 @@ import secrets
 import struct
 from collections.abc import Sequence
 from typing import Any
-from zlib import crc32
 
 import msgpack
+from xxhash import xxh3_64_intdigest
 
 from router.store.database import StoreError
 from router.store.records import BatchRow, DeadLetterMetadata, Envelope, Found
@@ -109,9 +109,14 @@ def check_format(found: object) -> None:
         )
 
 
+def digest(data: bytes | memoryview, seed: int = 0) -> int:
+    """A checksum that fits a BIGINT. CRC-32 would be a tenth of the time of a large commit."""
+    return xxh3_64_intdigest(data, seed) >> 1
+
+
 def seal(row: Sequence[Any]) -> tuple[Any, ...]:
     """A row of groups, progress or receipts, with its checksum at the end."""
-    return *row, crc32(msgpack.packb(tuple(row)))
+    return *row, digest(msgpack.packb(tuple(row)))
 
 
 def is_sealed(row: tuple[Any, ...]) -> bool:
@@ -163,7 +168,7 @@ def encode_progress(batch_id: int, unsettled: int) -> tuple[int, int, bytes]:
 def _checksum(numbers: tuple[Any, ...], blobs: tuple[Any, ...]) -> int:
     id, queue, death, lengths, payloads = blobs
     head = b"".join((_NUMBERS.pack(*numbers), id, queue, death or b"", lengths))
-    return crc32(payloads, crc32(head))
+    return digest(payloads, seed=digest(head))
 
 
 def _counted(marks: object) -> tuple[int, object]:

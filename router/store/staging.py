@@ -8,13 +8,12 @@ other tables together, and a job that has been acked by then never reaches those
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from zlib import crc32
 
 import msgpack
 
 from router.store.database import CanStage, Database
 from router.store.records import Transaction
-from router.store.schema import BATCH_COLUMNS, damage, encode_batch, encode_progress
+from router.store.schema import BATCH_COLUMNS, damage, digest, encode_batch, encode_progress
 from router.store.writes import Row, Writes
 
 SMALL_BYTES = 16 * 1024  # of the batches in one commit
@@ -45,7 +44,7 @@ class Staging:
             staged = list(self._database.execute("SELECT * FROM staged ORDER BY id"))
             for id, checksum, changes, batches in staged:
                 try:
-                    if id != self.commits or checksum != crc32(changes):
+                    if id != self.commits or checksum != digest(changes):
                         raise ValueError
                     rows = [_check_batch(*row) for row in msgpack.unpackb(batches)]
                 except (ValueError, TypeError):
@@ -71,7 +70,7 @@ class Staging:
         others = list(changes.receipts.values()), progress, changes.groups
         id, packed, packed_batches = self.commits, self._pack(others), self._pack(batches)
         assert self._engine is not None
-        self._engine.commit(_STAGE, (id, crc32(packed), packed, packed_batches))
+        self._engine.commit(_STAGE, (id, digest(packed), packed, packed_batches))
         self._add(len(packed) + len(packed_batches), batches, *others)
 
     def merge(self) -> None:
