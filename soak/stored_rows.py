@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import suppress
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from router.store.database import StoreError
@@ -45,6 +45,8 @@ def flipped(value, bit):
     return value ^ 1 << bit % 63 if isinstance(value, int) else None
 
 
+@example("batches", 3, 0, None, 0)  # it takes the id of a staged batch
+@example("staged", 0, 3, None, 118)  # a value becomes a map
 @given(
     st.sampled_from(TABLES),
     st.integers(0, 999),
@@ -55,7 +57,7 @@ def flipped(value, bit):
 def stored_rows(table, row_number, column_number, value, bit):
     """The server refuses the store in words, or goes on and delivers nothing that is damaged.
 
-    If the damage is in a batch, each job is either delivered or counted as a discard.
+    Unless a row has lost its place, each job is then either delivered or counted as a discard.
     """
     rig = filled()
     execute = rig.store.disk.execute
@@ -75,7 +77,8 @@ def stored_rows(table, row_number, column_number, value, bit):
         rig.sleep(0.2)
         after, letters, status = worker.work_off(), rig.dead_letters(), rig.status()
     except StoreError as error:
-        assert table in ("groups", "staged") and "store" in str(error), error
+        assert table in ("groups", "staged") or (table, columns[index]) == ("batches", "id"), error
+        assert "restore a backup" in str(error), error
         return
     assert {*done, *after, *(letter.payload for letter in letters)} <= PUBLISHED
     if not is_misplaced:

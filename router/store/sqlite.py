@@ -161,6 +161,8 @@ class SqliteDatabase:
     def _failure(self, verb: str, error: OSError | sqlite3.Error) -> StoreError:
         if isinstance(error, OSError):
             why = error.strerror or str(error)
+        elif isinstance(error, sqlite3.IntegrityError):
+            why = f"it is damaged, since its rows contradict each other ({error}); restore a backup"
         else:
             why = f"{error} ({getattr(error, 'sqlite_errorname', 'SQLite')})"
         return StoreError(f"cannot {verb} the store {self.location}: {why}")

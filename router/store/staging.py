@@ -115,9 +115,15 @@ class Staging:
 
 
 def _check_batch(*values: Any) -> Row:
-    """Only its shape. Any other damage is found when it is read, as for any batch."""
-    if len(values) != len(BATCH_COLUMNS) or not (
-        type(values[0]) is int and type(values[-1]) is bytes
-    ):
+    """Only that it can be merged. Any other damage is found when it is read, as for any batch."""
+    if len(values) != len(BATCH_COLUMNS) or not all(map(_fits_a_column, values)):
+        raise ValueError
+    if not (type(values[0]) is int and type(values[-1]) is bytes):
         raise ValueError
     return values
+
+
+def _fits_a_column(value: object) -> bool:
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**63
+    return isinstance(value, float | bytes | str | None)

@@ -1,5 +1,6 @@
 """Small commits, which SQLite stages."""
 
+import msgpack
 import pytest
 
 from router.store.copying import copy_store
@@ -57,6 +58,19 @@ def test_a_staged_job_that_is_damaged_is_kept_aside_like_any_other():
     rig.sleep(2.1)
     assert rig.member().work_off() == [b"first", b"third"]
     assert list(execute("SELECT payloads FROM damaged")) == [(b"sec0nd",)]
+
+
+@pytest.mark.parametrize("value", [2**63, {}, [], None])
+def test_a_staged_row_that_no_table_could_take_is_called_damaged(value):
+    rig = Rig(groups=["q=g"])
+    rig.client().publish(b"q", b"job")
+    execute = rig.store.disk.execute
+    id, batches = execute("SELECT id, batches FROM staged ORDER BY id DESC").fetchone()
+    (row,) = msgpack.unpackb(batches)
+    row[1] = value
+    execute("UPDATE staged SET batches = ? WHERE id = ?", (msgpack.packb([row]), id))
+    with pytest.raises(StoreError, match=r"is damaged.*restore a backup"):
+        rig.restart()
 
 
 def test_acks_all_over_a_backlog_are_not_left_for_one_large_merge():
