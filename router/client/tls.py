@@ -8,7 +8,7 @@ import os
 import ssl
 
 from router.client.errors import TlsError
-from router.wire.certificates import NO_CERTIFICATE, explain
+from router.wire.certificates import explain, reading_certificates
 
 RECORD_BYTES = 16_384  # the most that one TLS record holds
 
@@ -26,12 +26,8 @@ _CAUSES = {
 def make_context(ca: str | os.PathLike[str] | None) -> ssl.SSLContext:
     """It trusts the certificates in `ca`, or else in ROUTER_TLS_CA, or else the system's roots."""
     ca = ca or os.environ.get("ROUTER_TLS_CA", "").strip() or None
-    try:
+    with reading_certificates(ca):
         return ssl.create_default_context(cafile=ca)
-    except ssl.SSLError:
-        raise ValueError(f"{ca} {NO_CERTIFICATE}") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {ca}: {error.strerror}") from None
 
 
 class Cipher:

@@ -2,14 +2,11 @@
 
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NoReturn, TypeAlias
 
 File: TypeAlias = str | os.PathLike[str]
-
-NO_CERTIFICATE = (
-    "holds no certificate in PEM form: ASCII text, with BEGIN and END each at the start of a line"
-)
 
 
 def load_certificate(context: ssl.SSLContext, cert: File, key: File) -> None:
@@ -34,10 +31,20 @@ def load_certificate(context: ssl.SSLContext, cert: File, key: File) -> None:
 
 
 def trust(context: ssl.SSLContext, file: File) -> None:
-    try:
+    with reading_certificates(file):
         context.load_verify_locations(file)
+
+
+@contextmanager
+def reading_certificates(file: File | None) -> Iterator[None]:
+    """Turn a failure to load `file` into a ValueError that names it."""
+    try:
+        yield
     except ssl.SSLError:
-        raise ValueError(f"{file} {NO_CERTIFICATE}") from None
+        raise ValueError(
+            f"{file} holds no certificate in PEM form: "
+            "ASCII text, with BEGIN and END each at the start of a line"
+        ) from None
     except OSError as error:
         raise ValueError(f"cannot read {file}: {error.strerror}") from None
 

@@ -17,10 +17,13 @@ from cryptography.hazmat.primitives import serialization
 
 import router
 from router.server import tls
-from router.wire.certificates import NO_CERTIFICATE
 from tests.client.conftest import connect as either_client  # noqa: F401
 from tests.support import certificates
 from tests.support.processes import PATIENCE, free_port, one_line, python, until
+
+NO_CERTIFICATE = (
+    "holds no certificate in PEM form: ASCII text, with BEGIN and END each at the start of a line"
+)
 
 
 @pytest.fixture
