@@ -203,10 +203,10 @@ def _store(store: dict[str, Any]) -> str:
 
 
 def _subscription(row: dict[str, Any]) -> tuple[object, ...]:
+    state = "has dead letters" if row["state"] == "dead" else row["state"]
     return (
         row["pattern"],
-        f"{row['kind']} {row['group'] or row['client']}"
-        + {"ok": "", "dead": " (has dead letters)"}.get(row["state"], f" ({row['state']})"),
+        f"{row['kind']} {row['group'] or row['client']}" + ("" if state == "ok" else f" ({state})"),
         row["backlog"],
         None if row["oldest"] is None else format_duration(row["oldest"]),
         row["members"],

@@ -271,7 +271,7 @@ class Broker:
         )
 
     def busy_members(self) -> Iterator[Member]:
-        """The members of groups that hold jobs."""
+        """The group members that are holding jobs."""
         return (m for group in self.queues.groups.values() for m in group.members if m.unacked)
 
     def refuse_publishes(self) -> None:

@@ -32,7 +32,7 @@ from router.wire import frames, tcp
 from router.wire.units import format_size, plural
 
 LAST_ANSWERS_SECONDS = 1
-NOTICE_SECONDS = 0.3  # for a worker that got the same signal as we did to shut its window
+NOTICE_SECONDS = 0.3  # how long a worker that was signalled with us has to shut its window
 
 
 class Owner(Protocol):
@@ -91,7 +91,11 @@ class Routing:
             return not (is_hurried() or self._is_broken) and time.monotonic() < deadline
 
         def awaits_ack() -> bool:
-            """A worker that is stopping too will not repeat its Ack after the next start."""
+            """Whether a worker that may be stopping too still holds a job.
+
+            It will not be there to repeat its Ack after the next start. We know such a worker by
+            its shut window, and until it has had time to shut that, any worker may be one.
+            """
             is_early = time.monotonic() < began + NOTICE_SECONDS
             return any(is_early or not member.window for member in self.broker.busy_members())
 

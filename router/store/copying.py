@@ -11,6 +11,7 @@ from router.store.writes import Writes
 ROWS, BYTES = 1_024, 8 * 2**20  # that are in memory at once
 
 # In an order that their references allow, with what each row takes.
+# The table `staged` is not copied: its commits are merged into these as they are read.
 _TABLES = {
     "groups": "0",
     "deleted_groups": "0",

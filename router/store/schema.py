@@ -110,7 +110,7 @@ def check_format(found: object) -> None:
 
 
 def digest(data: bytes | memoryview, seed: int = 0) -> int:
-    """A checksum that fits a BIGINT. CRC-32 would be a tenth of the time of a large commit."""
+    """A checksum of 63 bits, to fit a BIGINT. XXH3 is several times as fast as CRC-32."""
     return xxh3_64_intdigest(data, seed) >> 1
 
 

@@ -115,7 +115,7 @@ class Staging:
 
 
 def _check_batch(*values: Any) -> Row:
-    """Only that it can be merged. Any other damage is found when it is read, as for any batch."""
+    """Raise ValueError if the row cannot be merged. Its checksum is checked when it is read."""
     if len(values) != len(BATCH_COLUMNS) or not all(map(_fits_a_column, values)):
         raise ValueError
     if not (type(values[0]) is int and type(values[-1]) is bytes):

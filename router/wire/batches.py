@@ -25,7 +25,7 @@ def pack_lengths(lengths: Sequence[int]) -> bytes:
 
 @lru_cache(maxsize=MAX_BATCH + 1)
 def halfwords(count: int) -> struct.Struct:
-    """The cache inside `struct` has only 100 formats, and batches come in many more sizes."""
+    """The layout of `count` 16-bit numbers. It is cached here, since `struct` keeps only 100."""
     return struct.Struct(f">{count}H")
 
 

@@ -114,7 +114,8 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""
         consumer = self._consumer
-        poll = self.poll if consumer.options.lossy else consumer.take  # a call less for each job
+        # Unless it is lossy, `poll` only calls `take`, and going there directly is quicker.
+        poll = self.poll if consumer.options.lossy else consumer.take
         while True:
             try:
                 job = poll() or self.receive()

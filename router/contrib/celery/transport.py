@@ -76,7 +76,8 @@ class Transport(base.Transport):  # type: ignore[misc]
         given = {
             k: v for k, v in owner.transport_options.items() if k in ("timeout", "tls", "tls_ca")
         }
-        if owner.ssl or (given.keys() - {"timeout"} and not self.scheme):
+        has_tls_options = "tls" in given or "tls_ca" in given
+        if owner.ssl or (has_tls_options and not self.scheme):
             raise ValueError(
                 "for TLS, write slotrouters:// and put tls_ca or tls in broker_transport_options, "
                 "in place of broker_use_ssl"

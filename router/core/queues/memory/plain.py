@@ -76,7 +76,7 @@ class Plain(PagedSubscription):
         self.unacked, self.redeliveries, self.delays = {}, [], []
 
     def ack(self, member: Member, numbers: range) -> None:
-        if acked := member.remove(list(numbers)):
+        if acked := member.remove(list(numbers)):  # a list is quicker to read twice
             self._count_acks(len(acked))
             self._settle(acked)
             self._offer(member)
