@@ -41,7 +41,7 @@ _DELETE_UNUSED_KEYS = f"""
     DELETE FROM keys WHERE id >= ? AND id < ? AND (
         SELECT 1 FROM jobs
         WHERE first_id <= keys.id AND first_id > keys.id - {MAX_BATCH} AND end_id > keys.id
-        ORDER BY first_id DESC LIMIT 1
+        AND length(jobs.keys) > 0 ORDER BY first_id DESC LIMIT 1
     ) IS NULL
 """
 

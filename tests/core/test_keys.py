@@ -213,3 +213,14 @@ def test_a_cancel_does_not_count_on_a_replace_that_a_full_disk_then_refuses(rig)
     rig.sleep(0.3)
     assert (replacer.answer().status, canceller.command_answers()) == (Status.BUSY, [True])
     assert (looker.command_answers()[0]["state"], join(rig).work_off()) == ("waiting", [])
+
+
+def test_a_plain_subscriptions_dead_letter_does_not_keep_a_key_in_the_store(rig):
+    watcher = rig.client()
+    watcher.subscriber = watcher.subscribe(b"q")
+    watcher.publish_jobs(b"q", keyed("a"))
+    watcher.reject(*watcher.jobs())
+    watcher.ask(frames.PURGE, 0, b"*", b"g", b"", b"")
+    rig.sleep(1.1)
+    assert check_store(rig.store) == 1
+    assert not list(rig.store.disk.execute("SELECT id FROM keys"))
