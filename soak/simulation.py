@@ -218,7 +218,7 @@ class World:
         self.join_every_group(keeper)
         self.connect_and_commit()
         self.web.settle(luck=0)
-        for client in self.clients:
+        for client in (*self.clients, self.outsider):
             while client.take_message() or any(map(client.take_job, client.session.consumers)):
                 pass
             while client.holding:
