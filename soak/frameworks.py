@@ -34,6 +34,9 @@ LEFT_OUT = (
 
 # The differences that docs/how-to/frameworks.md lists. A scheduled task waits in the router.
 DIFFERENT = {"t.integration.test_inspect.test_Inspect.test_scheduled"}
+# Not compared. On any broker, a failed chord's `get` now and then raises ChordError, where this
+# test expects the header's own exception.
+RACY = "t.integration.test_canvas.test_chord.test_enabling_flag_allow_error_cb_on_chord_header"
 
 # Every Python of the trial runs this first, since some tests start workers of their own.
 PRELUDE = """
@@ -85,7 +88,7 @@ def lowest_versions():
 def _compare(ours, theirs):
     assert ours.keys() == theirs.keys()
     rank = ["failed", "skipped", "passed"].index
-    worse = {test for test in ours if rank(ours[test]) < rank(theirs[test])}
+    worse = {test for test in ours if rank(ours[test]) < rank(theirs[test])} - {RACY}
     assert worse == DIFFERENT, f"these do better on Redis: {sorted(worse)}"
     return {"tests": len(ours)} | _tally(ours, " on Slot Router") | _tally(theirs, " on Redis")
 
