@@ -85,9 +85,10 @@ def release(
     if not (parts := _HANDLE.fullmatch(handle)):
         raise ValueError(f"{handle!r:.60} is not a job's handle")
     limit, job = session.channel.server.max_payload, NewJob(b"", delay=delay, headers=headers)
-    message = to_bytes(payload, limit - HANDLE.size) + HANDLE.pack(int(parts[1]), int(parts[2]))
+    message = to_bytes(payload, limit) + HANDLE.pack(int(parts[1]), int(parts[2]))
     queue = _to_queue(parts[3], frames.IS_RELEASE, 1 + hash(handle) % DELAYED_STREAMS)
-    terms = queue, JobEncoding(job, limit), session.options.resolve(timeout), session.sends.abandon
+    encoding = JobEncoding(job, limit + HANDLE.size)
+    terms = queue, encoding, session.options.resolve(timeout), session.sends.abandon
     return session.sends.start(PendingPublish(*terms, is_optional=False), message)
 
 

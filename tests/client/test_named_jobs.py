@@ -246,3 +246,15 @@ def test_a_job_goes_back_with_a_new_payload_from_its_holder_or_by_its_handle(ser
     assert (job.id, job.headers, jobs.receive(30).payload) == (id, {}, b"behind")
     with pytest.raises(ValueError, match="not a job's handle"):
         other.release(id, "x")
+
+
+@pytest.mark.parametrize("options", [{}, {"headers": {"a": "b"}}, {"delay": 0.01}])
+def test_a_job_of_the_largest_size_can_go_back_with_a_new_payload(embed, connect, options):
+    client, largest = connect(embed(max_payload=100_000)), b"x" * 100_000
+    jobs = client.subscribe("q", group="g")
+    client.publish("q", "small")
+    job = jobs.receive(30)
+    with pytest.raises(ValueError, match="100,001 bytes; the limit is 100,000"):
+        job.release(payload=largest + b"x", **options)
+    job.release(payload=largest, **options)
+    assert jobs.receive(30).payload == largest

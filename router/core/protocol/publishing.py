@@ -12,7 +12,7 @@ from router.wire.batches import Batch, check_message
 from router.wire.errors import BadValue, Malformed, Refusal
 from router.wire.frames import Resend
 from router.wire.limits import MAX_NUMBER
-from router.wire.options import Handle, JobOptions
+from router.wire.options import HANDLE, Handle, JobOptions
 
 
 def publish(
@@ -34,10 +34,11 @@ def publish(
         raise BadValue("a serial is at most 2^62")
     batch, has_headers = Batch(data), bool(flags & frames.HAS_HEADERS)
     options: Sequence[JobOptions] = ()
+    longest = max_payload + HANDLE.size if flags & frames.IS_RELEASE else max_payload
     if flags & frames.HAS_OPTIONS:
-        options = batch.take_options(max_payload)
+        options = batch.take_options(longest)
     else:
-        batch.check(has_headers, max_payload)
+        batch.check(has_headers, longest)
         if has_headers or priority or delay_ms:
             options = [JobOptions(has_headers, priority, delay_ms / 1000)] * len(batch.lengths)
     serial, grants = Serial(source.client_id, stream, number), source.stop_waiting(tag)
