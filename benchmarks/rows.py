@@ -561,7 +561,7 @@ WORKLOADS = {
         [
             Row("Memory that a million delayed jobs add", " MB", [Target(20)]),
             Row("Other jobs of the same group meanwhile", "/s", [Target(0.9, ("without",))]),
-            Row("Longest round trip while they all fall due", " ms", [Target(50)]),
+            Row("Longest round trip while a million delayed jobs fall due", " ms", [Target(50)]),
         ],
         is_long=True,
     ),
