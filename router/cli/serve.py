@@ -180,7 +180,7 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         gevent.signal_handler(number, server.stop)
     gevent.signal_handler(signal.SIGHUP, server.reload)  # so a closing terminal does not stop it
-    gevent.config.track_greenlet_tree = False  # or each connection would keep a stack's copy
+    gevent.config.track_greenlet_tree = False  # or each greenlet would record who spawned it
     gc.freeze()  # what is loaded stays; collections need not look through it again
     with suppress(OSError):  # nobody has to read it
         os.write(1, b"%d\n" % server.endpoint.port)

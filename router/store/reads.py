@@ -49,7 +49,7 @@ MAX_COUNTED = 2_000  # rows in one count
 BAD_INDEX = "an index does not match its table"
 
 # A damaged count is left out, since its sum could be any size.
-_JOBS_IN_THEM = f"sum(CASE WHEN remaining BETWEEN 1 AND {MAX_BATCH} THEN remaining ELSE 0 END)"
+_SUM_OF_JOBS = f"sum(CASE WHEN remaining BETWEEN 1 AND {MAX_BATCH} THEN remaining ELSE 0 END)"
 # In SQLite, damage can turn a number into text, which is greater than any. So ranges have ends.
 _OUTLINE = (
     "SELECT due, turn, CAST(published_at AS DOUBLE PRECISION), CAST(size AS BIGINT), body, "
@@ -97,7 +97,7 @@ _FIRST_OF_EACH_LANE = f"""
 _IN_PARTITIONS = f"FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ?"
 _LINE_STATES = ", ".join(str(state) for state in State if State.NEW < state < State.BEHIND)
 _IN_THE_LINE = (
-    f"SELECT part, {_JOBS_IN_THEM} {_IN_PARTITIONS} AND state IN ({_LINE_STATES}) "
+    f"SELECT part, {_SUM_OF_JOBS} {_IN_PARTITIONS} AND state IN ({_LINE_STATES}) "
     "AND part IN ({}) GROUP BY part"
 )
 _BEHIND = f"{_IN_PARTITIONS} AND state = {State.BEHIND}"
@@ -111,7 +111,7 @@ _EACH_WANTED = {
     POSTGRES: f"LATERAL (SELECT id, first {_OF_EACH}) AS its",
 }
 _COUNT_BEHIND = f"""
-    SELECT part, CAST({_JOBS_IN_THEM} AS BIGINT), max(first) FROM (
+    SELECT part, CAST({_SUM_OF_JOBS} AS BIGINT), max(first) FROM (
         SELECT part, first, remaining {_BEHIND} AND (part, first) > (?, ?)
         ORDER BY part, first LIMIT {MAX_COUNTED}
     ) AS stretch GROUP BY part ORDER BY part
@@ -249,7 +249,7 @@ class Reads:
         nth = f"SELECT due {_DELAYED} ORDER BY due LIMIT 1 OFFSET ?"
         until = min(now, self.value(nth, group_id, after, MAX_COUNTED) or math.inf)
         between = sorted((after, until))  # the clock may have been put back
-        count = self.value(f"SELECT {_JOBS_IN_THEM} {_DELAYED} AND due <= ?", group_id, *between)
+        count = self.value(f"SELECT {_SUM_OF_JOBS} {_DELAYED} AND due <= ?", group_id, *between)
         return int(count or 0), until, self.value(nth, group_id, until, 0) or math.inf
 
     def with_payloads(self, found: list[Found], only_results: bool = False) -> list[Found]:

@@ -113,7 +113,7 @@ RECEIPTS = Table(
 """,
 )
 # The newest job that was published with each key, by the low half of its id. Whether the key is
-# taken depends on that job's state. An entry goes with the last row with keys that spans its job.
+# taken depends on that job's state. An entry is deleted once no keyed row spans its job.
 KEYS = Table(
     "keys",
     """

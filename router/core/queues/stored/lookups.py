@@ -60,10 +60,9 @@ class Lookups:
             del self.pending[stretch]
         by_number, seen = self._by_number(located), set[int]()
         for numbers, then in lookup.wanted:
-            found = dict.fromkeys(each for number in numbers for each in by_number.get(number, ()))
+            found = _holding(numbers, by_number)
             if not seen.isdisjoint(numbers):  # an earlier caller may have moved it to a new row
-                moved = self._by_number(found)
-                found = dict.fromkeys(each for number in numbers for each in moved.get(number, ()))
+                found = _holding(numbers, self._by_number(found))
             seen.update(numbers)
             then(found)
 
@@ -73,3 +72,7 @@ class Lookups:
             for number in batch.numbers if batch.row.group_id == self._backlog.id else ():
                 by_number[number].append(batch)
         return by_number
+
+
+def _holding(numbers: range, by_number: dict[int, list[StoredBatch]]) -> Iterable[StoredBatch]:
+    return dict.fromkeys(batch for number in numbers for batch in by_number.get(number, ()))
