@@ -206,8 +206,9 @@ def test_what_cannot_be_pickled_says_so(server, connect):
 
 
 def test_of_several_addresses_it_uses_one_that_answers_and_moves_on(serve, connect):
-    nothing, first, second = free_port(), serve(), serve()
-    client = connect(at(nothing, first.port, second.port), name="me")
+    nothing, first, later = free_port(), serve(), free_port()
+    client = connect(at(nothing, first.port, later), name="me")
+    second = serve(port=later)  # only now, or on a busy machine it could answer first
     assert [peer.name for peer in connect(first).peers()] == ["me", None]
     first.send_signal(signal.SIGSTOP)
     watcher = connect(second)
