@@ -121,6 +121,7 @@ class Counters:
         self.discards = dict.fromkeys(Discard, 0)
         self.last_discards: dict[Discard, Incident] = {}
         self.last_refusals: dict[Refused, Incident] = {}
+        self.last_limits: dict[str, Incident] = {}  # that refused someone, by what they limit
         self.disconnects = dict.fromkeys(Cause, 0)
         self.recent_disconnects: deque[Disconnect] = deque(maxlen=20)
 
