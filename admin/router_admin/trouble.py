@@ -58,6 +58,7 @@ def _lines(found: Facts, status: Facts) -> Iterator[str]:
     if found["refusing"]["worst"] and not found["blocked"]:
         yield _room(found["refusing"], found["short_of_disk"], status["store"])
     yield from _refusals(found["refusals"])
+    yield from (f"A call was refused at a limit: {why}" for why in found["limits"])
     for reason, (why, verb) in _LOSSES.items():
         if where := found["discards"].get(reason):
             yield _line(f"Messages to {where} were discarded: {why}", verb)

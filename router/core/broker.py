@@ -32,6 +32,7 @@ from router.core.queues.subscription import Context
 from router.core.region import Region
 from router.core.scheduler import Scheduler
 from router.core.settings import Settings
+from router.core.shares import Shares
 from router.store.transaction import Contents
 from router.wire import frames
 from router.wire.errors import Code, Malformed, Refusal
@@ -96,7 +97,10 @@ class Broker:
         self.access = Access(self._directory, engine.registry, audit)
         self.jobs = JobCalls(engine, audit)
         accounts = accounts or Accounts.read(settings.token)
-        self._handshake = Handshake(accounts, self._directory, self._describe, self._replace)
+        self._slot_shares = shares = Shares("slots", settings.slots, counters, scheduler)
+        self._handshake = Handshake(
+            accounts, self._directory, shares, self._describe, self._replace
+        )
         recall = partial(recall_large, engine, self.access)
         self._inbound = Inbound(limit, large, scheduler, counters, self.handle_whole, recall)
         self._direct = DirectMessages(self._directory, limit, scheduler, counters)
@@ -196,6 +200,8 @@ class Broker:
             self.counters.last_discards[Discard.RECEIVER_LEFT] = incident
         connection.output.close()
         self.slots.free(connection.id.slot)
+        if connection.extended:
+            self._slot_shares.give_back(connection.account)
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
     def drain(self) -> None:
@@ -315,7 +321,7 @@ class Broker:
     def _record(self, peer: str, connection: Connection | None, cause: Cause, detail: str) -> None:
         client = str(connection) if connection else None
         self.counters.count_disconnect(Disconnect(self.scheduler.now, client, peer, cause, detail))
-        is_refusal = cause in (Cause.NO_TOKEN, Cause.BAD_HELLO)
+        is_refusal = cause in (Cause.NO_TOKEN, Cause.BAD_HELLO, Cause.NO_SLOT)
         if is_refusal and not self.audit.may_log_refusal("connections"):
             return
         if cause not in (Cause.CLOSED, Cause.IO_ERROR, Cause.REPLACED, Cause.SHUTDOWN):

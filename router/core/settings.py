@@ -21,6 +21,7 @@ from router.wire.names import check_name, check_pattern, check_token
 
 MIN_QUEUE_MEMORY = 2 * PAGE_BYTES  # one subscription's own page, and a shared one
 MIN_STORE_SIZE = 2**20
+MAX_GROUPS = 10_000
 PLAIN_RETRY_TIMEOUT = 10.0
 GROUP_RETRY_TIMEOUT = 1_800.0  # so that a job may hold the GIL, block a loop or wait in a pool
 
@@ -63,6 +64,7 @@ class Settings:
         if isinstance(self.groups, str):
             raise TypeError(f"groups must be a list, such as [{self.groups!r}]")
         object.__setattr__(self, "groups", tuple(self.groups))
+        check_count("the count of groups", len(self.groups), 0, MAX_GROUPS)
         if self.declared_groups() and not self.queue_memory:
             raise ValueError("this server has no queues, and so no groups: its --queue-memory is 0")
 

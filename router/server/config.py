@@ -3,8 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from router.core.queues.registry import MAX_GROUPS
-from router.core.settings import Settings
+from router.core.settings import MAX_GROUPS, Settings
 from router.net.tcp import Endpoint
 from router.wire.limits import MAX_SECONDS, check_count, check_range
 

@@ -1,6 +1,7 @@
 import itertools
 import re
 import tomllib
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given
@@ -10,13 +11,17 @@ from router.api.endpoints import ENDPOINTS
 from router.core.accounts import Accounts, Forbidden, Grant
 from router.core.audit import PERIOD, REFUSALS_LOGGED
 from router.core.protocol.named_commands import NamedCommands
+from router.core.queues import membership, registry
 from router.wire import frames
 from router.wire.errors import Code
+from router.wire.frames import Mode
 from router.wire.names import hash_token
 from router.wire.policy import pack_changes
 from router.wire.vocabulary import Status
 from tests.core.rig import Rig
 from tests.support import raw
+
+ANY_ACCEPTED = Status.ACCEPTED, ANY, ANY
 
 
 def accounts(**tables):
@@ -157,6 +162,89 @@ def test_a_flood_of_refusals_is_a_few_lines_and_hides_no_other_accounts(rig):
     assert rig.log[-2:] == [
         f"left out 480 more refusals of {who}" for who in ("the account a", "connections")
     ]
+
+
+def take_slot(rig, peer, name, n):
+    return log_in(rig, name).greeting
+
+
+def take_group(rig, peer, name, n):
+    return peer.try_subscribe(b"%s.%d" % (name, n), name)
+
+
+def take_membership(rig, peer, name, n):
+    return peer.try_subscribe(name + b".q", name)
+
+
+def take_subscription(rig, peer, name, n):
+    return peer.try_subscribe(name + b".q")
+
+
+def take_tap(rig, peer, name, n):
+    return peer.try_subscribe(name + b".q", mode=Mode.TAP)
+
+
+SHARED = {
+    "slots": (take_slot, 48),
+    "groups": (take_group, 48),
+    "subscribers": (take_membership, 64),
+    "subscriptions outside groups": (take_subscription, 32),
+    "taps": (take_tap, 16),
+}
+
+
+@pytest.mark.parametrize("things", SHARED)
+def test_one_account_cannot_use_up_a_limit_that_all_share(things, monkeypatch):
+    monkeypatch.setattr(registry, "MAX_GROUPS", 48)
+    monkeypatch.setattr(membership, "MAX_MEMBERS", 64)
+    rig, (take, limit) = Rig(slots=48), SHARED[things]
+    rig.broker.set_accounts(accounts(**TEAMS, root={"role": "admin"}))
+    greedy, taken = log_in(rig, b"a"), int(things == "slots")
+    while (answer := take(rig, greedy, b"a", taken)) == ANY_ACCEPTED:
+        taken += 1
+    why = f"the account a holds {taken} of the {limit} {things}, and the rest are kept for other"
+    assert (taken, answer) == (limit - limit // 16, (Status.REFUSED, Code.LIMIT, f"{why} accounts"))
+    assert rig.status()["trouble"] == [f"A call was refused at a limit: {why} accounts"]
+
+    other = log_in(rig, b"b")
+    assert take(rig, other, b"b", 0) == ANY_ACCEPTED
+    if limit > 16:
+        admin = log_in(rig, b"root")
+        assert things == "slots" or take(rig, admin, b"root", 0) == ANY_ACCEPTED
+        assert admin.greeting == ANY_ACCEPTED
+    rig.sleep(5.1)
+    assert not [line for line in rig.status()["trouble"] if "at a limit" in line]
+
+
+def test_what_an_account_gives_back_it_may_take_again(rig):
+    first = log_in(rig, b"a")
+    while take_tap(rig, first, b"a", 0) == ANY_ACCEPTED:
+        pass
+    first.crash()
+    second = log_in(rig, b"a")
+    answers = [take_tap(rig, second, b"a", n).status for n in range(16)]
+    assert answers == [Status.ACCEPTED] * 15 + [Status.REFUSED]
+
+
+def test_the_groups_of_an_account_still_count_after_a_restart(rig, monkeypatch):
+    monkeypatch.setattr(registry, "MAX_GROUPS", 16)
+    for attempt in range(2):
+        rig.restart()
+        rig.broker.set_accounts(accounts(**TEAMS))
+        peer = log_in(rig, b"a")
+        made = [take_group(rig, peer, b"a", attempt * 16 + n) == ANY_ACCEPTED for n in range(16)]
+        assert sum(made) == (0 if attempt else 15)
+    assert take_group(rig, peer, b"a", 0) == ANY_ACCEPTED  # to join one takes no more
+
+
+def test_an_account_that_may_only_write_sees_no_job_in_a_schedule(rig):
+    rig.broker.set_accounts(accounts(**TEAMS, c={"write": "a.>"}))
+    owner, writer = log_in(rig, b"a"), log_in(rig, b"c")
+    job = {"payload": b"secret", "headers": {"a": "b"}, "partition": "p", "priority": 3}
+    owner.command("schedule", queue="a.q", name="n", every=60, **job)
+    (whole,), (seen,) = owner.command("schedules"), writer.command("schedules")
+    assert whole == whole | job
+    assert seen == whole | dict.fromkeys(job) | {"headers": {}}
 
 
 HASH = hash_token(b"x")

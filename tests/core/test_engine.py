@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from router.core.accounts import ANYONE
 from router.core.queues.consumer import Consumer
 from router.core.queues.membership import Terms
 from router.core.queues.messages import Publish, Result
@@ -12,7 +13,9 @@ from tests.core.rig import Rig
 class Collector(Consumer):
     def __init__(self):
         super().__init__(
-            SimpleNamespace(client_id=b"me", bytes_in=0, was_kicked=False, label=b"", account=None),
+            SimpleNamespace(
+                client_id=b"me", bytes_in=0, was_kicked=False, label=b"", account=ANYONE
+            ),
             tag=1,
         )
         self.taken = []

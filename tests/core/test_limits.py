@@ -106,7 +106,9 @@ def test_subscriptions_by_default():
     peer = Rig(queue_memory=256 * 2**20).client()
     for _ in range(1_280):
         peer.subscribe(b"q")
-    assert "the limit of 1,280 subscriptions outside groups" in peer.try_subscribe(b"q").detail
+    assert (
+        "1,280 subscriptions outside groups, which is the limit" in peer.try_subscribe(b"q").detail
+    )
 
 
 def test_subscribers(rig):

@@ -5,7 +5,7 @@ import pytest
 from router.core.queues.stored.figures import Figures
 from router.wire import frames
 from router.wire.parts import split_frame
-from router.wire.vocabulary import Sweep
+from router.wire.vocabulary import Status, Sweep
 from tests.core.rig import Rig, numbered
 from tests.support import questions, raw
 
@@ -68,6 +68,37 @@ def test_a_group_is_named_if_no_member_has_room_for_its_jobs(rig, has_member):
     assert told(rig) == ("unattended", [f"{line}: `routerctl peek q g`"])
     rig.member()
     assert told(rig) == ("ok", [])
+
+
+def test_a_member_that_is_finishing_its_last_job_is_working(rig):
+    member = rig.member()
+    rig.client().publish(b"q", b"x", b"y")
+    member.ask(frames.RESIZE, member.subscriber, 0)
+    rig.sleep(5)
+    assert told(rig) == ("ok", [])
+    member.ack(*member.jobs())
+    assert told(rig)[0] == "unattended"
+
+
+def test_a_member_is_working_for_as_long_as_it_says_that_it_is_busy_elsewhere(rig):
+    member = rig.member()
+    member.ask(frames.RESIZE, member.subscriber, 0)
+    rig.client().publish(b"q", b"x")
+    for _ in range(5):
+        member.ask(frames.RESIZE, member.subscriber, 0)
+        rig.sleep(1)
+        assert told(rig) == ("ok", [])
+    rig.sleep(2.5)
+    assert told(rig)[1][0].startswith("Nobody works on group g on q")
+
+
+def test_an_optional_publish_that_nobody_takes_is_not_counted_as_a_refusal(rig):
+    client = rig.client()
+    for is_optional in (True, False):
+        flags = frames.IS_OPTIONAL * is_optional
+        client.write(frames.PUBLISH.pack(1, 0, 1, 0, 0, 0, 0, flags, b"x", raw.pack_batch([b""])))
+        assert client.answer().status == Status.UNAVAILABLE
+        assert rig.status()["messages"]["unavailable"] == (not is_optional)
 
 
 def test_only_the_group_whose_letters_are_kept_is_named():

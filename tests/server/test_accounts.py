@@ -238,3 +238,28 @@ def test_a_token_in_the_servers_environment_is_no_admins(serve, connect, file, t
     token_file.write_text("root")
     server = serve("--accounts", file, "--token-file", token_file)
     connect(server, token="root").declare_group("mail.q", "mail")
+
+
+@pytest.mark.parametrize(("option", "verb"), [("--requeue", "requeued"), ("--purge", "purged")])
+def test_a_team_sweeps_its_own_dead_letters_with_routerctl(server, connect, spawn, option, verb):
+    clients = {name: connect(server, token=name) for name in ("shop", "mail")}
+    for name, client in clients.items():
+        with client.subscribe(f"{name}.q", group=name) as jobs:
+            client.publish(f"{name}.q", "x")
+            jobs.receive(30).reject()
+    env = {"ROUTER_SERVER": server.addr, "ROUTER_TOKEN": "shop"}
+    code, out, _ = spawn(["routerctl", "dead", option, "--json"], env=env).finish()
+    assert (code, json.loads(out)) == (0, {verb: 1, "left": 0})
+    assert [client.groups()[0].dead for client in clients.values()] == [0, 1]
+
+
+def test_a_team_that_takes_every_slot_that_it_can_leaves_some_for_the_others(embed, file, connect):
+    server = embed(accounts=file, token="root", slots=48)
+    for _ in range(45):
+        connect(server, token="shop")
+    with pytest.raises(router.Refused, match="the account shop holds 45 of the 48 slots") as error:
+        connect(server, token="shop")
+    assert error.value.code == "limit"
+    assert connect(server, token="mail").groups() == []
+    line = connect(server, token="root").stats()["trouble"][0]
+    assert line.startswith("A call was refused at a limit: the account shop holds 45")

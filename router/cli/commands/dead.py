@@ -45,10 +45,7 @@ def dead(
     with target.connect(timeout=timeout) as client:
         if not (requeue or purge):
             return _list_dead(client, count, as_json, wanted)
-        if any(value is not None for value in wanted.values()):
-            present = client.purge_dead_letters(dry_run=True, progress=progress("found"), **wanted)
-        else:
-            present = client.stats()["dead_letters"]["count"]
+        present = client.purge_dead_letters(dry_run=True, progress=progress("found"), **wanted)
         if not present and wanted["id"]:
             raise Failure(EXIT_FAILED, _why_none(client, wanted))
         if not present and wanted["group"] and not as_json:

@@ -8,6 +8,7 @@ from router.core.accounts import ANYONE, Accounts, Forbidden
 from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
 from router.core.counters import Cause
+from router.core.shares import Shares
 from router.wire import frames, limits
 from router.wire.errors import BadValue, Code, Malformed, Refusal
 from router.wire.names import check_name, hash_token
@@ -39,12 +40,13 @@ class Handshake:
         self,
         accounts: Accounts,
         directory: Directory,
+        slots: Shares,
         describe: Callable[[], dict[str, object]],
         replace: Callable[[Connection], None],
     ) -> None:
         """`describe` gives more for the answer; `replace` ends a client's old connection."""
         self._directory, self._describe, self._replace = directory, describe, replace
-        self.accounts = accounts
+        self.accounts, self._slots = accounts, slots
 
     def begin(self, connection: Connection) -> None:
         """Tell a new connection its id. Without a token to ask for, it can be sent to at once."""
@@ -100,6 +102,10 @@ class Handshake:
             source.answer(0, Status.BUSY, 0, b"the name %s is taken" % name)
             return
 
+        try:
+            self._slots.take(account)
+        except Refusal as refusal:
+            raise HandshakeError(Cause.NO_SLOT, refusal) from None
         shown_host = printable(host.decode(errors="replace"))[:64]
         source.authenticate(account, token_hash)
         source.accept_hello(client_id, name, bool(shared), credit, shown_host, pid)

@@ -23,6 +23,13 @@ from router.wire.timetable import Timetable
 from router.wire.vocabulary import Status, read_state
 
 SCHEDULES_PER_ANSWER = 20
+# What an account is shown of a schedule's job, if it may only write to the queue.
+_HIDDEN_JOB: dict[str, object] = {
+    "priority": None,
+    "partition": None,
+    "headers": {},
+    "payload": None,
+}
 
 
 class NamedCommands:
@@ -157,8 +164,12 @@ class NamedCommands:
         self._engine.unschedule(_schedule_key(queue, name), answer)
 
     def schedules(self, source: Connection, tag: int, queue: str = "", name: str = "") -> None:
-        after, may_see = (queue.encode(), name.encode()), source.account.write.has
-        _answer(source, tag, self._engine.list_schedules(after, SCHEDULES_PER_ANSWER, may_see))
+        after, account = (queue.encode(), name.encode()), source.account
+        rows = self._engine.list_schedules(after, SCHEDULES_PER_ANSWER, account.write.has)
+        for row in rows:
+            if not account.read.has(str(row["queue"]).encode()):
+                row |= _HIDDEN_JOB
+        _answer(source, tag, rows)
 
     def authenticate(self, source: Connection, tag: int, token: bytes) -> None:
         self._change_token(source, token)

@@ -8,6 +8,7 @@ from router.core.audit import Audit, Caller
 from router.core.protocol.access import need_group
 from router.core.queues.engine import Engine
 from router.wire.errors import BadValue
+from router.wire.names import DEAD_LETTERS
 from router.wire.policy import Changes, check_changes, unpack_changes
 
 
@@ -23,6 +24,8 @@ def recording_policy(
         audit.refused(source, "declare_group", error)
         raise
     before = engine.policy_of((pattern, group))
+    if before is None and group not in (b"", DEAD_LETTERS):
+        engine.registry.check_room_for_group(source.account)
     yield
     if (policy := engine.policy_of((pattern, group))) != before:
         audit.record(source, "declare_group", pattern=pattern, group=group, policy=policy)

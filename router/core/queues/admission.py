@@ -85,10 +85,10 @@ class Admission:
         counters.published += result.count - duplicates
         return result
 
-    def unavailable(self, why: str, count: int = 0) -> Result:
+    def unavailable(self, why: str, count: int = 0, is_expected: bool = False) -> Result:
         if self._is_draining:  # its subscriber may be among those that have left already
             return self._busy("the server is shutting down")
-        self._counters.unavailable += 1
+        self._counters.unavailable += not is_expected
         return Result(Status.UNAVAILABLE, count, why)
 
     def blocked(self) -> Result:

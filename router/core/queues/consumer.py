@@ -36,6 +36,7 @@ class Rights(Protocol):
     """What a client's account allows."""
 
     name: str
+    is_admin: bool
 
     def may_use(self, pattern: bytes, group: bytes) -> bool: ...
 

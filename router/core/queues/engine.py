@@ -32,7 +32,7 @@ class Engine:
     ) -> None:
         self.registry = registry = Registry(settings, region, context, stored, random)
         self.transactions = registry.transactions  # which the server runs
-        self.memberships = memberships = Memberships(settings, registry, context.scheduler)
+        self.memberships = memberships = Memberships(settings, registry, context)
         self._admission = Admission(registry.transactions, context)
         keys = Keys(registry)
         self._publishing = Publishing(registry, self._admission, keys, context)

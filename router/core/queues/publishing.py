@@ -216,4 +216,5 @@ class Publishing:
         wanting = [each.needs_group for each in request.options] + [""]
         why = f"no group takes it, and {wanting[0]} needs one"
         why = why if wanting[0] else "no subscription takes it"
-        return self._admission.unavailable(why, wanting.index("") if has_targets else 0)
+        count = wanting.index("") if has_targets else 0
+        return self._admission.unavailable(why, count, request.is_optional)

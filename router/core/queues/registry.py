@@ -4,11 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from operator import methodcaller
 from random import Random
 from typing import NamedTuple
 
 from router.core.counters import Discard
+from router.core.queues.consumer import Rights
 from router.core.queues.member import Member
 from router.core.queues.memory.lossy import Lossy, Tap
 from router.core.queues.memory.pages import Pool
@@ -21,7 +23,8 @@ from router.core.queues.stored.receipts import Receipts
 from router.core.queues.stored.storage import Storage
 from router.core.queues.subscription import Context, Subscription
 from router.core.region import Region
-from router.core.settings import Settings
+from router.core.settings import MAX_GROUPS, Settings
+from router.core.shares import Shares
 from router.store.queries import Lanes
 from router.store.records import ORPHANS, GroupRow, JobRow
 from router.store.transaction import Contents
@@ -29,8 +32,6 @@ from router.wire.errors import Code, Refusal
 from router.wire.names import check_name, check_pattern
 from router.wire.policy import Changes, merge
 
-MAX_GROUPS = 10_000
-MAX_TAPS = 16
 EXPIRED_PER_TICK = 100
 RECENT_QUEUES = 64  # whose routes are kept
 
@@ -65,7 +66,7 @@ class Registry:
         self.uncommitted: Counter[Subscription] = Counter()  # changes that are not yet stored
         self.index: PatternIndex[Subscription] = PatternIndex()  # of all but the taps
         self._taps: PatternIndex[Subscription] = PatternIndex()
-        self._tap_count = 0
+        self._group_shares = Shares("groups", MAX_GROUPS, counters, scheduler)
         self._routes: dict[bytes, Route] = {}
         self._expiring: dict[Group, None] = {}  # those whose policy says so
         self._wall = scheduler.wall  # at the last tick
@@ -81,14 +82,18 @@ class Registry:
         """Random, so that no later run of the server gives the same one to something else."""
         return self._random.randrange(ORPHANS + 1, 2**63)
 
+    def check_room_for_group(self, account: Rights) -> None:
+        """An account holds every group that it may use, whoever made it."""
+        groups = self.groups
+        self._group_shares.check(
+            account, len(groups) + 1, lambda: sum(starmap(account.may_use, groups))
+        )
+
     def declare_group(self, pattern: bytes, name: bytes, changes: Changes) -> Group:
         """Make it if it is missing, and set the values of its policy that are given."""
         group = self.groups.get((pattern, check_name(name, "group name")))
         if group is None:
             self.check_enabled()
-            if len(self.groups) >= MAX_GROUPS:
-                why = f"the server has {MAX_GROUPS:,} groups, which is the limit"
-                raise Refusal(Code.LIMIT, why)
             row = GroupRow(self.new_id(), pattern, name, age_rank=self.storage.ledger.new_id())
             self.storage.ledger.add_group(row, self._context.scheduler.wall)
             self._save(group := self._add_group(row), merge({}, changes))
@@ -123,14 +128,6 @@ class Registry:
         return self.groups.get((death.pattern, death.group)) or self.subscriptions.get(death.origin)
 
     def create_paged(self, pattern: bytes, is_lossy: bool, is_tap: bool) -> Subscription:
-        if is_tap and self._tap_count >= MAX_TAPS:
-            raise Refusal(Code.LIMIT, f"the server has {MAX_TAPS} taps, which is the limit")
-        if len(self.subscriptions) - len(self.groups) >= self.pool.owned:
-            raise Refusal(
-                Code.LIMIT,
-                f"the limit of {self.pool.owned:,} subscriptions outside groups is reached; "
-                "more --queue-memory raises it",
-            )
         terms = self._context, self.pool, self.new_id(), pattern
         lossy = Tap if is_tap else Lossy if is_lossy else None
         subscription = lossy(*terms) if lossy else Plain(*terms, self.dead_letters)
@@ -144,7 +141,6 @@ class Registry:
             self._expiring.pop(group, None)
         is_tap = isinstance(subscription, Tap)
         (self._taps if is_tap else self.index).remove(subscription.pattern, subscription)
-        self._tap_count -= is_tap
         self._routes.clear()
         subscription.close(reason)
 
@@ -225,5 +221,4 @@ class Registry:
         self.subscriptions[subscription.id] = subscription
         is_tap = isinstance(subscription, Tap)
         (self._taps if is_tap else self.index).add(subscription.pattern, subscription)
-        self._tap_count += is_tap
         self._routes.clear()

@@ -163,8 +163,8 @@ class Subscription:
         return max(0, len(self) - self.in_flight() - self.delayed())
 
     def is_attended(self) -> bool:
-        """A member with a window of 0 takes nothing, so it does not count."""
-        return any(member.window for member in self.members)
+        """A member with a window of 0 takes nothing, so it counts only while it runs a job."""
+        return any(member.window or member.unacked for member in self.members)
 
     def is_paused(self) -> bool:
         return False

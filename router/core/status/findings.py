@@ -13,8 +13,15 @@ from router.core.queues.member import Member
 from router.core.queues.schedules import Schedule
 from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
-from router.core.status import diagnostics
-from router.core.status.diagnostics import Condition, Conditions, Facts, Pace, describe, is_starved
+from router.core.status.diagnostics import (
+    RECENT_SECONDS,
+    Condition,
+    Conditions,
+    Facts,
+    Pace,
+    describe,
+    is_starved,
+)
 from router.store.database import DiskFull
 
 MOST_OF_A_KIND, MOST_HUNG = 3, 20
@@ -75,6 +82,7 @@ def find_trouble(broker: Broker, conditions: Conditions, pace: Pace) -> Facts:
         "refusing": largest(full_groups),
         "short_of_disk": transactions.is_short_of_disk(),
         "refusals": _refusals(broker),
+        "limits": [why for at, why in counters.last_limits.values() if at > now - RECENT_SECONDS],
         "schedules": worst([s for s in engine.schedules.by_key.values() if s.problem], _schedule),
         "discards": {
             reason.value: last.where
@@ -112,7 +120,7 @@ def _is_behind(broker: Broker, client: Connection) -> bool:
 
 def _refusals(broker: Broker) -> dict[str, str]:
     """The recent ones, but for those of a queue that has gained its subscription since."""
-    registry, since = broker.engine.registry, broker.scheduler.now - diagnostics.RECENT_SECONDS
+    registry, since = broker.engine.registry, broker.scheduler.now - RECENT_SECONDS
     is_mended = {
         Refused.NO_SUBSCRIPTION: registry.index.match,
         Refused.NO_GROUP: registry.has_group,

@@ -6,9 +6,9 @@ from typing import Any
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
-from router.core.queues.registry import MAX_GROUPS
 from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
+from router.core.settings import MAX_GROUPS
 from router.core.status.diagnostics import (
     RANKS,
     Condition,
@@ -40,7 +40,7 @@ def list_subscriptions(broker: Broker, conditions: Conditions, query: Query, pac
     return {
         "total": len(conditions),
         "limit": broker.engine.registry.pool.owned + MAX_GROUPS,
-        "subscribers": broker.engine.memberships.count,
+        "subscribers": broker.engine.memberships.members.used,
         "full": counts[Condition.FULL],
         "states": {condition.value: counts[condition] for condition in Condition},
         "backlog": sum(map(len, pace(conditions))),

@@ -89,6 +89,8 @@ class Group(Dispatcher):
     def resize(self, member: Member, window: int) -> None:
         if member in self.members:  # it may have left while its Resize waited for the store
             self.departures.succeed(member)
+        if not (window or member.window):  # its client says that it is busy with other work
+            self.note_take()
         super().resize(member, window)
 
     def leave(self, member: Member, ending: Ending) -> None:
