@@ -28,6 +28,9 @@ class _Call(Call):
         outcome = _Outcome()
         return begin(lambda value=None: outcome.append(value)), outcome
 
+    def waiting(self, on_gone):
+        return nullcontext()
+
 
 class _Line:
     peer = "web:0"
@@ -37,9 +40,6 @@ class _Line:
 
     def reserve(self, size):
         return True
-
-    def waiting(self, on_gone):
-        return nullcontext()
 
     def if_unsent(self, undo):
         pass

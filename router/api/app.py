@@ -19,6 +19,12 @@ from router_admin.access import is_own_host
 
 LINE = "router.line"  # in the WSGI environment: the request's connection
 
+# Headers that change what a write means, so that it would be wrong to ignore them.
+_CONDITIONS = {
+    f"HTTP_{name.upper().replace('-', '_')}": name
+    for name in ("If-Match", "If-None-Match", "If-Unmodified-Since", "Content-Range")
+}
+
 
 def create_app(host: Host, is_loopback: bool) -> Flask:
     app = Flask(__package__, static_folder=None)
@@ -29,6 +35,9 @@ def create_app(host: Host, is_loopback: bool) -> Flask:
         app.add_url_rule(rule, endpoint.handle.__name__, view, False, methods=[endpoint.method])
     document = openapi.document()
     app.add_url_rule("/v1/openapi.json", "openapi", lambda: _json(document, 200))
+    probing = ["GET", "OPTIONS"]  # the second is HAProxy's habit
+    app.add_url_rule("/healthz", "healthz", lambda: _text("ok", 200), methods=probing)
+    app.add_url_rule("/readyz", "readyz", partial(_readyz, host), methods=probing)
     app.register_error_handler(ApiError, _error)
     app.register_error_handler(Refusal, lambda refusal: _error(ApiError.of(refusal)))
     for status, code in ((404, "not_found"), (405, "not_allowed")):
@@ -37,22 +46,29 @@ def create_app(host: Host, is_loopback: bool) -> Flask:
     return app
 
 
+def _readyz(host: Host) -> Response:
+    if (driver := host.driver()) and not driver.broker.draining:
+        return _text("ready", 200)
+    return _text("draining" if driver else "standby", 503)
+
+
 def _serve(host: Host, is_loopback: bool, endpoint: Endpoint, **in_path: str) -> Response:
     environ = request.environ
     line: Line = environ[LINE]
-    account, token_hash = _authenticate(host, is_loopback, environ)
+    token = _read_token(host, is_loopback, environ)
+    token_hash = hash_token(token.encode("latin-1"))
+
+    def authenticate() -> Account:
+        if account := host.accounts.find(token_hash):
+            return account
+        why = "the token is wrong" if token else "give a token, as Authorization: Bearer TOKEN"
+        raise ApiError("bad_token", why)
+
+    account = authenticate()
     if (driver := host.driver()) is None:
         raise ApiError("standby", "this router stands by: ask the one that leads")
-    try:
-        environ["PATH_INFO"].encode("latin-1").decode()
-        pairs = parse_qsl(environ["QUERY_STRING"].encode("latin-1").decode(), True, errors="strict")
-        key = environ.get("HTTP_IDEMPOTENCY_KEY", "").encode("latin-1").decode()
-    except UnicodeError:
-        raise BadValue("the path, the query or the key is not valid UTF-8") from None
-    given = read_object(map(IN_PATH.__getitem__, in_path), in_path)
-    given |= read_query(endpoint.query, pairs)
-    if key and endpoint.needs == "publish":
-        given["idempotency_key"] = key
+    _check_headers(endpoint, environ)
+    given = _read_parameters(endpoint, environ, in_path)
     call = Call(driver, line, account, token_hash)
     check = partial(call.broker.access.check, call, endpoint.needs, given)
     try:
@@ -67,16 +83,16 @@ def _serve(host: Host, is_loopback: bool, endpoint: Endpoint, **in_path: str) ->
         given["body"] = body if endpoint.body is BYTES else _read_json(endpoint, body)
     elif body.strip() not in (b"", b"{}"):
         raise BadValue("this call takes no body: give its parameters in the query")
-    if endpoint.needs == "take":
-        check()
-    line.admit(account, token_hash)
+    call.account = authenticate()  # again, since accounts can change while a body arrives
+    check()
+    line.admit(call.account, token_hash)
     answer = endpoint.handle(call, **given)
     if endpoint.answer is BYTES:
         return Response(answer, content_type="application/octet-stream")
     return _json(answer, endpoint.status) if endpoint.answer else Response(status=endpoint.status)
 
 
-def _authenticate(host: Host, is_loopback: bool, environ: dict[str, Any]) -> tuple[Account, str]:
+def _read_token(host: Host, is_loopback: bool, environ: dict[str, Any]) -> str:
     """Without a token, nothing but these two checks keeps a web page from publishing."""
     if not host.accounts.need_token:
         if "HTTP_ORIGIN" in environ:
@@ -84,12 +100,33 @@ def _authenticate(host: Host, is_loopback: bool, environ: dict[str, Any]) -> tup
         if not is_own_host(environ.get("HTTP_HOST", "localhost"), is_loopback):
             raise ApiError("forbidden", "that Host is foreign: use localhost, or set a token")
     scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
-    token = token.strip() if scheme.lower() == "bearer" else ""
-    token_hash = hash_token(token.encode("latin-1"))
-    if (account := host.accounts.find(token_hash)) is None:
-        why = "the token is wrong" if token else "give a token, as Authorization: Bearer TOKEN"
-        raise ApiError("bad_token", why)
-    return account, token_hash
+    return str(token.strip()) if scheme.lower() == "bearer" else ""
+
+
+def _check_headers(endpoint: Endpoint, environ: dict[str, Any]) -> None:
+    if environ.get("HTTP_CONTENT_ENCODING", "").lower() not in ("", "identity"):
+        why = "a body is taken as it is, so send it with no Content-Encoding"
+        raise ApiError("bad_encoding", why)
+    if endpoint.method != "GET" and (conditions := environ.keys() & _CONDITIONS):
+        raise BadValue(f"the header {_CONDITIONS[min(conditions)]} cannot be honoured")
+    if endpoint.if_repeated and "HTTP_IDEMPOTENCY_KEY" in environ:
+        raise BadValue(f"the header Idempotency-Key cannot be honoured: {endpoint.if_repeated}")
+
+
+def _read_parameters(
+    endpoint: Endpoint, environ: dict[str, Any], in_path: dict[str, str]
+) -> dict[str, Any]:
+    try:
+        environ["PATH_INFO"].encode("latin-1").decode()
+        pairs = parse_qsl(environ["QUERY_STRING"], True, errors="strict")
+        key = environ.get("HTTP_IDEMPOTENCY_KEY", "").encode("latin-1").decode()
+    except UnicodeError:
+        raise BadValue("the path, the query or the key is not valid UTF-8") from None
+    given = read_object(map(IN_PATH.__getitem__, in_path), in_path)
+    given |= read_query(endpoint.query, pairs)
+    if "HTTP_IDEMPOTENCY_KEY" in environ and endpoint.needs == "publish":
+        given["idempotency_key"] = key
+    return given
 
 
 def _read_json(endpoint: Endpoint, body: bytes) -> Any:
@@ -101,6 +138,10 @@ def _read_json(endpoint: Endpoint, body: bytes) -> Any:
     return endpoint.body.read("the body", value)
 
 
+def _text(text: str, status: int) -> Response:
+    return Response(text + "\n", status, mimetype="text/plain")
+
+
 def _json(value: object, status: int) -> Response:
     return Response(json.dumps(value) + "\n", status, content_type="application/json")
 
@@ -109,6 +150,8 @@ def _error(error: ApiError) -> Response:
     response = _json(error.body, error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
+    if error.status == 415:
+        response.headers["Accept-Encoding"] = "identity"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

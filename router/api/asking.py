@@ -1,15 +1,16 @@
 """Looking up and cancelling a job, and a group's counts and policy."""
 
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from router.api.call import ApiError, Call
 from router.core.protocol.policies import recording_policy
+from router.core.queues.places import Place
 from router.wire.errors import BadValue
 from router.wire.names import Wanted, check_job_id
 from router.wire.policy import check_changes
 from router.wire.records import as_record
+from router.wire.vocabulary import JobState
 
 
 def job(call: Call, id: str, **more: Any) -> Any:
@@ -24,13 +25,33 @@ def job_by_key(call: Call, queue: str, key: str, **more: Any) -> Any:
 
 def _look_up(call: Call, wanted: Wanted, wait: float = 0.0, group: bytes | None = None) -> Any:
     name = group.decode() if group else None
-    with call.line.waiting(lambda: None) if wait else nullcontext():
-        facts = call.ask(partial(call.broker.jobs.look_up, call, wanted, name, wait, True))
+    look = partial(call.broker.jobs.look_up, call, wanted, name, 0.0, True)
+    if (facts := call.ask(look)) and wait and not JobState(facts["state"]).is_final:
+        names = facts["pattern"], facts["group"] or name
+        del facts  # whose payload is not counted yet
+        _await_end(call, wanted, names, wait)
+        facts = call.ask(look)
     if facts is None:
         raise ApiError("unknown_job", "no group has or remembers that job")
     if not call.line.reserve(len(facts["payload"] or facts["result"] or b"")):
         raise ApiError("busy", "the memory for bodies is in use")
     return as_record(facts)
+
+
+def _await_end(call: Call, wanted: Wanted, names: tuple[Any, Any], wait: float) -> None:
+    """`names` are the pattern and the group that have answered, as far as the caller is told."""
+
+    def choose(places: list[Place]) -> list[Place]:
+        return [
+            each
+            for each in places
+            if names[0] in (None, each.group.pattern.decode())
+            and names[1] in (None, each.group.name.decode())
+        ]
+
+    with call.waiting(lambda: call.start(lambda _: withdraw())):
+        withdraw, outcome = call.start(partial(call.engine.look_up, wanted, choose, wait, False))
+        outcome.get()
 
 
 def cancel(call: Call, id: str) -> Any:

@@ -1,8 +1,8 @@
 """One request, as its handler sees it: who asks, and how to wait for the engine."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
 from typing import Any, Protocol
 
@@ -13,37 +13,42 @@ from router.core.accounts import Account, Accounts
 from router.core.broker import Broker
 from router.core.connections.output import Output
 from router.core.counters import Refused
+from router.core.shares import Shares
 from router.wire.errors import Code, Refusal
 from router.wire.vocabulary import Status
 
+# Clients repeat a 408, a 429 or a 5xx by themselves, so those are for calls that did nothing.
 STATUSES = {
     "bad_value": 400,
     "bad_token": 401,
     "forbidden": 403,
     **dict.fromkeys(("not_found", "no_group", "no_queues", "unavailable", "unknown_job"), 404),
     "not_allowed": 405,
+    "too_slow": 408,
     "not_held": 409,
     "too_large": 413,
+    "bad_encoding": 415,
+    "partly_accepted": 422,
+    **dict.fromkeys(("no_reply", "remote_error", "timed_out"), 424),
     **dict.fromkeys(("busy", "limit"), 429),
-    **dict.fromkeys(("no_reply", "remote_error"), 502),
     "standby": 503,
-    "timed_out": 504,
 }
 
 
 class ApiError(Exception):
     def __init__(self, code: str, why: str, **more: object) -> None:
         super().__init__(why)
-        self.status, self.body = STATUSES[code], {"code": code, "error": why, **more}
+        self.status = STATUSES[code]
+        self.body: dict[str, Any] = {"code": code, "error": why, **more}
 
     @classmethod
     def of(cls, refusal: Refusal) -> "ApiError":
         return cls(refusal.code.name.lower(), str(refusal))
 
     @classmethod
-    def of_answer(cls, status: int, count: int, why: str, **more: object) -> "ApiError":
+    def of_answer(cls, status: int, count: int, why: str) -> "ApiError":
         name = Code(count).name if status == Status.REFUSED else Status(status).name
-        return cls(name.lower(), why, **more)
+        return cls(name.lower(), why)
 
 
 class Driver(Protocol):
@@ -81,8 +86,11 @@ class Line(Protocol):
 
     def read_body(self, limit: int) -> bytes: ...
 
-    def waiting(self, on_gone: Callable[[], object]) -> AbstractContextManager[None]:
-        """For a long wait, of which only so many may go on at once."""
+    def waits(self, broker: Broker) -> Shares:
+        """The limit on the long waits of all connections."""
+
+    def watching(self, on_gone: Callable[[], object]) -> AbstractContextManager[None]:
+        """`on_gone` is called if the caller hangs up, or sends so much that this cannot be seen."""
 
     def is_gone(self) -> bool: ...
 
@@ -107,6 +115,16 @@ class Call:
     def note_refusal(self, error: Exception) -> None:
         """Of a publish, for the status."""
         self.broker.counters.note_refusal(Refused.RULE, self.broker.scheduler.now, error)
+
+    @contextmanager
+    def waiting(self, on_gone: Callable[[], object]) -> Iterator[None]:
+        """For a long wait, which `on_gone` must end. Raises Refusal if there are too many."""
+        (waits := self.line.waits(self.broker)).take(self.account)
+        try:
+            with self.line.watching(on_gone):
+                yield
+        finally:
+            waits.give_back(self.account)
 
     def start(self, begin: Callable[[Callable[..., None]], Any]) -> tuple[Any, Any]:
         """Call the engine with a `then`. Return what it returned, and `then`'s AsyncResult."""

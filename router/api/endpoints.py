@@ -22,6 +22,7 @@ class Endpoint(NamedTuple):
     status: int = 204
     answer: Kind | None = None
     limit: int | None = MAX_JSON  # of the body. With None, it is a payload's
+    if_repeated: str = ""  # why it can take no Idempotency-Key
 
 
 IN_PATH = {
@@ -62,8 +63,19 @@ ENDPOINTS = (
         shapes.BATCH,
         202,
         shapes.BATCH_PUBLISHED,
+        if_repeated="give each job of a batch its own key",
     ),
-    Endpoint("POST", "/v1/take", working.take, "take", (), shapes.TAKE, 200, shapes.TAKEN),
+    Endpoint(
+        "POST",
+        "/v1/take",
+        working.take,
+        "take",
+        (),
+        shapes.TAKE,
+        200,
+        shapes.TAKEN,
+        if_repeated="a take that is repeated gets other jobs",
+    ),
     Endpoint("POST", "/v1/leases/{lease}/ack", working.ack, "settle", (), BYTES, limit=MAX_RESULT),
     Endpoint(
         "POST",
@@ -104,5 +116,6 @@ ENDPOINTS = (
         200,
         BYTES,
         None,
+        if_repeated="a request that is repeated reaches the service again",
     ),
 )

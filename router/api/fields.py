@@ -12,6 +12,8 @@ from router.wire.limits import MAX_TEXT, check_count, check_range
 
 Schema = dict[str, Any]
 
+DOUBLE: Schema = {"type": "number", "format": "double"}
+
 
 class Kind(NamedTuple):
     schema: Schema
@@ -22,7 +24,9 @@ class Kind(NamedTuple):
         def read(name: str, value: Any) -> Any:
             return None if value is None else self.read(name, value)
 
-        return Kind({"anyOf": [self.schema, {"type": "null"}]}, read, self.from_text)
+        if "anyOf" in (schema := self.schema):
+            return Kind({"anyOf": [*schema["anyOf"], {"type": "null"}]}, read)
+        return Kind(schema | {"type": [schema["type"], "null"]}, read)
 
 
 class Field(NamedTuple):
@@ -78,6 +82,16 @@ def object_of(fields: Iterable[Field]) -> Kind:
     return Kind(schema, lambda _, value: read_object(fields, value))
 
 
+def with_defaults(fields: Iterable[Field]) -> Kind:
+    """An object in which null is the same as leaving a field out."""
+    kind = object_of(it if it.is_required else it._replace(kind=it.kind.or_null()) for it in fields)
+
+    def read(name: str, value: Any) -> dict[str, Any]:
+        return {key: each for key, each in kind.read(name, value).items() if each is not None}
+
+    return kind._replace(read=read)
+
+
 def list_of(kind: Kind, most: int) -> Kind:
     def read(name: str, values: Any) -> list[Any]:
         check_count(f"the length of {name}", len(_typed(name, values, list, "an array")), 0, most)
@@ -91,21 +105,21 @@ def count(low: int, high: int) -> Kind:
         check_count(name, value, low, high)
         return value
 
-    return Kind({"type": "integer", "minimum": low, "maximum": high}, read, _as_json)
+    size = "int32" if high < 2**31 else "int64"
+    return Kind(
+        {"type": "integer", "format": size, "minimum": low, "maximum": high}, read, _as_json
+    )
 
 
 def seconds(low: float, high: float) -> Kind:
-    """A number, or a time as people write it."""
+    """A number. A time as people write it is taken too, but generated clients need one type."""
 
     def read(name: str, value: Any) -> float:
         value = parse_duration(value) if isinstance(value, str) else value
         check_range(name, value, low, high, " s")
         return float(value)
 
-    number = {"type": "number", "minimum": low, "maximum": high}
-    return Kind(
-        {"anyOf": [number, {"type": "string", "pattern": "^[0-9]+ ?(ms|s|min|h|d)$"}]}, read
-    )
+    return Kind(DOUBLE | {"minimum": low, "maximum": high}, read, _as_number)
 
 
 def name(check: Callable[[str], Any]) -> Kind:
@@ -131,6 +145,14 @@ def _as_json(text: str) -> Any:
         return text
 
 
+def _as_number(text: str) -> float | str:
+    """Programs write a number as 1e-05 too."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
 def _read_headers(name: str, value: Any) -> Mapping[str, str]:
     pairs = _typed(name, value, dict, "an object").items()
     return {_text(name, key): _text("a header's value", text) for key, text in pairs}
@@ -147,5 +169,5 @@ BASE64 = Kind(
     {"type": "string", "contentEncoding": "base64"},
     lambda name, value: base64.b64decode(_text(name, value), validate=True),
 )
-NUMBER = Kind({"type": "number"}, seconds(-math.inf, math.inf).read)
-TOTAL = count(0, 2**63)
+NUMBER = Kind(DOUBLE, seconds(-math.inf, math.inf).read)
+TOTAL = count(0, 2**63 - 1)

@@ -6,12 +6,13 @@ from collections import defaultdict
 from importlib.metadata import version
 from typing import Any
 
-from router.api import publishing, shapes
+from router.api import publishing, requests, shapes
 from router.api.call import STATUSES
 from router.api.endpoints import BYTES, ENDPOINTS, IN_PATH, Endpoint
 from router.api.fields import TEXT, Field, Kind
 
 _IDEMPOTENCY_KEY = Field("Idempotency-Key", TEXT, "Another way to give the key.")
+_ONLY_FROM: dict[int, object] = {422: publishing.publish_batch, 424: requests.request}
 
 
 def document() -> dict[str, Any]:
@@ -45,7 +46,7 @@ def _operation(endpoint: Endpoint) -> dict[str, Any]:
             **error,
         }
         for status in sorted(set(STATUSES.values()))
-        if status not in (502, 504) or endpoint.needs == "request"
+        if _ONLY_FROM.get(status, endpoint.handle) is endpoint.handle
     }
     return {
         "operationId": endpoint.handle.__name__,

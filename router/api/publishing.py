@@ -1,10 +1,12 @@
 """Publishing one job, and a batch of them."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from router.api.call import ApiError, Call
+from router.api.shapes import NEW_JOB
 from router.core.queues.messages import Publish, Result
 from router.wire.batches import fitting
 from router.wire.errors import BadValue, Code, Refusal
@@ -25,20 +27,32 @@ def publish(
         if given.setdefault("key", key) != key:
             raise BadValue("the parameter key and the header Idempotency-Key differ")
     message = _message(call, headers=dict(given.pop("header", ())), payload_base64=body, **given)
-    ((id, is_duplicate),) = _publish_all(call, check_queue(queue), [message], tells_ids=False)
+    ((id, is_duplicate),) = _publish_all(call, check_queue(queue), [message])
     return {"id": id, "duplicate": is_duplicate}
 
 
-def publish_batch(call: Call, queue: str, body: list[dict[str, Any]], **defaults: Any) -> Any:
+def publish_batch(call: Call, queue: str, body: list[Any], **defaults: Any) -> Any:
     """Publish many jobs in order. The query gives the options that a job leaves out.
 
-    If it fails midway, the error has `accepted` and the `ids` of the first jobs.
+    If it stops midway, the answer is 422, with `accepted` and the `ids` of the first jobs.
     """
-    if "idempotency_key" in defaults:
-        raise BadValue("a batch takes no Idempotency-Key: give each of its jobs a key")
     defaults["headers"] = dict(defaults.pop("header", ()))
-    messages = [_message(call, **defaults | job) for job in body]
-    ids = [id for id, _ in _publish_all(call, check_queue(queue), messages, tells_ids=True)]
+    messages, ids = list[Message](), list[str]()
+    for index, job in enumerate(body):
+        try:
+            messages.append(_message(call, **defaults | NEW_JOB.read("a job", job)))
+        except Refusal as refusal:
+            why = f"the job at index {index}: {refusal}"
+            raise ApiError(refusal.code.name.lower(), why, index=index) from None
+    try:
+        for id, _ in _publish_all(call, check_queue(queue), messages):
+            ids.append(id)
+    except ApiError as error:
+        code, why = error.body["code"], error.body["error"]
+        if not ids:
+            raise ApiError(code, why, accepted=0, ids=ids) from None
+        why = f"only the jobs before index {len(ids)} were accepted: {why}"
+        raise ApiError("partly_accepted", why, cause=code, accepted=len(ids), ids=ids) from None
     return {"accepted": len(ids), "ids": ids}
 
 
@@ -65,13 +79,10 @@ def _message(
     return options, pack_headers(headers) + data if headers else data
 
 
-def _publish_all(
-    call: Call, queue: bytes, messages: list[Message], tells_ids: bool
-) -> list[tuple[str, bool]]:
-    """The engine takes a frame's worth at a time. Return each id, and whether it is a duplicate."""
-    done: list[tuple[str, bool]] = []
-    sizes = [len(data) + len(options.key) for options, data in messages]
-    while (start := len(done)) < len(messages):
+def _publish_all(call: Call, queue: bytes, messages: list[Message]) -> Iterator[tuple[str, bool]]:
+    """The engine takes a frame's worth at a time. Give each id, and whether it is a duplicate."""
+    start, sizes = 0, [len(data) + len(options.key) for options, data in messages]
+    while start < len(messages):
         options, datas = zip(
             *messages[start : start + (fitting(sizes[start:], MAX_BATCH_BYTES) or 1)], strict=True
         )
@@ -85,10 +96,7 @@ def _publish_all(
             call.note_refusal(refusal)
             result = Result.refused(refusal)
         if not (ids := result.ids):
-            so_far = {"accepted": start, "ids": [id for id, _ in done]} if tells_ids else {}
-            raise ApiError.of_answer(result.status, result.count, result.why, **so_far)
-        done += (
-            (f"{ids.duplicates.get(n, ids.first + n):032x}", n in ids.duplicates)
-            for n in range(result.count)
-        )
-    return done
+            raise ApiError.of_answer(result.status, result.count, result.why)
+        for n in range(result.count):
+            yield f"{ids.duplicates.get(n, ids.first + n):032x}", n in ids.duplicates
+        start += result.count

@@ -33,15 +33,16 @@ def request(
     )
     frame = memoryview(layout.pack(1, check_name(name), message))[4:]
     has_room = slots.total - slots.used > slots.total // FREE_SLOTS
-    with call.line.waiting(partial(outcome.set, ApiError("no_reply", "the caller has gone"))):
+    with call.waiting(partial(outcome.set, ApiError("no_reply", "the caller has gone"))):
         if not (has_room and (connection := broker.open(call.peer, monotonic()))):
             raise ApiError("busy", "too few slots are free")
-        connection.authenticate(call.account, call.token_hash)
-        connection.accept_hello(b"", b"", False, 0, "", 0)
         call.driver.add(
             connection.output, _Reader(connection.output, call.line.reserve, outcome.set).read
         )
         try:
+            broker._slot_shares.take(call.account)  # which closing gives back
+            connection.authenticate(call.account, call.token_hash)
+            connection.accept_hello(b"", b"", False, 0, "", 0)
             call.start(lambda _: broker.handle_whole(connection, frame))
             value = outcome.get(timeout=timeout)
         except gevent.Timeout:

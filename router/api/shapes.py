@@ -7,6 +7,7 @@ from typing import Any
 
 from router.api.fields import (
     BASE64,
+    DOUBLE,
     FLAG,
     HEADERS,
     NUMBER,
@@ -19,6 +20,7 @@ from router.api.fields import (
     name,
     object_of,
     seconds,
+    with_defaults,
 )
 from router.units import parse_rate
 from router.wire.errors import BadValue
@@ -51,41 +53,47 @@ def _read_delay(name: str, value: Any) -> float | datetime:
     return moment
 
 
-_MOMENT = {"anyOf": [*_DURATION.schema["anyOf"], {"type": "string", "format": "date-time"}]}
+_DELAY = Kind(TEXT.schema, _read_delay, _DURATION.from_text)
 _PAIR = Kind({"type": "string", "pattern": "^[^=]+="}, lambda _, text: parse_header(text))
 _RATE = Kind(
-    {"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string"}]},
+    {"anyOf": [DOUBLE | {"exclusiveMinimum": 0}, {"type": "string"}]},
     lambda _, value: parse_rate(value) if isinstance(value, str) else value,
 )
 
 OPTIONS = (
-    Field(
-        "delay", Kind(_MOMENT, _read_delay), "Seconds, a time such as 10min, or a date and time."
-    ),
+    Field("delay", _DELAY, "Seconds, a time such as 10min, or a date and time."),
     Field("priority", count(0, MAX_PRIORITY), "Higher ones go first."),
     Field("key", name(partial(check_label, what="key")), "A second job with it is a duplicate."),
     Field("replace", FLAG, "Publish even so, and cancel the job that has the key."),
     Field("partition", name(partial(check_label, what="partition")), "Its jobs run in order."),
 )
 HEADER = Field("header", list_of(_PAIR, 256), "NAME=VALUE. It may be repeated.")
-PAYLOAD = (
-    Field("payload", TEXT.or_null(), "If it is UTF-8 text."),
+_PAYLOAD = (
+    Field("payload", TEXT, "If it is UTF-8 text."),
     Field("payload_base64", BASE64, "If it is not."),
 )
-_NEW_JOB = object_of([*PAYLOAD, *OPTIONS, Field("headers", HEADERS, "Text by name.")])
-BATCH = list_of(
-    Kind(
-        {"anyOf": [_NEW_JOB.schema, TEXT.schema]},
-        lambda name, job: _NEW_JOB.read(name, {"payload": job} if isinstance(job, str) else job),
-    ),
-    MAX_BATCH,
+_JOB_OBJECT = with_defaults(
+    [
+        *_PAYLOAD,
+        OPTIONS[0]._replace(
+            kind=_DELAY._replace(schema={"anyOf": [_DURATION.schema, TEXT.schema]})
+        ),
+        *OPTIONS[1:],
+        Field("headers", HEADERS, "Text by name."),
+    ]
 )
+NEW_JOB = Kind(
+    {"anyOf": [_JOB_OBJECT.schema, TEXT.schema]},
+    lambda name, job: _JOB_OBJECT.read(name, {"payload": job} if isinstance(job, str) else job),
+)
+# Its handler reads the jobs, so as to say which one is wrong.
+BATCH = list_of(NEW_JOB._replace(read=lambda _, job: job), MAX_BATCH)
 GROUP = (
     Field("pattern", name(check_pattern), "The group's pattern.", is_required=True),
     Field("group", name(partial(check_name, what="group name")), "Its name.", is_required=True),
 )
 WAIT = Field("wait", seconds(0, MAX_WAIT), "How long to wait. By default it does not.")
-TAKE = object_of(
+TAKE = with_defaults(
     [
         *GROUP,
         Field(
@@ -123,7 +131,8 @@ _ANY_TEXT, _ANY_NUMBER, _IDS = TEXT.or_null(), NUMBER.or_null(), list_of(TEXT, M
 _JOB = (
     *_always(id=TEXT, queue=TEXT, published_at=NUMBER, headers=HEADERS),
     *_always(attempt=TOTAL.or_null(), priority=TOTAL.or_null(), key=_ANY_TEXT, partition=_ANY_TEXT),
-    *PAYLOAD,
+    _PAYLOAD[0]._replace(kind=_ANY_TEXT),
+    _PAYLOAD[1],
 )
 PUBLISHED = object_of(_always(id=TEXT, duplicate=FLAG))
 BATCH_PUBLISHED = object_of(_always(accepted=TOTAL, ids=_IDS))
@@ -131,7 +140,7 @@ TAKEN = object_of(_always(jobs=list_of(object_of([*_JOB, *_always(lease=TEXT)]),
 JOB = object_of(
     [
         *_JOB,
-        *_always(state=TEXT._replace(schema={"enum": list(JobState)})),
+        *_always(state=TEXT._replace(schema=TEXT.schema | {"enum": list(JobState)})),
         *_always(pattern=_ANY_TEXT, group=_ANY_TEXT, due_at=_ANY_NUMBER, finished_at=_ANY_NUMBER),
         *_always(reason=_ANY_TEXT, worker=_ANY_TEXT, progress=_ANY_TEXT, has_lost_result=FLAG),
         Field("result", _ANY_TEXT, "If it is UTF-8 text."),
@@ -152,5 +161,7 @@ ERROR = object_of(
         *_always(code=TEXT, error=TEXT),
         Field("accepted", TOTAL, "Of a batch: how many of its first jobs were accepted."),
         Field("ids", _IDS, "Their ids."),
+        Field("cause", TEXT, "With partly_accepted: the code of what stopped the rest."),
+        Field("index", TOTAL, "Of a batch with a bad job: that job's place, counted from 0."),
     ]
 )

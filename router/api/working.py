@@ -1,14 +1,16 @@
 """Taking jobs, and settling them by their leases."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from router.api.call import ApiError, Call
 from router.core.queues.consumer import Run
-from router.core.queues.lending import Act, Loan, Taken
+from router.core.queues.lending import Ack, Act, Hold, Loan, Taken
 from router.core.queues.member import Member
 from router.core.queues.membership import Terms
 from router.core.queues.stored.group import Group
+from router.wire.errors import Refusal
 from router.wire.headers import read_headers, unpack_message
 from router.wire.records import as_record
 from router.wire.text import cut_text
@@ -20,10 +22,19 @@ def take(call: Call, body: dict[str, Any]) -> Any:
     transactions = call.engine.transactions
     if transactions.obstacle:
         raise ApiError("busy", transactions.obstacle)
-    with call.line.waiting(lambda: call.start(lambda _: waiting.end())):
-        begin = partial(call.engine.take, call, terms, body.get("wait", 0), call.line.reserve)
-        waiting, outcome = call.start(begin)
+    wait, refusal = body.get("wait", 0), None
+    with ExitStack() as stack:
+        try:
+            if wait:
+                stack.enter_context(call.waiting(lambda: call.start(lambda _: waiting.end())))
+        except Refusal as error:  # it may yet have the jobs that are ready
+            wait, refusal = 0, error
+        waiting, outcome = call.start(
+            partial(call.engine.take, call, terms, wait, call.line.reserve)
+        )
         taken: Taken = outcome.get()
+    if refusal and not taken:
+        raise refusal
 
     def give_back() -> None:
         for _, loan in taken:
@@ -37,13 +48,8 @@ def take(call: Call, body: dict[str, Any]) -> Any:
 
 
 def ack(call: Call, lease: Loan, body: bytes) -> None:
-    """The job is done, and the body is its result. A late or repeated Ack counts too."""
-
-    def begin(then: Any) -> None:
-        call.engine.ack(call, lease.identity, range(lease.number, lease.number + 1), body)
-        call.engine.sync(call, then)
-
-    call.ask(begin)
+    """The job is done, and the body is its result. It may be late, but follow no other verdict."""
+    _settle(call, lease, Ack(body))
 
 
 def nack(call: Call, lease: Loan, delay: float | None = None, reason: str = "nacked") -> None:
@@ -68,15 +74,13 @@ def reject(call: Call, lease: Loan, reason: str = "rejected") -> None:
 
 def hold(call: Call, lease: Loan, progress: str | None = None) -> None:
     """Start the lease's time again."""
-    text = None if progress is None else cut_text(progress)
-    _settle(call, lease, partial(Group.lend, seconds=lease.timeout_ms / 1000, progress=text))
+    _settle(call, lease, Hold(None if progress is None else cut_text(progress)))
 
 
-def _settle(call: Call, loan: Loan, act: Act) -> None:
+def _settle(call: Call, loan: Loan, act: Ack | Hold | Act) -> None:
     if not call.ask(partial(call.engine.settle_loan, call, loan, act)):
-        raise ApiError(
-            "not_held", "the job is no longer yours: it was settled, or its time ran out"
-        )
+        why = "the job is no longer yours: the lease has had its verdict, or its time ran out"
+        raise ApiError("not_held", why)
 
 
 def _describe(job: Run) -> dict[str, Any]:

@@ -196,17 +196,37 @@ def test_a_slow_client_has_a_deadline(server, cleanup, monkeypatch):
         (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * 1_000, 200),
         (b"GET /healthz HTTP/1.0\r\nX: ".ljust(16_380, b"x") + b"\r\n\r\n", 200),
         (b"GET /healthz HTTP/1.0\r\nX: ".ljust(16_381, b"x") + b"\r\n\r\n", 431),
-        (b"POST / HTTP/1.1\r\nContent-Length: 99999\r\n\r\nshort", 405),
+        (b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999\r\n\r\nshort", 405),
         (b"\xff\x00 nonsense\r\n\r\n", 400),
-        (b"GET / HTTP/1.1\r\n" + b"X: y\r\n" * 101 + b"\r\n", 400),
+        (b"GET / HTTP/1.0\r\n" + b"X: y\r\n" * 101 + b"\r\n", 400),
+        (b"GET /healthz HTTP/1.0\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400),
+        (b"GET /healthz HTTP/1.0\r\nContent-Length : 1\r\n\r\na", 400),
+        (
+            b"GET / HTTP/1.1\r\nHost: a\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n",
+            400,
+        ),
+        (b"\r\nGET http://localhost/readyz HTTP/1.1\r\nHost: example.com\r\n\r\n", 200),
+        (b"GET http://example.com/ HTTP/1.1\r\nHost: localhost\r\n\r\n", 403),
     ],
-    ids=["pipelined", "longest", "too long", "unfinished body", "nonsense", "many headers"],
+    ids=[
+        "pipelined",
+        "longest",
+        "too long",
+        "unfinished body",
+        "nonsense",
+        "many headers",
+        "two lengths",
+        "space before colon",
+        "length beside chunks",
+        "blank line and URL",
+        "foreign URL",
+    ],
 )
 def test_a_connection_gets_one_answer(server, cleanup, capfd, caplog, request_bytes, status):
     sock = open_socket(server, cleanup)
     sock.sendall(request_bytes)
     answer = sock.makefile("rb").read()
-    assert (answer.count(b"HTTP/1."), int(answer.split()[1])) == (1, status)
+    assert (answer.count(b"\r\n\r\n"), int(answer.split()[1])) == (1, status)
     server.shutdown()
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 

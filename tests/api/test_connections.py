@@ -2,64 +2,18 @@
 
 import json
 import ssl
-from http.client import HTTPResponse, HTTPSConnection
+from http.client import HTTPSConnection
 
 import pytest
 
 from router.server.http import api_server, line
-from tests.api.test_working import a_take
 from tests.server.test_accounts import account
 from tests.support import certificates
 from tests.support.processes import until
+from tests.support.web import a_take, raw, status_from
 
-POST = b"POST /v1/queues/q HTTP/1.1\r\n"
+POST = b"POST /v1/queues/q HTTP/1.1\r\nHost: localhost\r\n"
 LIMIT = 4 * 2**20
-
-
-def status_from(sock):
-    (response := HTTPResponse(sock)).begin()
-    response.read()
-    return response.status
-
-
-def test_a_body_is_asked_for_only_if_it_will_be_taken(server, web, write):
-    expecting = POST + b"Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
-    sock = write(server, expecting % 2)
-    assert sock.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
-    sock.sendall(b"hi")
-    assert status_from(sock) == 202
-    assert write(server, expecting % (LIMIT + 1)).recv(12) == b"HTTP/1.1 413"
-    assert web.post("queues/q", iter([bytes(LIMIT), b"1"])).error == (413, "too_large")
-    assert web.post("queues/q", bytes(LIMIT)).status == 202
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        POST + b"Content-Length: 9\r\n\r\nshort",
-        POST + b"Content-Length: -1\r\n\r\n",
-        POST + b"Transfer-Encoding: chunked\r\n\r\n5\r\nwhole\r\n",
-        POST + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
-        POST + b"Transfer-Encoding: gzip\r\n\r\nunknown length",
-        POST + b"A: b\r\n" * 9 + b"Long: " + b"x" * 40_000 + b"\r\n\r\n",
-        POST + b"Idempotency-Key: cut-o",
-        b"\x00\x00\x00\x01\x1d\n",
-    ],
-    ids=range(8),
-)
-def test_a_request_that_is_cut_short_or_malformed_publishes_nothing(server, web, write, data):
-    (sock := write(server, data)).shutdown(1)
-    assert (status_from(sock), web.counts()["waiting"]) == (400, 0)
-
-
-def test_requests_that_come_together_are_answered_in_order(server, write):
-    sock = write(server, POST + b"Content-Length: 2\r\n\r\nhi" + a_take(wait=30))
-    sock.sendall(b"GET /nothing HTTP/1.1\r\nConnection: close\r\n\r\n")
-    answers = sock.makefile("rb").read().split(b"HTTP/1.1 ")[1:]
-    assert ([each[:3] for each in answers], b'"hi"' in answers[1]) == (
-        [b"202", b"200", b"404"],
-        True,
-    )
 
 
 def test_stalled_uploads_give_way(server, web, write):
@@ -73,7 +27,7 @@ def test_a_reply_needs_memory_as_a_body_does(server, web, connect, background, m
     monkeypatch.setattr(line.Bounds, "make_room", lambda _, size: not size)
     service, asked = connect(server, name="echo"), background(web.post, "requests/echo", b"")
     service.receive(30).reply(bytes(LIMIT))
-    assert asked.result(30).error == (502, "no_reply")
+    assert asked.result(30).error == (424, "no_reply")
 
 
 def test_idle_connections_give_way_and_waiting_calls_are_bounded(
@@ -93,6 +47,24 @@ def test_without_a_token_a_web_page_cannot_publish(web):
     for headers in ({"Origin": "null"}, {"Host": "rebound.example"}):
         assert web.post("queues/q", b"", headers=headers).error == (403, "forbidden")
     assert web.post("queues/q", b"", headers={"Host": "LocalHost:1"}).status == 202
+
+
+def test_a_health_check_needs_no_token_and_may_name_any_host(embed, call):
+    for server in (embed(), embed(token="secret")):
+        web = call(server)
+        assert web.probe("readyz", Host="balancer.example") == (200, b"ready\n")
+        assert [web.probe("readyz", "HEAD"), web.probe("healthz")] == [(200, b""), (200, b"ok\n")]
+
+
+def test_a_server_that_drains_is_not_ready(embed, call, connect, background):
+    server = embed(drain_timeout=30)
+    web, client = call(server), connect(server)
+    messages = client.subscribe("plain")
+    client.publish("plain", "which it waits for")
+    message, stopping = messages.receive(30), background(server.shutdown)
+    until(lambda: web.probe("readyz") == (503, b"draining\n"))
+    message.ack()
+    stopping.result(30)
 
 
 def test_with_tls_and_a_token(embed, call, tmp_path):
@@ -142,9 +114,28 @@ def test_a_team_can_touch_nothing_of_another_and_loses_its_calls_with_its_token(
     assert own.post("queues/shop.q", b"").error == (401, "bad_token")
 
 
+def test_a_grant_is_checked_when_the_body_has_come(embed, call, write, tmp_path):
+    (file := tmp_path / "accounts.toml").write_text(account("shop") + account("mail"))
+    server = embed(accounts=file, token="admin", groups=["shop.q=shop", "mail.q=mail"])
+    admin, socks = call(server, "admin"), []
+    for team in ("shop", "mail"):
+        admin.post(f"queues/{team}.q", b"x")
+        headers = f"Authorization: Bearer {team}", "Expect: 100-continue"
+        publish = raw("POST", f"queues/{team}.q", b"late", *headers)
+        for request in (publish, a_take(*headers, pattern=f"{team}.q", group=team)):
+            socks.append((sock := write(server, request[:-1]), request[-1:]))
+            assert sock.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    file.write_text(account("mail").replace("mail.>", "other.>"))
+    shop = call(server, "shop")
+    until(lambda: shop("GET", "group", pattern="shop.q", group="shop").status == 401)
+    for sock, rest in socks:
+        sock.sendall(rest)
+    assert [status_from(sock) for sock, _ in socks] == [401, 401, 403, 403]
+    assert [admin.counts(f"{team}.q", team)["waiting"] for team in ("shop", "mail")] == [1, 1]
+
+
 def a_batch(count=1, size=0):
-    body = json.dumps([""] * count).encode().ljust(size)
-    return b"POST /v1/batches/q HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    return raw("POST", "batches/q", json.dumps([""] * count).encode().ljust(size))
 
 
 @pytest.mark.parametrize(

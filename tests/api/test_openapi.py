@@ -26,6 +26,30 @@ waits = {{ values = [0, "10ms"] }}
 """
 
 
+def schemas_in(value):
+    if isinstance(value, dict):
+        yield value
+    for each in value.values() if isinstance(value, dict) else value:
+        yield from schemas_in(each) if isinstance(each, dict | list) else ()
+
+
+def test_a_generated_client_can_send_every_parameter_and_loses_no_digit(web):
+    document = web("GET", "openapi.json").body
+    types = {
+        (each["name"], each["schema"]["type"])
+        for each in schemas_in(document)
+        if each.get("in") == "query"
+    }
+    assert {("wait", "number"), ("timeout", "number"), ("delay", "string")} <= types
+    for schema in schemas_in(document):
+        if "number" in schema.get("type", ()):
+            assert schema["format"] == "double"
+        if "integer" in schema.get("type", ()):
+            assert schema["maximum"] < 2 ** (int(schema["format"].removeprefix("int")) - 1)
+    id = web.post("queues/q", b"", delay="1e+06").body["id"]  # as Go writes its numbers
+    assert web("GET", f"jobs/{id}", wait="1e-05").body["state"] == "delayed"
+
+
 def test_every_answer_is_one_that_the_document_allows(server, web, spawn, tmp_path):
     web.post("batches/q", [*["text"] * 40, *[{"payload_base64": "/w==", "priority": 1}] * 9])
     jobs = web.take(count=20)

@@ -1,6 +1,7 @@
 """Publishing, looking up and calling a service over HTTP."""
 
 import base64
+import gzip
 import time
 from datetime import UTC, datetime
 
@@ -88,18 +89,69 @@ def test_a_batch_keeps_its_order_across_many_commits(web, client):
     assert (got[1_000].payload, got[0].headers) == (AWKWARD * 4_000, {"from": "web"})
 
 
-def test_one_bad_job_refuses_its_whole_batch(web):
-    assert web.post("batches/q", ["fine", {"payload": "", "dealy": 1}]).error == (400, "bad_value")
-    assert web.post("batches/q", [""], headers={"Idempotency-Key": "k"}).error == (400, "bad_value")
+def test_one_bad_job_refuses_its_whole_batch_and_is_named_by_its_place(embed, call):
+    web = call(embed(max_payload=70_000))
+    for bad, status, said in (
+        ({"payload": "", "dealy": 1}, 400, "'dealy' is unknown"),
+        ({"payload": "", "priority": 10}, 400, "priority"),
+        ({"payload": "", "replace": True}, 400, "key"),
+        ({"payload": "", "headers": {"": "no name"}}, 400, "header"),
+        ({"payload_base64": "?"}, 400, "base64"),
+        ({"payload": None}, 400, "either payload or"),
+        (None, 400, "JSON object"),
+        ("x" * 70_001, 413, "70,001 bytes"),
+    ):
+        answer = web.post("batches/q", ["fine", "fine", bad, "fine"])
+        place, _, why = answer.body["error"].partition(": ")
+        assert (answer.status, answer.body["index"], place) == (status, 2, "the job at index 2")
+        assert said in why
     assert web.post("batches/q", b"[nope").error == (400, "bad_value")
     assert web.counts()["waiting"] == 0
 
 
-def test_busy_says_how_much_was_accepted_and_passes(embed, call):
-    web = call(embed(store_size=2**20))
-    answer = web.post("batches/q", ["x" * 20_000] * 45)
-    assert (answer.error, answer.headers["Retry-After"]) == ((429, "busy"), "1")
+def test_null_is_the_same_as_leaving_a_field_out(web):
+    nulls = dict.fromkeys(("payload_base64", "delay", "priority", "key", "replace", "partition"))
+    job = nulls | {"payload": "x", "headers": None}
+    assert web.post("batches/q", [job], priority=3, header="a=b").status == 202
+    (job,) = web.take(count=None, wait=None)
+    wanted = {"payload": "x", "priority": 3, "key": None, "partition": None, "headers": {"a": "b"}}
+    assert {name: job[name] for name in wanted} == wanted
+    assert web.post("batches/q", [wanted]).status == 202
+
+
+def test_a_header_that_cannot_be_honoured_is_refused(web, server, connect):
+    connect(server, name="echo")
+    web.post("queues/q", b"x", headers={"Content-Encoding": "Identity"})
+    (job,), key = web.take(), {"Idempotency-Key": "k"}
+    ack, take = f"leases/{job['lease']}/ack", {"pattern": "q", "group": "g", "retry_timeout": 9}
+    for path in ("queues/q", "batches/q", "requests/echo", ack):
+        answer = web.post(path, gzip.compress(b"[]"), headers={"Content-Encoding": "gzip"})
+        assert (answer.error, answer.headers["Accept-Encoding"]) == (
+            (415, "bad_encoding"),
+            "identity",
+        )
+    for path, body in (("requests/echo", b""), ("batches/q", [""]), ("take", take)):
+        answer = web.post(path, body, headers=key)
+        assert (answer.status, "Idempotency-Key cannot" in answer.body["error"]) == (400, True)
+    for headers in ({"Idempotency-Key": ""}, {"Content-Range": "bytes 0-0/2"}):
+        assert web.post("queues/q", b"x", headers=headers).error == (400, "bad_value")
+    only_if_new = web(
+        "PUT", "group", {"retries": 0}, {"If-None-Match": "*"}, pattern="q", group="g"
+    )
+    assert only_if_new.body["error"] == "the header If-None-Match cannot be honoured"
+    assert [web.counts()[name] for name in ("waiting", "in_flight", "retries")] == [0, 1, 3]
+    assert web.post(ack, headers=key).status == 204  # which is safe to repeat as it is
+
+
+def test_busy_is_only_for_a_call_that_did_nothing_and_passes(embed, call):
+    web, jobs = call(embed(store_size=2**20)), ["x" * 20_000] * 45
+    answer = web.post("batches/q", jobs)
+    assert (answer.error, answer.body["cause"]) == ((422, "partly_accepted"), "busy")
+    assert "Retry-After" not in answer.headers
     assert 0 < answer.body["accepted"] == len(answer.body["ids"]) == web.counts()["waiting"]
+    answer = web.post("batches/q", jobs)
+    assert (answer.error, answer.headers["Retry-After"]) == ((429, "busy"), "1")
+    assert (answer.body["accepted"], answer.body["ids"]) == (0, [])
     assert web.post("queues/q", bytes(20_000)).error == (429, "busy")
     for job in web.take(count=45):
         web.settle(job, "ack")
@@ -161,6 +213,6 @@ def test_a_service_is_called(web, server, connect, background):
     assert asked.result(30)[:2] == (200, large + b"b")
     asked = background(web.post, "requests/echo", b"")
     service.receive(30).fail("no such user")
-    assert asked.result(30)[:2] == (502, {"code": "remote_error", "error": "no such user"})
-    assert web.post("requests/echo", b"", timeout=0.05).error == (504, "timed_out")
+    assert asked.result(30)[:2] == (424, {"code": "remote_error", "error": "no such user"})
+    assert web.post("requests/echo", b"", timeout=0.05).error == (424, "timed_out")
     assert server.snapshot()["slots"]["used"] == 1

@@ -1,19 +1,15 @@
 """Taking and settling jobs over HTTP."""
 
 import errno
-import json
 import types
 
 import pytest
 
 import router
+from router.core.queues import lending
 from tests.support.processes import Restartable, free_port, until
 from tests.support.slow_disk import SlowDisk
-
-
-def a_take(**terms):
-    body = json.dumps({"pattern": "q", "group": "g", "retry_timeout": 600} | terms).encode()
-    return b"POST /v1/take HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+from tests.support.web import a_take
 
 
 def test_a_job_is_taken_and_acked_with_a_result(web, client):
@@ -46,6 +42,41 @@ def test_a_lease_that_runs_out_is_another_workers_and_a_late_ack_still_counts(we
     assert (second["attempt"], client.job(id).reason) == (2, "timed out")
     assert [web.settle(late, how) for how in ("hold", "ack")] == [409, 204]
     assert (client.job(id).state, web.settle(second, "nack")) == ("done", 409)
+
+
+@pytest.mark.parametrize(
+    ("how", "query", "state"),
+    [
+        ("reject", {}, "dead"),
+        ("nack", {"delay": 600, "reason": "timed out"}, "delayed"),
+        ("release", {}, "waiting"),
+    ],
+)
+def test_only_a_leases_first_verdict_counts(web, client, how, query, state):
+    id = client.publish("q", "")
+    (job,) = web.take()
+    assert [web.settle(job, how, **query), web.settle(job, "ack")] == [204, 409]
+    assert client.job(id).state == state
+    if state == "waiting":  # nor does it end the next worker's attempt
+        (second,) = web.take()
+        assert [web.settle(job, "ack"), web.settle(second, "hold")] == [409, 204]
+
+
+def test_a_failure_that_is_told_too_late_is_still_the_first_verdict(web, client):
+    id = client.publish("q", "")
+    (job,) = web.take(retry_timeout=0.1)
+    until(lambda: client.job(id).state == "waiting")
+    assert [web.settle(job, how) for how in ("nack", "ack")] == [409, 409]
+    assert client.job(id).state == "waiting"
+
+
+def test_a_lease_that_memory_has_forgotten_counts_only_while_it_lasts(web, client, monkeypatch):
+    monkeypatch.setattr(lending, "MAX_UNDECIDED", 0)
+    ids = [client.publish("q", payload) for payload in ("in time", "late")]
+    jobs = web.take() + web.take(retry_timeout=0.1)
+    until(lambda: client.job(ids[1]).state == "waiting")
+    assert [web.settle(job, "ack") for job in jobs] == [204, 409]
+    assert [client.job(id).state for id in ids] == ["done", "waiting"]
 
 
 def test_a_take_makes_no_group_and_ends_with_its_group(web, server, call, client, background):
@@ -103,15 +134,20 @@ def restartable(cleanup, call):
 
 def test_a_lease_outlasts_a_crash_and_so_does_its_deadline(store, restartable):
     server, web = restartable(store)
-    web.post("batches/q", ["kept", "acked", "abandoned"])
-    (kept, acked), (abandoned,) = web.take(count=2), web.take(retry_timeout=0.5)
-    assert web.settle(acked, "ack") == 204
+    web.post("batches/q", ["kept", "acked", "rejected", "abandoned"])
+    (kept, acked, rejected), (abandoned,) = web.take(count=3), web.take(retry_timeout=0.5)
+    assert [web.settle(acked, "ack"), web.settle(rejected, "reject")] == [204, 204]
     server.restart()
     assert web.insist(f"leases/{kept['lease']}/hold").status == 204
     (again,) = web.take(count=9, wait=30)
     assert (again["id"], again["attempt"]) == (abandoned["id"], 2)
-    assert [web.settle(job, "ack") for job in (kept, again)] == [204, 204]
-    assert [web.counts()[name] for name in ("waiting", "in_flight")] == [0, 0]
+    assert [web.settle(job, "ack") for job in (kept, again, acked, rejected)] == [
+        204,
+        204,
+        204,
+        409,
+    ]
+    assert [web.counts()[name] for name in ("waiting", "in_flight", "dead")] == [0, 0, 1]
 
 
 def test_nothing_is_promised_on_a_full_disk_and_work_goes_on_after_it(restartable, tmp_path):
@@ -134,6 +170,11 @@ def test_a_standby_answers_503_and_then_honours_the_leaders_lease(postgres, rest
     (job,) = web.take()
     answer = standby.post("queues/q", b"x")
     assert (answer.error, answer.headers["Retry-After"]) == ((503, "standby"), "1")
+    assert [each.probe("readyz") for each in (web, standby)] == [
+        (200, b"ready\n"),
+        (503, b"standby\n"),
+    ]
+    assert [standby.probe("readyz", "OPTIONS")[0], standby.probe("healthz")[0]] == [503, 200]
     leader.stop()
     assert standby.insist(f"leases/{job['lease']}/release").status == 204
     assert [each["attempt"] for each in standby.take(count=9, wait=30)] == [1]

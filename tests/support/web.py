@@ -4,9 +4,27 @@ import itertools
 import json
 import time
 from contextlib import suppress
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
+
+
+def raw(method, path, body=b"", *headers):
+    """A request's bytes."""
+    body = json.dumps(body).encode() if isinstance(body, dict | list) else body
+    lines = f"{method} /v1/{path} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}"
+    return "\r\n".join([*lines, *headers, "", ""]).encode() + body
+
+
+def a_take(*headers, **terms):
+    terms = {"pattern": "q", "group": "g", "retry_timeout": 600} | terms
+    return raw("POST", "take", terms, *headers)
+
+
+def status_from(sock):
+    (response := HTTPResponse(sock)).begin()
+    response.read()
+    return response.status
 
 
 class Answer(NamedTuple):
@@ -62,6 +80,11 @@ class Web:
 
     def counts(self, pattern="q", group="g"):
         return self("GET", "group", pattern=pattern, group=group).body
+
+    def probe(self, path, method="GET", **headers):
+        self.connection.request(method, f"/{path}", headers=headers)
+        response = self.connection.getresponse()
+        return response.status, response.read()
 
     def close(self):
         self.connection.close()

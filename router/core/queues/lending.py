@@ -1,10 +1,14 @@
 """Jobs for callers that keep no connection, such as those over HTTP.
 
 Such a job is in flight with no member. Its row has the state LENT and a deadline, so it stays its
-worker's through a restart, and memory keeps nothing for it.
+worker's through a restart.
+
+Only a loan's first verdict counts. Once the job has moved on, its row does not say whether that was
+by a verdict or by the deadline. So a late Ack counts only if memory knows that it is the first.
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
@@ -16,10 +20,12 @@ from router.core.queues.membership import Memberships, Terms
 from router.core.queues.registry import Registry
 from router.core.queues.stored.batch import StoredBatch
 from router.core.queues.stored.group import Group
+from router.store.records import State
 from router.wire.errors import BadValue
 from router.wire.limits import MAX_NUMBER, MAX_SECONDS
 
 TAKE_BYTES = 2**20  # in one take, or else just one job
+MAX_UNDECIDED = 16_384  # loans that are known to have had no verdict. The oldest is forgotten
 
 _LOAN = re.compile("-".join(["([0-9a-f]{1,16})"] * 4))
 
@@ -46,6 +52,14 @@ class Loan(NamedTuple):
 
 Taken = list[tuple[Run, Loan]]  # each run is one job
 Act = Callable[[Group, Member, int], object]  # on a job that the member holds, by its number
+
+
+class Ack(NamedTuple):
+    result: bytes
+
+
+class Hold(NamedTuple):
+    progress: bytes | None
 
 
 class Take(Consumer):
@@ -117,6 +131,7 @@ class Take(Consumer):
 class Lending:
     def __init__(self, registry: Registry, memberships: Memberships) -> None:
         self._registry, self._memberships = registry, memberships
+        self._undecided: OrderedDict[Loan, bool] = OrderedDict()
 
     def take(
         self,
@@ -127,24 +142,52 @@ class Lending:
         then: Callable[[Taken], None],
     ) -> Take:
         """It never makes a group. `reserve` is asked for the memory of each run of jobs."""
-        take = Take(self._registry, self._memberships, client, terms, reserve, then)
+
+        def lent(taken: Taken) -> None:
+            self._undecided.update((loan, True) for _, loan in taken)
+            while len(self._undecided) > MAX_UNDECIDED:
+                self._undecided.popitem(last=False)
+            then(taken)
+
+        take = Take(self._registry, self._memberships, client, terms, reserve, lent)
         take.begin(terms.window, wait)
         return take
 
-    def settle(self, client: Client, loan: Loan, act: Act, then: Callable[[bool], None]) -> None:
-        """`then` is given whether the job was still lent, once what `act` did is stored."""
-        group, numbers = (
-            self._registry.groups_by_id.get(loan.identity),
-            range(loan.number, loan.number + 1),
-        )
+    def settle(
+        self, client: Client, loan: Loan, act: Ack | Hold | Act, then: Callable[[bool], None]
+    ) -> None:
+        """`then` is given whether it counts, once that is stored.
+
+        So that an Ack can be repeated, one for a job that is done or unknown counts too.
+        """
+        group = self._registry.groups_by_id.get(loan.identity)
+        numbers = range(loan.number, loan.number + 1)
+        is_first = not isinstance(act, Hold) and self._undecided.pop(loan, False)
 
         def found(batches: Iterable[StoredBatch]) -> None:
+            assert group is not None
             member = Member.stand_in(loan.nonce, client)
-            if group and group.call_in(member, loan.number, batches):
-                group.note_take()
-                act(group, member, loan.number)
-                self._registry.transactions.after_sync(partial(then, True))
+            if isinstance(act, Ack):
+                if is_first or any(_is_lent(each, loan) for each in batches):
+                    group.ack_located(numbers, client.label, act.result, batches)
+                elif any(_is_not_done(each, numbers) for each in batches):
+                    return then(False)
+            elif not group.call_in(member, loan.number, batches):
+                return then(False)
+            elif isinstance(act, Hold):
+                group.lend(member, loan.number, loan.timeout_ms / 1000, act.progress)
             else:
-                then(False)
+                act(group, member, loan.number)
+            group.note_take()
+            return self._registry.transactions.after_sync(partial(then, True))
 
-        group.lookups.add(numbers, found) if group else then(False)
+        group.lookups.add(numbers, found) if group else then(isinstance(act, Ack))
+
+
+def _is_lent(batch: StoredBatch, loan: Loan) -> bool:
+    row = batch.row
+    return row.state == State.LENT and row.failed_by == loan.nonce and bool(batch.unsent)
+
+
+def _is_not_done(batch: StoredBatch, numbers: range) -> bool:
+    return batch.row.state != State.DONE and bool(batch.unsettled & batch.bits(numbers))

@@ -1,6 +1,6 @@
 """One connection to the API, and the bounds that all of them share."""
 
-import io
+import json
 import math
 import socket
 from collections.abc import Callable, Iterator
@@ -11,23 +11,34 @@ from typing import Any
 import gevent
 from gevent.socket import wait_read, wait_write
 
+from router.api.app import LINE
 from router.api.call import ApiError
 from router.core.accounts import Account
+from router.core.broker import Broker
 from router.core.large_memory import STALLED_SECONDS
+from router.core.shares import Shares
+from router.server.http.handler import App, BadRequest, Exchange, last_answer, read_head
 from router.server.sockets.tls_stream import Stream, TlsStream
 
 MAX_HEAD = 32_768
 MAX_WAITING = 1_536
 UNCOUNTED = 16_384  # bytes of bodies, for each request
 IDLE_SECONDS, STALL_SECONDS = 75.0, 10.0  # between requests, and in the middle of one
-CHUNK = 65_536
 
 
 class Bounds:
     def __init__(self, memory: int) -> None:
-        self.free, self.waiting = memory, 0
+        self.free = memory
         self.holders: dict[HttpLine, None] = {}
         self.scratch = memoryview(bytearray(UNCOUNTED))  # for whichever is receiving
+        self._waits: tuple[object, Shares] | None = None
+
+    def waits(self, broker: Broker) -> Shares:
+        """Each takeover brings a new broker, whose status is to tell of the refusals."""
+        if not self._waits or self._waits[0] is not broker.counters:
+            shares = Shares("HTTP waits", MAX_WAITING, broker.counters, broker.scheduler)
+            self._waits = broker.counters, shares
+        return self._waits[1]
 
     def make_room(self, size: int) -> bool:
         """A caller that has stalled, in sending its body or in reading its answer, gives way."""
@@ -38,34 +49,39 @@ class Bounds:
         return size <= self.free
 
 
-class HttpLine(io.RawIOBase):
-    """To gevent's handler it is both the socket and the file. `api.call.Line` says the rest."""
+class HttpLine:
+    """`api.call.Line` says what the app may ask of it."""
 
     def __init__(self, sock: socket.socket, peer: str, bounds: Bounds) -> None:
         self.stream: Stream = sock
         self.peer, self._sock, self._bounds = peer, sock, bounds
         self.blocked_at = math.inf  # since when it has waited for its socket
         self.admitted: tuple[Account, str] | None = None  # with the token's hash, during a call
-        self.body: Any = None  # of the request, as gevent reads it
-        self.is_read = self.is_idle = True
-        self._incoming, self._outgoing, self._is_ended = b"", list[bytes](), False
-        self._may_read, self._reserved, self._undo = MAX_HEAD, 0, list[Callable[[], object]]()
+        self._exchange: Exchange | None = None
+        self._incoming, self._is_ended = b"", False
+        self._reserved, self._undo = 0, list[Callable[[], object]]()
 
-    def begin(self, body: Any) -> None:
-        """The head of a request has come."""
-        self.body, self.is_idle = body, False
-        self.is_read = not (body.chunked_input or body.content_length)
-
-    def finish(self) -> None:
-        """Write the answer, and be ready for the next request."""
+    def answer_next(self, app: App, environ: dict[str, Any]) -> bool:
+        """Read a request and answer it. Return whether another may follow."""
         try:
-            self._flush()
+            if not (head := read_head(self._read, MAX_HEAD)):
+                return False
+            self._exchange = exchange = Exchange(*head, environ | {LINE: self})
+            answer = exchange.answer(app)
+            self.admitted = None  # so a caller that does not read can be made to give way
+            self._write(answer)
             self._undo.clear()
+        except BadRequest as error:
+            text = json.dumps(ApiError("bad_value", str(error)).body) + "\n"
+            self._write(last_answer(400, "application/json", text))
+            return False
         finally:
+            self._exchange = None
             self._release()
             while self._undo:
                 self._undo.pop()()
-            self.is_idle, self.admitted, self._may_read = True, None, MAX_HEAD
+        self._incoming = exchange.rest() + self._incoming
+        return not exchange.is_last
 
     def end(self) -> None:
         """From another greenlet. Whatever it waits for on its socket then fails."""
@@ -73,30 +89,6 @@ class HttpLine(io.RawIOBase):
         self._release()
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, room: Any) -> int:
-        self._flush()  # such as a 100 Continue
-        if self._may_read <= 0:
-            raise ConnectionError("the head of the request is too long")
-        while not (self._incoming or self._is_ended):
-            if not (isinstance(self.stream, TlsStream) and self.stream.has_input):
-                self._wait(
-                    wait_read,
-                    IDLE_SECONDS if self._may_read == MAX_HEAD and self.is_idle else STALL_SECONDS,
-                )
-            self._receive()
-        if not self._incoming:  # gevent would take half of a head for the whole
-            raise ConnectionError("the caller has closed its side")
-        count = min(len(room), len(self._incoming))
-        room[:count], self._incoming = self._incoming[:count], self._incoming[count:]
-        self._may_read -= count
-        return count
-
-    def sendall(self, data: bytes) -> None:
-        self._outgoing.append(data)
 
     def admit(self, account: Account, token_hash: str) -> None:
         self.admitted = account, token_hash
@@ -111,61 +103,74 @@ class HttpLine(io.RawIOBase):
         return True
 
     def read_body(self, limit: int) -> bytes:
-        chunks, size = list[bytes](), 0
+        exchange, body = self._exchange, bytearray()
+        assert exchange is not None
+        if exchange.length > limit:
+            raise _too_large(limit)
         try:
-            while max(size, self.body.content_length or 0) <= limit:
-                self._may_read = 2 * CHUNK + MAX_HEAD
-                if not (chunk := self.body.read(min(CHUNK, limit + 1 - size))):
-                    self.is_read = True
-                    return b"".join(chunks)
+            if exchange.expects_continue:
+                self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            for chunk in exchange.body(self._read):
+                if len(body) + len(chunk) > limit:
+                    raise _too_large(limit)
                 if not self.reserve(len(chunk)):
                     raise ApiError("busy", "the memory for bodies is in use")
-                chunks.append(chunk)
-                size += len(chunk)
-        except (OSError, ValueError):
-            raise ApiError(
-                "bad_value", "the body is cut short, or its chunks are malformed"
-            ) from None
-        raise ApiError("too_large", f"the body is over the limit of {limit:,} bytes")
+                body += chunk
+        except BadRequest as error:
+            raise ApiError("bad_value", str(error)) from None
+        except TimeoutError:
+            raise ApiError("too_slow", f"none of the body came for {STALL_SECONDS:g} s") from None
+        return bytes(body)
+
+    def waits(self, broker: Broker) -> Shares:
+        return self._bounds.waits(broker)
 
     @contextmanager
-    def waiting(self, on_gone: Callable[[], object]) -> Iterator[None]:
+    def watching(self, on_gone: Callable[[], object]) -> Iterator[None]:
         def look() -> None:
-            if self.is_gone():
-                on_gone()
-            if self._is_ended or self._incoming:
+            if self.is_gone() or len(self._incoming) >= MAX_HEAD:
                 watcher.stop()
+                on_gone()
 
-        if self._bounds.waiting >= MAX_WAITING:
-            raise ApiError("limit", f"{MAX_WAITING:,} calls are waiting, which is the limit")
-        self._bounds.waiting += 1
         watcher = gevent.get_hub().loop.io(self._sock.fileno(), 1)
         watcher.start(look)
         try:
             yield
         finally:
-            self._bounds.waiting -= 1
             watcher.close()
 
     def is_gone(self) -> bool:
-        if not (self._incoming or self._is_ended):
-            self._receive()
+        """The end can be seen only by reading all that came before it."""
+        while len(self._incoming) < MAX_HEAD and self._receive():
+            pass
         return self._is_ended
 
     def if_unsent(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
-    def _receive(self) -> None:
-        try:
-            count = self.stream.recv_into(room := self._bounds.scratch)
-            self._incoming, self._is_ended = bytes(room[:count]), not count
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._is_ended = True
+    def _read(self, has_begun: bool = True) -> bytes:
+        """Wait for some bytes, or for the end."""
+        while not (self._incoming or self._is_ended):
+            if not (isinstance(self.stream, TlsStream) and self.stream.has_input):
+                self._wait(wait_read, STALL_SECONDS if has_begun else IDLE_SECONDS)
+            self._receive()
+        data, self._incoming = self._incoming, b""
+        return data
 
-    def _flush(self) -> None:
-        rest, self._outgoing = memoryview(b"".join(self._outgoing)), []
+    def _receive(self) -> bool:
+        """Return whether anything came."""
+        try:
+            count = 0 if self._is_ended else self.stream.recv_into(self._bounds.scratch)
+        except BlockingIOError:
+            return False
+        except OSError:
+            count = 0
+        self._incoming += self._bounds.scratch[:count]
+        self._is_ended = not count
+        return bool(count)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
         while rest:
             with suppress(BlockingIOError):
                 rest = rest[self.stream.send(rest) :]
@@ -183,3 +188,7 @@ class HttpLine(io.RawIOBase):
         self._bounds.free += max(0, self._reserved - UNCOUNTED)
         self._reserved = 0
         self._bounds.holders.pop(self, None)
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError("too_large", f"the body is over the limit of {limit:,} bytes")

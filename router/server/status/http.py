@@ -2,18 +2,23 @@
 
 import io
 import logging
-import re
 import socket
 from contextlib import ExitStack, suppress
-from typing import Any
+from functools import partial
 
 import gevent
 import gevent.socket
 from gevent.lock import Semaphore
-from gevent.pywsgi import WSGIServer
 
 from router.core.counters import Log
-from router.server.http.handler import QuietHandler
+from router.server.http.handler import (
+    BadRequest,
+    Exchange,
+    HeadTooLong,
+    base_environ,
+    last_answer,
+    read_head,
+)
 from router.server.pacing import Pacer
 from router.server.sockets.closing import LingeringClose, hang_up
 from router.server.sockets.listener import Listener
@@ -28,7 +33,7 @@ MAX_HEAD = 16_384
 MAX_ANSWERING = 4
 DEADLINE, ANSWER_DEADLINE = 10.0, 60.0  # for the request to come, and for its answer to leave
 
-_PROBE = re.compile(rb"(GET|HEAD) /(healthz|readyz) ")
+_PROBES = "/healthz", "/readyz"
 
 
 class AdminServer:
@@ -47,18 +52,8 @@ class AdminServer:
         self._clients: dict[gevent.Greenlet[..., None], None] = {}
         self._lingering = LingeringClose()
         self._pacer, self._answering = pacer, Semaphore(MAX_ANSWERING)
-        # It supplies the WSGI environment, and never listens. Naming it saves a DNS look-up.
-        self._wsgi = WSGIServer(
-            listener.endpoint,
-            create_app(source, may_read, loopback=listener.is_loopback),
-            log=None,
-            error_log=_ErrorLog(log),
-            environ={
-                "SERVER_NAME": listener.endpoint.host,
-                "SERVER_PORT": str(listener.endpoint.port),
-                "wsgi.url_scheme": "https" if tls else "http",
-            },
-        )
+        self._app = create_app(source, may_read, loopback=listener.is_loopback)
+        self._environ = base_environ(listener.endpoint, bool(tls)) | {"wsgi.errors": _ErrorLog(log)}
         listener.start(self._on_accept)
 
     def close(self) -> None:
@@ -80,9 +75,9 @@ class AdminServer:
                     client = self._tls.accept(sock, peer, lenient=True) if self._tls else sock
                     if client is None:
                         return
-                    head = _read_head(client)
-                if head:
-                    self._answer(client, peer, head)
+                    exchange = self._read(client)
+                if exchange:
+                    self._answer(client, exchange)
                 sock.setblocking(False)
                 self._lingering.close(client)
         except Exception as error:  # the router is none the worse for it
@@ -95,28 +90,22 @@ class AdminServer:
         is_due = self._tls is not None and self._tls.demands_certificate
         return is_due and not (isinstance(client, TlsStream) and client.has_certificate())
 
-    def _answer(self, client: Stream, peer: str, head: bytes) -> None:
+    def _read(self, client: Stream) -> Exchange | None:
+        environ = self._environ | {LACKS_CERTIFICATE: self._lacks_certificate(client)}
+        try:
+            head = read_head(partial(_receive, client), MAX_HEAD)
+            return head and Exchange(*head, environ)
+        except BadRequest as error:
+            status = 431 if isinstance(error, HeadTooLong) else 400
+            client.sendall(last_answer(status, "text/plain; charset=utf-8", f"{error}\n"))
+            return None
+
+    def _answer(self, client: Stream, exchange: Exchange) -> None:
         with gevent.Timeout(ANSWER_DEADLINE, TimeoutError), ExitStack() as stack:
-            if not _PROBE.match(head):  # a probe is cheap, and does not queue
+            if exchange.environ["PATH_INFO"] not in _PROBES:  # which are cheap, and do not queue
                 stack.enter_context(self._answering)
                 stack.enter_context(self._pacer.turn())
-            handler = _Handler(client, peer, self._wsgi, io.BytesIO(head))  # type: ignore[call-arg, arg-type]
-            handler.answer(self._lacks_certificate(client))
-
-
-class _Handler(QuietHandler):
-    def answer(self, lacks_certificate: bool) -> None:
-        self._lacks_certificate = lacks_certificate
-        outcome = self.handle_one_request()
-        if isinstance(outcome, tuple):  # the request was malformed
-            self.socket.sendall(outcome[1])
-
-    def get_environ(self) -> dict[str, Any]:
-        return super().get_environ() | {LACKS_CERTIFICATE: self._lacks_certificate}
-
-    def finalize_headers(self) -> None:
-        self.response_headers.append((b"Connection", b"close"))  # type: ignore[union-attr, arg-type]
-        super().finalize_headers()
+            client.sendall(exchange.answer(self._app, is_last=True))
 
 
 class _ErrorLog(io.StringIO):
@@ -128,15 +117,7 @@ class _ErrorLog(io.StringIO):
         return len(text)
 
 
-def _read_head(client: Stream) -> bytes | None:
-    head = b""
-    while b"\n\r\n" not in head and b"\n\n" not in head:
-        if len(head) >= MAX_HEAD:
-            client.sendall(b"HTTP/1.1 431 Headers Too Large\r\nConnection: close\r\n\r\n")
-            return None
-        if not isinstance(client, TlsStream):  # which waits by itself
-            gevent.socket.wait_read(client.fileno())
-        if not (data := client.recv(MAX_HEAD - len(head))):
-            return None
-        head += data
-    return head
+def _receive(client: Stream, _: bool) -> bytes:
+    if not isinstance(client, TlsStream):  # which waits by itself
+        gevent.socket.wait_read(client.fileno())
+    return client.recv(MAX_HEAD)

@@ -35,10 +35,11 @@ class JobCommands:
         wait: float,
         with_payload: bool,
         then: Callable[[Facts | None], None],
-    ) -> None:
+    ) -> Task:
         """As the oldest group has it, of those that `choose` leaves.
 
-        It waits for up to `wait` seconds for the job to be done, dead or cancelled.
+        It waits for up to `wait` seconds for the job to be done, dead or cancelled. Call what it
+        returns to end that wait early.
         """
         check_range("the wait", wait, 0, MAX_WAIT, " s")
         deadline, watched = self._scheduler.now + wait, list[int]()
@@ -57,8 +58,15 @@ class JobCommands:
                 self._waiting -= 1
                 then(place and place.describe(located[place.found], now))
 
+        def withdraw() -> None:
+            nonlocal deadline
+            deadline = self._scheduler.now
+            if watched:
+                self._scheduler.defer(ask)
+
         self._begin()
         ask()
+        return withdraw
 
     def cancel(self, wanted: Wanted, choose: Choose, then: Callable[[bool, int], None]) -> None:
         """`then` is given whether no group will hand it out again, and in how many it waited."""
