@@ -12,8 +12,8 @@ async function post(path, body) {
     const away = (error) => [503, `${ROUTER_URL}: ${error.cause ?? error}`];
     const [status, text] = await fetch(`${ROUTER_URL}/v1/${path}`, request).then(read).catch(away);
     if (status < 300 || status === 409) return text; // With 409, the job is no longer ours.
-    if (status !== 429 && status !== 503) throw new Error(text);
-    console.error(`waiting: ${text.trim()}`);
+    if (status < 500 && status !== 408 && status !== 429) throw new Error(text); // A proxy has 5xx of its own.
+    console.error(`waiting: ${status} ${text.replace(/\s+/g, " ").slice(0, 200)}`);
   }
 }
 
