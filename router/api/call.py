@@ -90,7 +90,7 @@ class Line(Protocol):
         """The limit on the long waits of all connections."""
 
     def watching(self, on_gone: Callable[[], object]) -> AbstractContextManager[None]:
-        """`on_gone` is called if the caller hangs up, or sends so much that this cannot be seen."""
+        """`on_gone` is called if the caller hangs up meanwhile."""
 
     def is_gone(self) -> bool: ...
 

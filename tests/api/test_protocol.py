@@ -89,6 +89,22 @@ def test_a_body_may_come_in_many_small_chunks(server, web, write):
     assert [job["payload"] for job in web.take()] == ["x" * 40_000]
 
 
+def test_requests_that_are_sent_far_ahead_wait_in_the_socket(
+    server, web, write, background, monkeypatch
+):
+    answer_next, kept = line.HttpLine.answer_next, []
+
+    def noting(self, *arguments):
+        kept.append(len(self._incoming))
+        return answer_next(self, *arguments)
+
+    monkeypatch.setattr(line.HttpLine, "answer_next", noting)
+    sock, padding = write(server, b""), "Padding: " + "x" * 4_000
+    background(sock.sendall, a_take(padding, wait=0.001) * 60 + a_take("Connection: close"))
+    assert statuses_until_the_end(sock) == [200] * 61
+    assert max(kept) <= 2 * line.MAX_HEAD
+
+
 def test_requests_that_come_together_are_answered_in_order(server, write):
     sock = write(server, raw("POST", "queues/q", b"hi") + a_take(wait=30))
     sock.sendall(raw("HEAD", "openapi.json") + raw("GET", "nothing", b"", "Connection: TE, Close"))

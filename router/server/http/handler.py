@@ -99,7 +99,7 @@ class Exchange:
             elif isinstance(event, h11.Data):
                 yield event.data
                 if not (chunks := chunks + 1) % CHUNKS_PER_TURN:
-                    gevent.sleep(0)
+                    gevent.sleep(1e-6)  # with 0, no socket would be looked at
             else:
                 self._is_read = True
 

@@ -128,9 +128,10 @@ class HttpLine:
     @contextmanager
     def watching(self, on_gone: Callable[[], object]) -> Iterator[None]:
         def look() -> None:
-            if self.is_gone() or len(self._incoming) >= MAX_HEAD:
-                watcher.stop()
+            if self.is_gone():
                 on_gone()
+            if self._is_ended or len(self._incoming) >= MAX_HEAD:
+                watcher.stop()
 
         watcher = gevent.get_hub().loop.io(self._sock.fileno(), 1)
         watcher.start(look)
@@ -149,12 +150,12 @@ class HttpLine:
         self._undo.append(undo)
 
     def _read(self, has_begun: bool = True) -> bytes:
-        """Wait for some bytes, or for the end."""
+        """Wait for some bytes, or for the end. What is held back keeps `is_gone` within bounds."""
         while not (self._incoming or self._is_ended):
             if not (isinstance(self.stream, TlsStream) and self.stream.has_input):
                 self._wait(wait_read, STALL_SECONDS if has_begun else IDLE_SECONDS)
             self._receive()
-        data, self._incoming = self._incoming, b""
+        data, self._incoming = self._incoming[:UNCOUNTED], self._incoming[UNCOUNTED:]
         return data
 
     def _receive(self) -> bool:
