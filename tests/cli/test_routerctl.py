@@ -342,6 +342,21 @@ def test_a_time_limit_ends_a_command_that_hangs_and_uses_a_retry(ready, server, 
     ]
 
 
+def test_whatever_a_command_does_to_its_processes_fails_only_its_job(ready, server, connect):
+    def ignore_children():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    options = "--group", "g", "--retries", 0, "--count", 5, "--json"
+    worker = ready("work", "q", *options, "--", "sh", preexec_fn=ignore_children)
+    scripts = "exit 3", "kill 0", "kill -INT 0", "kill -KILL 0", "sleep 60 & kill -9 $!; wait"
+    connect(server).publish_many("q", scripts)
+    assert [record["error"] for record in records(worker.finish())] == [
+        "sh exited with 3",
+        *(f"sh was ended by signal {number}" for number in (15, 2, 9)),
+        None,
+    ]
+
+
 @pytest.mark.parametrize("option", [("--time-limit", "30d"), ("--window", "0")])
 def test_work_refuses_what_it_could_not_keep_to(spawn, server, option):
     command = "routerctl", "work", "q", *option, "--", "true"

@@ -153,9 +153,11 @@ def test_choosing_when(page, server, connect):
 
 
 @follows("docs/how-to/web-app.md")
-def test_the_web_app(page, server, connect):
+def test_the_web_app(page, server, connect, tmp_path):
     tool("curl")
     page.save("shop.py")
+    with (tmp_path / "shop.py").open("a") as module:
+        module.write("router = 'as FastAPI has it'\n")
     page.env["HOME"] = "."  # for gunicorn's control socket
     page.shell("gunicorn")
     page.await_port(8000)

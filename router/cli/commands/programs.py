@@ -44,6 +44,7 @@ def run_program(
 
     It has a process group of its own, so a SIGTERM to ours lets it finish.
     """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if our parent ignores it, every exit reads as 0
     with (
         ThreadPoolExecutor(1) as thread,
         subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0) as watchdog,

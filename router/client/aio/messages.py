@@ -10,8 +10,15 @@ from router.client.arguments import Duration, Headers, Moment, Payload, Timeout,
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.consuming.reasons import describe_error
+from router.client.consuming.signals import EXITS, stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
-from router.client.consuming.working import log_failure, stopping_on_sigterm
+from router.client.consuming.working import (
+    attempt,
+    check_awaitable,
+    check_handler,
+    check_ran,
+    ending_forks,
+)
 from router.client.errors import Closed
 
 
@@ -134,29 +141,42 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
         await self._driver.finish(self._driver.step(consumer.wind_down))
 
     async def work(self, handler: Callable[[J], Awaitable[object]], concurrency: int = 1) -> None:
-        """Await `handler` for each job inside `async with job:`, and log each failure.
+        """Await `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
-        It runs up to `concurrency` at once. After `stop` or SIGTERM, it returns once they are done.
+        It runs up to `concurrency` at once, each as a task. After `stop` or SIGTERM, it returns
+        once they are done.
         """
+        errors: list[BaseException] = []
+
+        async def call(job: J) -> BaseException | None:
+            try:
+                with ending_forks():
+                    check_ran(await check_awaitable(handler(job)))
+            except EXITS as error:  # a task that raised it would end the whole event loop
+                return error
+            return None
 
         async def run() -> None:
-            async for job in self:
-                try:
-                    async with job:
-                        await handler(job)
-                except Exception:
-                    log_failure(job)
+            try:
+                async for job in self:
+                    with attempt(job, self._consumer):
+                        if ending := await asyncio.create_task(call(job)):
+                            raise ending
+                    if (me := asyncio.current_task()) and me.cancelling():  # not just the job
+                        raise asyncio.CancelledError
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                errors.append(error)
+                self.stop()
 
+        check_handler(handler, is_async=True)
         if window := self._window_for(concurrency):
             await self.resize(window)
-        with stopping_on_sigterm(self.stop):
-            tasks = [asyncio.ensure_future(run()) for _ in range(concurrency)]
-            try:
-                await asyncio.gather(*tasks)
-            except Exception:
-                self.stop()
-                await asyncio.wait(tasks)
-                raise
+        with stopping_on_signals(self.stop):
+            await asyncio.gather(*(run() for _ in range(concurrency)), return_exceptions=True)
+        if errors:
+            raise errors[0]
 
     async def resize(self, window: int) -> None:
         """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""

@@ -1,8 +1,8 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
-import inspect
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Generic, Self, TypeVar
 
 from router.client import calls
@@ -11,11 +11,10 @@ from router.client.blocking.driver import BlockingDriver
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.consuming.reasons import describe_error
+from router.client.consuming.signals import stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
-from router.client.consuming.working import log_failure, stopping_on_sigterm
+from router.client.consuming.working import attempt, check_handler, check_ran, ending_forks
 from router.client.errors import Closed
-
-_NOT_ASYNC = "the handler is async: use router.aio, or give a plain function"
 
 
 class Message(BaseMessage):
@@ -143,32 +142,36 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         self._driver.finish(self._driver.step(consumer.wind_down))
 
     def work(self, handler: Callable[[J], object], concurrency: int = 1) -> None:
-        """Call `handler` for each job inside `with job:`, and log each failure.
+        """Call `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
         It runs up to `concurrency` at once, on threads if that is over 1. After `stop` or SIGTERM,
         it returns once they are done.
         """
+        errors: list[BaseException] = []
 
         def run() -> None:
             try:
                 for job in self:
-                    try:
-                        with job:
-                            _refuse_coroutine(handler(job))
-                    except Exception:
-                        log_failure(job)
-            finally:
+                    with attempt(job, self._consumer), ending_forks():
+                        check_ran(handler(job))
+            except BaseException as error:
+                errors.append(error)
                 self.stop()
 
-        if inspect.iscoroutinefunction(handler):
-            raise TypeError(_NOT_ASYNC)
+        check_handler(handler, is_async=False)
         if window := self._window_for(concurrency):
             self.resize(window)
-        with stopping_on_sigterm(self.stop), ThreadPoolExecutor(concurrency, "router work") as pool:
-            others = [pool.submit(run) for _ in range(concurrency - 1)]
-            run()
-            for other in others:
-                other.result()
+        with stopping_on_signals(self.stop), ExitStack() as threads:
+            try:
+                # Not a ThreadPoolExecutor: a process that one of its threads starts exits with 1.
+                for _ in range(concurrency - 1):
+                    (thread := threading.Thread(target=run, name="router work")).start()
+                    threads.callback(thread.join)
+                run()
+            finally:
+                self.stop()
+        if errors:
+            raise errors[0]
 
     def resize(self, window: int) -> None:
         """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""
@@ -188,10 +191,3 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         if error is None:
             self._driver.finish(leaving)
         return None
-
-
-def _refuse_coroutine(returned: object) -> None:
-    """Its job would be acked without having run."""
-    if inspect.iscoroutine(returned):
-        returned.close()
-        raise TypeError(_NOT_ASYNC)

@@ -12,7 +12,6 @@ from router.client.connection.channel import Callbacks, Channel, Question
 from router.client.consuming.consumer_session import ConsumerSession
 from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
-from router.client.consuming.reasons import describe_error
 from router.client.consuming.settlements import Settlements
 from router.client.errors import (
     Closed,
@@ -26,7 +25,7 @@ from router.client.pending import Pending, Signal
 from router.wire import frames
 from router.wire.frames import Mode
 from router.wire.limits import MAX_WINDOW, check_count, check_retry_timeout
-from router.wire.vocabulary import Status
+from router.wire.vocabulary import Status, Verdict
 
 LEAST_STUCK = 0.1  # seconds without asking for a job, however short `max_hold` is
 MAX_GAPS = 16  # that the program has yet to read past; what comes after them joins the last
@@ -103,6 +102,9 @@ class Consumer(Signal, Generic[J]):
         self._stopping = True
         self.session.stop()
 
+    def is_stopping(self) -> bool:
+        return self._stopping
+
     def close_soon(self) -> None:
         """Close at the next tick."""
         self._stopping = self._close_wanted = True
@@ -161,7 +163,7 @@ class Consumer(Signal, Generic[J]):
         """Unsubscribe. If `error` ends the program, the job that it was working on is to blame."""
         if isinstance(error, Exception) and self._current:
             with suppress(Closed):
-                self._current._nack(0, describe_error(error))
+                self._current._fail(error, Verdict.NACK)
         self.session.send_acks()
         was_live = self.live
         self.end(Closed, "the subscription is closed")

@@ -40,14 +40,14 @@ class Delivery:
 class BaseJob(Local):
     """What the two shells' queue messages have in common."""
 
-    __slots__ = ("_delivery", "_held_since", "_number", "_settled", "payload")
+    __slots__ = ("_bad_result", "_delivery", "_held_since", "_number", "_settled", "payload")
 
     _held_since: float  # when the program took it, or last called `hold`
 
     def __init__(self, delivery: Delivery, number: int, payload: bytes) -> None:
         self._delivery = delivery
         self._number = number
-        self._settled = False
+        self._settled = self._bad_result = False
         self.payload = payload
 
     @property
@@ -116,27 +116,31 @@ class BaseJob(Local):
     def _enter_block(self) -> None:
         self._delivery.session.in_block.add(self)
 
-    def _exit_block(self, error: BaseException | None) -> None:
+    def _exit_block(self, error: BaseException | None, is_to_blame: bool = False) -> None:
+        """Ctrl-C and a clean exit cost it nothing, unless it is known to have caused them."""
         try:
-            self._settle_block(error)
+            if error is None:
+                return self._ack()
+            with suppress(Closed):  # the program has its own error to hear of
+                if is_to_blame or not _is_clean_end(error):
+                    self._delivery.driver.step(self._fail, error)
+                else:
+                    self._delivery.driver.step(self._release)
         finally:
             self._delivery.session.in_block.discard(self)
-
-    def _settle_block(self, error: BaseException | None) -> None:
-        if error is None:
-            self._ack()
-        else:
-            with suppress(Closed):  # the program has its own error to hear of
-                self._delivery.driver.step(self._fail, error)
 
     # What follows runs in a step of the driver.
 
     def _ack_with(self, result: Payload) -> None:
-        if len(packed := to_bytes(result, sys.maxsize, "result")) > MAX_RESULT:
-            raise ValueError(f"the result is {len(packed):,} bytes; the limit is {MAX_RESULT:,}")
-        if not self._settled:
-            self._delivery.session.ack_with(self._number, packed)
-            self._settled = True
+        try:
+            if (size := len(packed := to_bytes(result, sys.maxsize, "result"))) > MAX_RESULT:
+                raise ValueError(f"the result is {size:,} bytes; the limit is {MAX_RESULT:,}")
+            if not self._settled:
+                self._delivery.session.ack_with(self._number, packed)
+                self._settled = True
+        except (TypeError, ValueError):
+            self._bad_result = True
+            raise
 
     def _nack(self, delay: Moment, reason: object = "nacked") -> None:
         self._settle(Verdict.NACK, _to_ms(delay), cut_text(reason))
@@ -156,13 +160,10 @@ class BaseJob(Local):
         if not self._settled:
             self._delivery.session.hold_until_settled(self)
 
-    def _fail(self, error: BaseException) -> None:
-        """Settle it after its `with` block has raised `error`."""
-        is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-        if is_clean_exit or isinstance(error, KeyboardInterrupt):
-            self._release()
-        else:
-            self._settle(Verdict.FAIL, 0, cut_text(describe_error(error)))
+    def _fail(self, error: BaseException, verdict: Verdict = Verdict.FAIL) -> None:
+        """If its result was refused, the work is done, and a retry would only do it again."""
+        reason = cut_text(describe_error(error))
+        self._settle(Verdict.REJECT if self._bad_result else verdict, 0, reason)
 
     def _settle(self, verdict: Verdict, delay_ms: int = 0, reason: bytes = b"") -> None:
         if not self._settled:
@@ -199,6 +200,11 @@ class BaseDeadLetter(BaseJob):
     def _death(self) -> DeadLetterInfo:
         assert self._delivery.death is not None
         return self._delivery.death
+
+
+def _is_clean_end(error: BaseException) -> bool:
+    is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+    return is_clean_exit or isinstance(error, KeyboardInterrupt)
 
 
 def _to_ms(delay: Moment) -> int:
