@@ -22,6 +22,7 @@ class Verdict(IntEnum):
     NACK = 1
     REJECT = 2
     FAIL = 3  # a Nack with the delay that the group's backoff gives
+    CANCEL = 4
 
 
 class Sweep(IntEnum):

@@ -88,6 +88,10 @@ class Job(BaseJob):
         """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
         self._delivery.driver.step(self._reject, reason)
 
+    def cancel(self, reason: str = "cancelled") -> None:
+        """In a group, end it as cancelled. It is not sent again, and its key is free."""
+        self._delivery.driver.step(self._cancel, reason)
+
     def __enter__(self) -> Self:
         self._enter_block()
         return self

@@ -165,6 +165,8 @@ class ConsumerSession:
             self._tell(frames.NACK, number, delay_ms, reason)
         elif verdict is Verdict.REJECT:
             self._tell(frames.REJECT, number, reason)
+        elif verdict is Verdict.CANCEL:
+            raise ValueError("only a group's job can be cancelled")
         elif delay_ms:
             raise ValueError("a release with a delay needs a group")
         else:

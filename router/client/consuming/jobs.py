@@ -148,6 +148,9 @@ class BaseJob(Local):
     def _reject(self, reason: object) -> None:
         self._settle(Verdict.REJECT, 0, cut_text(reason))
 
+    def _cancel(self, reason: object) -> None:
+        self._settle(Verdict.CANCEL, 0, cut_text(reason))
+
     def _release(self, delay: Moment = 0) -> None:
         self._settle(Verdict.RELEASE, _to_ms(delay))
 

@@ -146,5 +146,7 @@ def _apply(group: Group, member: Member, settlement: Settlement) -> None:
         group.nack(member, number, group.policy.delay_after(max(1, attempt)), reason)
     elif verdict is Verdict.REJECT:
         group.reject(member, number, reason)
+    elif verdict is Verdict.CANCEL:
+        group.cancel_held(member, number, reason)
     else:
         group.release(member, number, delay)

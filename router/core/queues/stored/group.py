@@ -164,6 +164,14 @@ class Group(Dispatcher):
         self._wake()
         return cancelled
 
+    def cancel_held(self, member: Member, number: int, reason: bytes) -> None:
+        for lease, run in self._held(member, range(number, number + 1)):
+            how = State.CANCELLED, lease.attempt, member.client.label
+            self.history.remember(lease.batch, run, *how, reason=reason)
+            self.leases.settle(lease, run)
+            self._counters.discards[Discard.CANCELLED] += 1
+        self.offer(member)
+
     def uncancel(self, batch: StoredBatch, numbers: range, cancelled: StoredBatch) -> None:
         """For a cancel that was to be part of a commit which has failed."""
         if cancelled.unsettled and not self.closed:  # or else an Ack has come for it meanwhile

@@ -48,6 +48,7 @@ class History:
         worker: bytes,
         result: bytes = b"",
         is_needed: bool = False,
+        reason: bytes = b"",
     ) -> StoredBatch | None:
         """For jobs that have yet to be removed from `source`.
 
@@ -61,7 +62,7 @@ class History:
         lengths, body = ((len(result),), Body.of(id, result)) if result else ((0,) * count, NO_BODY)
         envelope, keys = row.envelope.from_index(index), row.keys[index : index + count]
         when = id, row.group_id, state, self._scheduler.wall, numbers.start
-        names = keys, row.partition, row.reason, worker
+        names = keys, row.partition, reason or row.reason, worker
         new = JobRow(*when, envelope, lengths, body, 0, attempt, 0, None, *names)
         is_needed = is_needed or (bool(keys) and state == State.DONE)
         self.note(lane := new.lane, new.due)
