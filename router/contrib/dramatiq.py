@@ -1,6 +1,9 @@
 """A broker for Dramatiq: `dramatiq.set_broker(RouterBroker())`."""
 
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -9,13 +12,15 @@ from typing import Any, NamedTuple, cast
 
 import dramatiq
 from dramatiq.errors import ConnectionClosed, DecodeError, QueueJoinTimeout
+from dramatiq.middleware import AgeLimit
 from dramatiq.results import Results
 
 import router
 from router.contrib import keys
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
 from router.contrib.keys import Naming
-from router.contrib.names import MAX_WINDOW, priority, word
+from router.contrib.names import MAX_WINDOW, priority, reason, word
+from router.contrib.rates import GRACE, Rates
 
 GROUP = "dramatiq"
 JOIN_POLL_SECONDS = 0.05
@@ -44,8 +49,9 @@ class RouterBroker(dramatiq.Broker):
         self._policies = {_queue(name): policy for name, policy in (policies or {}).items()}
         if unknown := set().union(*self._policies.values()).difference(keys.POLICY):
             raise ValueError(f"a policy has {', '.join(keys.POLICY)}, and no {min(unknown)}")
-        # The message whose middleware is running, now that its actor has ended.
-        self._finishing = ContextVar[_Delivery | None]("finishing", default=None)
+        # The message that a worker's thread is on.
+        self._current = ContextVar[_Delivery | None]("current", default=None)
+        self._threads: _Threads | None = None  # once there is a worker
         super().__init__(middleware)
         options = {"lazy": True, "timeout": 30, **options}
         self.client = router.connect(addr, **options)
@@ -59,13 +65,15 @@ class RouterBroker(dramatiq.Broker):
     def enqueue(
         self, message: dramatiq.Message[Any], *, delay: int | None = None
     ) -> dramatiq.Message[Any]:
-        if message.options.get("key") and "group_completion_uuid" in message.options:
+        steps = [step.options for step in _steps(message)]
+        if "group_completion_uuid" in steps[-1] and any(step.get("key") for step in steps):
             raise ValueError(
                 "a group with completion callbacks would wait for ever for a duplicate"
             )
         self.emit_before("enqueue", message, delay)
-        if finishing := self._finishing.get():
-            finishing.add_follow_up(message, delay)
+        current = self._current.get()
+        if current and (current.has_ended or current.message_id == message.message_id):
+            current.add_follow_up(message, delay)
         else:
             outgoing = _Outgoing(message, message.encode(), delay)
             with _as_dramatiq_error():
@@ -73,15 +81,22 @@ class RouterBroker(dramatiq.Broker):
             self.emit_after("enqueue", message, delay)
         return message
 
+    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal == "worker_boot":
+            self._threads = _Threads(self.client, args[0].worker_threads)
+        elif signal == "process_message" and isinstance(args[0], _Delivery):
+            self._current.set(args[0])
+        super().emit_before(signal, *args, **kwargs)
+
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
         """Publish follow-ups after the last middleware, when no time limit can interrupt them."""
         if not (signal in ENDINGS and isinstance(delivery := args[0], _Delivery)):
             return super().emit_after(signal, *args, **kwargs)
-        token = self._finishing.set(delivery)
+        delivery.end(sys.exception() if signal == "skip_message" else None)
         try:
             super().emit_after(signal, *args, **kwargs)
         finally:
-            self._finishing.reset(token)
+            self._current.set(None)
             while delivery.follow_ups:
                 self._follow_up(delivery, delivery.follow_ups.pop(0))
         return None
@@ -92,8 +107,9 @@ class RouterBroker(dramatiq.Broker):
         with _as_dramatiq_error():
             queue, window = _queue(queue_name), min(prefetch, MAX_WINDOW)
             policy = self._policies.get(queue, {})
-            jobs = self.client.subscribe(queue, group=GROUP, window=window, max_hold=None, **policy)
-        return _Consumer(jobs, timeout / 1000)
+            jobs = self.client.subscribe(queue, group=GROUP, window=0, max_hold=None, **policy)
+            (threads := self._threads or _Threads(self.client, 0)).add_queue(queue)
+        return _Consumer(jobs, window, timeout / 1000, threads)
 
     def find(self, key: str, queue_name: str = "default") -> router.JobInfo | None:
         """What the router knows of the newest message with this key."""
@@ -149,19 +165,16 @@ class RouterBroker(dramatiq.Broker):
 
     def _drop(self, payload: bytes, why: str) -> None:
         """Give it a result, and each later step of its pipeline too."""
-        step: dramatiq.Message[Any] | None = dramatiq.Message.decode(payload)
-        while step:
+        for step in _steps(dramatiq.Message.decode(payload)):
             for results in (each for each in self.middleware if isinstance(each, Results)):
                 results.backend.store_exception(step, Dropped(why), results.result_ttl)
-            step = (following := step.options.get("pipe_target")) and dramatiq.Message(**following)
 
     def _follow_up(self, delivery: "_Delivery", outgoing: "_Outgoing") -> None:
         job, (message, payload, _) = delivery.job, outgoing
-        is_retry = (
-            message.message_id == delivery.message_id and _queue(message.queue_name) == job.queue
-        )
+        is_retry = message.message_id == delivery.message_id
+        delivery.is_retried |= is_retry
         try:
-            if is_retry and (job.key or job.partition):
+            if is_retry and (job.key or job.partition) and _queue(message.queue_name) == job.queue:
                 persist(partial(job.release, outgoing.delay, payload=payload))
             else:
                 persist(partial(self._publish, outgoing, job, **AS_FOLLOW_UP))
@@ -188,7 +201,16 @@ class _Delivery(dramatiq.MessageProxy):
         super().__init__(dramatiq.Message.decode(job.payload))
         self.job, self.redelivered = job, job.attempt > 1
         self.follow_ups: list[_Outgoing] = []  # its retry, its next step, its callbacks
-        self._unsendable = ""
+        self.has_ended = self.is_retried = False
+        self._unsendable = self._dropped = ""
+
+    def end(self, skip: BaseException | None) -> None:
+        """Its actor has returned or raised, or else it was skipped. Its middleware runs next."""
+        self.has_ended = True
+        if skip and not self.failed:
+            self._dropped = "skipped"
+        elif skip and _is_from_age_limit(skip):
+            self._dropped = "expired"
 
     def add_follow_up(self, message: dramatiq.Message[Any], delay: int | None) -> None:
         try:
@@ -202,38 +224,129 @@ class _Delivery(dramatiq.MessageProxy):
         self.fail()
         self._unsendable = f"what follows it cannot be published: {error}"
 
-    def failure(self) -> str:
-        error = self._exception
-        return self._unsendable or (f"{type(error).__name__}: {error}" if error else "failed")
+    def settle(self) -> None:
+        """Dramatiq also acks one that was skipped, or that raised with no `Retries` middleware."""
+        if self._unsendable:
+            self.job.reject(self._unsendable)
+        elif self.is_retried and not self.failed:
+            keys.ack(self.job)
+        elif self._dropped:
+            self.job.cancel(self._dropped)
+        elif self.failed or self._exception:
+            self.job.reject(reason(self._exception) if self._exception else "failed")
+        else:
+            keys.ack(self.job)
+
+
+class _Threads:
+    """A worker's. If one of its queues has a rate, a message is taken only for a free one."""
+
+    def __init__(self, client: router.Client, count: int) -> None:
+        self.count, self._taken, self._freed = count, 0, threading.Condition()
+        self._rates = Rates(client, lambda: None) if count else None
+        self._queues: list[str] = []
+
+    def add_queue(self, queue: str) -> None:
+        if self._rates:
+            self._rates.ask()
+            self._queues.append(queue)
+
+    def is_paced(self) -> bool:
+        return any((queue, GROUP) in (self._rates or ()) for queue in self._queues)
+
+    def take(self, timeout: float) -> bool:
+        with self._freed:
+            may_take = self._freed.wait_for(self._has_room, timeout)
+            self._taken += may_take
+            return may_take
+
+    def free(self) -> None:
+        with self._freed:
+            self._taken -= 1
+            self._freed.notify()
+
+    def _has_room(self) -> bool:
+        return self._taken < self.count or not self.is_paced()
 
 
 class _Consumer(dramatiq.Consumer):
-    def __init__(self, jobs: router.Subscription[router.Job], timeout: float) -> None:
-        self._jobs, self._timeout = jobs, timeout
+    def __init__(
+        self,
+        jobs: router.Subscription[router.Job],
+        prefetch: int,
+        timeout: float,
+        threads: _Threads,
+    ) -> None:
+        self._jobs, self._prefetch, self._timeout, self._threads = jobs, prefetch, timeout, threads
+        self._window, self._is_resting = 0, False
 
     def __next__(self) -> _Delivery | None:
         with _as_dramatiq_error(), suppress(TimeoutError):
-            job = self._jobs.receive(self._timeout)
-            job.hold()
-            try:
-                return _Delivery(job)
-            except (DecodeError, TypeError, KeyError):
-                job.reject("it is not a Dramatiq message")
+            if job := self._wake() if self._is_resting else self._take():
+                try:
+                    return _Delivery(job)
+                except (DecodeError, TypeError, KeyError):
+                    self._threads.free()
+                    job.reject("it is not a Dramatiq message")
         return None
 
     def ack(self, message: dramatiq.MessageProxy) -> None:
-        keys.ack(cast(_Delivery, message).job)
+        self._threads.free()
+        cast(_Delivery, message).settle()
 
     def nack(self, message: dramatiq.MessageProxy) -> None:
-        delivery = cast(_Delivery, message)
-        delivery.job.reject(delivery.failure())
+        message.fail()
+        self.ack(message)
 
     def requeue(self, messages: Iterable[dramatiq.MessageProxy]) -> None:
         for message in messages:
+            self._threads.free()
             cast(_Delivery, message).job.release()
 
     def close(self) -> None:
         self._jobs.stop()  # which leaves us the tasks that are still running
+
+    def _take(self) -> router.Job | None:
+        """If other queues keep every thread busy, give back what has come, and get no more."""
+        job = self._receive(self._timeout)
+        if self._threads.take(GRACE):
+            return job
+        self._window, self._is_resting = 0, True
+        self._jobs.resize(0)
+        job.release()
+        return None
+
+    def _wake(self) -> router.Job | None:
+        """Keep a thread while its job comes, or a queue that has not rested would always get it."""
+        if not self._threads.take(self._timeout):
+            return None
+        self._is_resting = False
+        try:
+            return self._receive(GRACE)
+        except BaseException:
+            self._threads.free()
+            raise
+
+    def _receive(self, timeout: float) -> router.Job:
+        most = self._threads.count if self._threads.is_paced() else MAX_WINDOW
+        if (window := min(self._prefetch, most)) != self._window:
+            self._jobs.resize(window)
+            self._window = window
+        (job := self._jobs.receive(timeout)).hold()
+        return job
+
+
+def _steps(message: dramatiq.Message[Any]) -> Iterator[dramatiq.Message[Any]]:
+    """It, and the rest of its pipeline."""
+    yield message
+    while following := message.options.get("pipe_target"):
+        yield (message := dramatiq.Message(**following))
+
+
+def _is_from_age_limit(skip: BaseException) -> bool:
+    """Any other middleware that fails a message as it skips it wants a dead letter."""
+    code = AgeLimit.before_process_message.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_tb(skip.__traceback__))
 
 
 def _queue(queue_name: str) -> str:

@@ -68,6 +68,21 @@ class Naming(NamedTuple):
         return job is not None and self.task_id in (job.headers.get(TASK_ID), result)
 
 
+def publish_heir(
+    client: router.Client,
+    queue: str,
+    payload: bytes,
+    key: str | None,
+    of: str,
+    headers: dict[str, str],
+    **terms: Any,
+) -> object:
+    """It takes the key from the job with the id `of`, unless a newer job has done so first."""
+    send = partial(client.publish, queue, payload, headers=headers, **terms)
+    id = send(key=key, replace=of) if key else None
+    return id if id and not id.duplicate else send()
+
+
 def ack(job: router.Job) -> None:
     job.ack(result=job.headers.get(TASK_ID) if job.key else None)
 

@@ -231,6 +231,28 @@ def test_a_task_that_comes_back_is_redelivered_and_one_that_kills_its_child_dies
     assert sorted(trace.started()[2:]) == ["fetched:False", "running:False", "running:True"]
 
 
+# Before 5.5, Celery ends no task of the gevent pool, and its loop goes on waiting for that.
+@pytest.mark.parametrize("pool", ["prefork", "gevent"][: 1 + (celery.VERSION[:2] >= (5, 5))])
+def test_a_cold_shutdown_ends_the_worker_wherever_its_signal_comes(
+    server, app, celery_worker, trace, connect, tmp_path, pool
+):
+    client = connect(server)
+    app.tasks["run_until"].apply_async(trace.gated("long"), key="k")
+    process = celery_worker(pool, 1, QUIT_INSIDE="1")
+    until(lambda: trace.started() == ["long"])
+    app.control.ping(timeout=30, limit=1)  # so it has heard that the task has started
+    if pool == "prefork":
+        (tmp_path / "quit").touch()
+    app.tasks["measure"].delay(1)
+    if pool == "gevent":  # its loop now waits for the pool, so the signal comes to the hub
+        until(lambda: group(client, "celery.queue.celery").in_flight == 2)
+        process.send_signal(signal.SIGQUIT)
+    process.wait(30)
+    assert "Unrecoverable" not in (tmp_path / "worker.log").read_text()
+    job = client.job(queue="celery.queue.celery", key="k")
+    assert (job.state, job.attempt) == ("waiting", 2)
+
+
 def test_reading_a_tasks_state_again_and_again_costs_it_nothing(server, app, connect):
     replies = kombu.Queue("replies", auto_delete=True)
     with app.connection() as connection:

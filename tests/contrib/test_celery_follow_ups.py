@@ -40,7 +40,8 @@ def test_each_kind_of_follow_up_waits_for_room(server, app, celery_worker, trace
     client.purge("celery.queue.full", "full")
     until(lambda: group(client, QUEUE).in_flight == 0)
     assert group(client, "celery.queue.full").waiting == 6
-    assert list(client.list_dead_letters()) == []
+    # Only the task that fails so as to have an errback.
+    assert [letter.reason.split(":")[0] for letter in client.list_dead_letters()] == ["TypeError"]
 
 
 def test_follow_ups_pass_their_own_full_queue_or_leave_a_dead_letter(

@@ -4,13 +4,15 @@ import celery
 import dramatiq
 import pytest
 from celery.exceptions import TaskRevokedError
+from dramatiq.middleware import GroupCallbacks
+from dramatiq.rate_limits.backends import StubBackend as Limits
 from dramatiq.results import ResultFailure, Results
 from dramatiq.results.backends import StubBackend
 
 from router.contrib.celery import cancel, find
 from router.contrib.keys import Naming
 from tests.contrib.conftest import group
-from tests.contrib.tasks import HOOKS, LIMITED, dramatiq_broker
+from tests.contrib.tasks import HOOKS, LIMITED, celery_app, dramatiq_broker
 from tests.contrib.test_dramatiq import WORKER
 from tests.support.processes import ROOT, until
 
@@ -122,6 +124,68 @@ def test_a_celery_worker_that_acks_early_refuses_a_queue_with_a_limit(server, sp
     assert (code, "set task_acks_late = True" in errors) == (1, True)
 
 
+def test_a_key_for_a_whole_group_or_chord_is_refused_before_anything_is_sent(
+    server, cleanup, connect
+):
+    app = cleanup.enter_context(celery_app(f"slotrouter://127.0.0.1:{server.port}"))
+    app.conf.result_backend = "cache+memory://"  # rpc:// has no chords
+    cleanup.callback(app.pool.force_close_all)
+    client, one = connect(server), app.tasks["measure"].s
+
+    def many():
+        return celery.group([one(1), one(2)], app=app)
+
+    for send in (
+        lambda: many().apply_async(key="k"),
+        lambda: many().set(key="k").delay(),
+        lambda: celery.chord(many(), one(), app=app).apply_async(key="k"),
+        lambda: (many() | one() | one()).apply_async(key="k"),
+        lambda: (one(1) | many().set(key="k")).delay(),
+        lambda: one(1).apply_async(link=many().set(key="k")),
+        lambda: celery.group([one(1), (many() | one()).set(key="k")], app=app).delay(),
+        lambda: app.tasks["measure"].chunks([(1,), (2,)], 1).apply_async(key="k"),
+    ):
+        with pytest.raises(ValueError, match="would have the key 'k', so only one would run"):
+            send()
+    assert sum(each.waiting + each.delayed for each in client.groups()) == 0
+
+    celery.group([one(n).set(key=f"k{n}") for n in range(2)], app=app).apply_async(partition="p")
+    assert [find(app, f"k{n}").partition for n in range(2)] == ["p", "p"]
+
+
+def test_dramatiq_refuses_a_key_that_could_keep_a_groups_callback_waiting(server, cleanup):
+    cleanup.callback((broker := dramatiq_broker(server.port)).close)
+    broker.add_middleware(GroupCallbacks(Limits()))
+    measure = broker.get_actor("measure")
+    plain, keyed = measure.message(1), measure.message_with_options(args=(1,), key="k")
+    for steps in [keyed], [keyed, plain], [plain, keyed]:
+        many = dramatiq.group([dramatiq.pipeline(steps, broker=broker)], broker=broker)
+        many.add_completion_callback(plain)
+        with pytest.raises(ValueError, match="would wait for ever for a duplicate"):
+            many.run()
+    assert broker.client.groups() == []
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+def test_a_replacement_keeps_its_tasks_key_and_its_place(app, celery_worker, trace, pool):
+    become, run = app.tasks["become"], app.tasks["run_until"]
+
+    def step(name):
+        return run.si(*trace.quick(name))
+
+    nested = become.si(step("a3") | step("a4"), trace.quick("a2"))
+    become.apply_async((nested, trace.quick("a1")), key="k", partition="a")
+    id = find(app, "k").id
+    spread = become.apply_async((celery.group(step("no"), step("no")),), partition="a")
+    last = run.apply_async(trace.quick("a5"), partition="a")
+    celery_worker(pool, 2)
+    assert last.get(30) == "a5"
+    assert trace.started() == ["a1", "a2", "a3", "a4", "a5"]
+    assert (find(app, "k").id, find(app, "k").state) == (id, "done")
+    with pytest.raises(ValueError, match="group cannot keep one task's place in the partition 'a'"):
+        spread.get(30)
+
+
 def test_dramatiq(server, work, trace, cleanup):
     cleanup.callback((broker := dramatiq_broker(server.port, limited=True)).close)
     broker.add_middleware(Results(backend=(backend := StubBackend())))
@@ -129,6 +193,8 @@ def test_dramatiq(server, work, trace, cleanup):
     stumble.send_with_options(args=trace.gated("a1"), key="k", partition="a")
     for name in ("a2", "b1", "b2"):
         stumble.send_with_options(args=trace.quick(name), partition=name[0])
+    for name in "12":
+        broker.get_actor("come_again").send_with_options(args=(str(trace.log), name), partition="n")
     moved = run.send_with_options(args=trace.quick("moved"), key="r", delay=3_600_000)
     run.send_with_options(args=trace.quick("r"), key="r", replace=True)
     doomed = run.send_with_options(args=trace.quick("doomed"), key="doomed")
@@ -167,6 +233,7 @@ def test_dramatiq(server, work, trace, cleanup):
         "l2",
         "r",
     ]
+    assert [name for name in trace.started() if name.isdigit()] == ["1", "1", "2", "2"]
     assert (broker.find("k").id, broker.find("k").state) == (id, "done")
 
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
@@ -16,21 +15,19 @@ from kombu.transport.base import StdChannel, to_rabbitmq_queue_arguments
 from kombu.utils.uuid import uuid
 
 import router
-from router.contrib import keys
+from router.contrib.celery import shutdown
 from router.contrib.celery.bindings import Binding
 from router.contrib.celery.feed import Feed
-from router.contrib.celery.messages import Message
+from router.contrib.celery.messages import STOPPED, Message, is_report, read_report
 from router.contrib.celery.publisher import Publisher
 from router.contrib.celery.topology import Topology, refuse_arguments
-from router.contrib.celery.worker import acks_early, needs_acks_late
+from router.contrib.celery.worker import acks_early, is_unknown, needs_acks_late, pool_size
 from router.contrib.names import MAX_WINDOW
+from router.contrib.rates import GRACE, Rates
 
 # Seconds of deliveries at once. A busy queue must leave the worker time for others, and the solo
 # pool, which runs a task in its callback, acks only after our turn.
 MAX_TURN = 0.01
-# Seconds for which a channel may be busy before it gives back the jobs that it has no room for.
-# Each feed has the whole prefetch count as its window, since any one may be the only one with work.
-GRACE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +44,16 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def __init__(self, connection: Any, topology: Topology, publisher: Publisher) -> None:
         self.connection, self.channel_id = connection, id(self)
-        self._topology, self._client, self._publisher = topology, topology.client, publisher
+        self._topology, self._client, self.publisher = topology, topology.client, publisher
         self._feeds: dict[Binding, Feed] = {}
         self._consumers: dict[str, _Consumer] = {}
         self._unacked: dict[int, Message] = {}
         self._tags = itertools.count(1)
-        self._prefetch = 0
+        self._running: list[Message] = []  # acked as they started, if the channel is paced
+        self._prefetch = self._pool_size = 0
+        self._limit = 0  # on the messages that it holds, or 0 for none
+        self._rates: Rates | None = None
+        self.is_paced = False  # one of its queues has a rate, so it fetches nothing ahead
         self._busy_since: float | None = None  # while it is full, or in a consumer's callback
         self._watcher: threading.Thread | None = None
 
@@ -133,16 +134,12 @@ class Channel(StdChannel):  # type: ignore[misc]
         mandatory: bool = False,
         **_: object,
     ) -> None:
-        self._publisher.publish(message, exchange, routing_key or "", mandatory)
+        self.publisher.publish(message, exchange, routing_key or "", mandatory)
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, *_: object) -> None:
         self._prefetch = min(prefetch_count, MAX_WINDOW)
-        for consumer in self._consumers.values():
-            for feed in consumer.feeds:
-                feed.resize(self._prefetch or MAX_WINDOW)
-        if self._prefetch and not self._watcher:
-            self._watcher = threading.Thread(target=self._rest_feeds_while_busy, daemon=True)
-            self._watcher.start()
+        self._pool_size = pool_size() or self._pool_size  # it may have grown or shrunk
+        self._fit_windows()
         self._client.wake()
 
     def basic_consume(
@@ -155,6 +152,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         **_: object,
     ) -> str:
         refuse_arguments(f"the consumer of {queue!r}", arguments)
+        size, wake = pool_size(), self._client.wake
 
         def start() -> None:
             feeds = self._feeds_of(queue)
@@ -162,10 +160,15 @@ class Channel(StdChannel):  # type: ignore[misc]
                 raise ImproperlyConfigured(
                     needs_acks_late(f"a task of {queue!r} counts towards a limit")
                 )
+            if size and not no_ack:
+                self._pool_size, self._rates = size, self._rates or Rates(self._client, wake)
+                self._rates.ask()
             self._consumers[consumer_tag] = _Consumer(queue, no_ack, callback, feeds)
-            for feed in feeds:
-                feed.open(self._prefetch or MAX_WINDOW)
-            self._client.wake()
+            self._set_limit()
+            for feed in () if self.is_paced else feeds:  # or the first job would wait for the rest
+                feed.open(self._limit or MAX_WINDOW)
+            self._fit_windows()
+            wake()
 
         self.connection.start_consumer(start)
         return consumer_tag
@@ -188,10 +191,10 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
         for tag in [t for t in self._unacked if t <= delivery_tag] if multiple else [delivery_tag]:
-            self._settle(tag, lambda it: self._topology.patience.after(partial(keys.ack, it.job)))
+            self._settle(tag, self._ack)
 
     def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
-        self._settle(delivery_tag, self._requeue if requeue else lambda m: m.job.reject())
+        self._settle(delivery_tag, self._requeue if requeue else self._reject)
 
     def basic_recover(self, requeue: bool = False) -> None:
         for tag in list(self._unacked):
@@ -202,16 +205,25 @@ class Channel(StdChannel):  # type: ignore[misc]
         if connection := self.connection:
             with suppress(router.Closed):
                 for message in filter(Message.has_started, list(self._unacked.values())):
-                    message.job.nack(reason="its worker stopped while it ran")
+                    message.job.nack(reason=STOPPED)
             self.connection, self._consumers, self._unacked = None, {}, {}
             connection.channels.remove(self)
             self._drop_feeds(list(self._feeds))
 
     def is_full(self) -> bool:
-        return 0 < self._prefetch <= len(self._unacked)
+        return 0 < self._limit <= len(self._unacked) + len(self._running)
+
+    def note_end(self, message: Message) -> None:
+        """Of a task that was acked early. Any thread may call this."""
+        if message.is_running:
+            message.is_running = False
+            with suppress(router.Closed):
+                self._client.wake()
 
     def deliver(self) -> int:
         """Pass on the jobs that are here, taking from each feed in turn. Return how many."""
+        if self._rates:
+            self._fit_windows()
         count, until = 0, time.monotonic() + MAX_TURN
         while taken := self._deliver_round(until):
             count += taken
@@ -220,6 +232,24 @@ class Channel(StdChannel):  # type: ignore[misc]
                 break
         self._busy_since = (self._busy_since or time.monotonic()) if self.is_full() else None
         return count
+
+    def _set_limit(self) -> None:
+        rates, feeds = self._rates, (f for each in self._consumers.values() for f in each.feeds)
+        self.is_paced = rates is not None and any(feed.binding[:2] in rates for feed in feeds)
+        most = min(self._pool_size, self._prefetch or MAX_WINDOW)
+        self._limit = most if self.is_paced else self._prefetch
+        if self._limit and not self._watcher:
+            self._watcher = threading.Thread(target=self._rest_feeds_while_busy, daemon=True)
+            self._watcher.start()
+
+    def _fit_windows(self) -> None:
+        """Each queue may fill the whole limit, since any one may be the only one with work."""
+        self._set_limit()
+        self._running = [message for message in self._running if message.is_running]
+        for queue, _, _, feeds in list(self._consumers.values()):
+            running = sum(message.queue == queue for message in self._running)
+            for feed in feeds:
+                feed.resize(max(0, (self._limit or MAX_WINDOW) - running))
 
     def _rest_feeds_while_busy(self) -> None:
         """This has a thread of its own, since the solo pool runs its tasks in the loop's."""
@@ -236,7 +266,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         for tag, (queue, no_ack, callback, feeds) in list(self._consumers.items()):
             for feed in feeds:
                 while tag in self._consumers and (no_ack or not self.is_full()):
-                    if not (job := feed.take()):
+                    if shutdown.is_due() or not (job := feed.take()):
                         break
                     if message := self._accept(job, feed, queue, no_ack):
                         self._go_last(tag, feed)
@@ -255,6 +285,9 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def _accept(self, job: router.Job, feed: Feed, queue: str, no_ack: bool) -> Message | None:
         try:
+            if is_report(job.payload) and read_report(job.payload)[1]:
+                self.publisher.settle_report(job, feed.binding.group)
+                return None
             message = Message(job, self, next(self._tags), queue)
             has_expired = message.has_expired(self._topology.queue(queue).message_ttl)
         except (ValueError, KeyError, TypeError):
@@ -268,6 +301,8 @@ class Channel(StdChannel):  # type: ignore[misc]
         is_wanted = feed.binding.takes(message.routing_key) and not has_expired
         if is_wanted and not no_ack:
             self._unacked[message.delivery_tag] = message
+        elif has_expired:
+            job.cancel("expired")
         else:
             job.ack()
         return message if is_wanted else None
@@ -280,12 +315,22 @@ class Channel(StdChannel):  # type: ignore[misc]
             if was_full:
                 self._client.wake()
 
+    def _ack(self, message: Message) -> None:
+        if message.is_running and not message.dropped:
+            self._running.append(message)
+            self._fit_windows()  # first, or the Ack would bring a job that has to wait
+        self._topology.patience.after(message.settle)
+
+    def _reject(self, message: Message) -> None:
+        unknown = is_unknown(name := message.headers.get("task")) and f"NotRegistered: {name!r}"
+        message.job.reject(message.failure or unknown or "rejected")
+
     def _requeue(self, message: Message) -> None:
         """A Nack marks it as redelivered, and in the end makes a dead letter of it."""
         if self._topology.queue(message.queue).goes_with_consumer:
             message.job.release()  # rpc:// requeues a task's state each time that it reads it
         else:
-            message.job.nack(reason="it was requeued, or it killed the process that ran it")
+            message.job.nack(reason=message.failure or "it was requeued")
 
     def _feeds_of(self, name: str) -> list[Feed]:
         queue, bindings = self._topology.queue(name), self._topology.bindings_to_read(name)

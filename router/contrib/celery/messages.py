@@ -10,9 +10,12 @@ from kombu.serialization import prepare_accept_content
 from kombu.utils.json import dumps, loads
 
 import router
-from router.contrib.names import MAX_DELAY
+from router.contrib import keys
+from router.contrib.names import MAX_DELAY, reason
 
 HELD = "slotrouter_job"  # the property through which a pool's process knows its task's job
+HEIR_OF = "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes over
+STOPPED = "its worker stopped while it ran"
 
 
 def encode(message: dict[str, Any], exchange: str, routing_key: str) -> bytes:
@@ -30,11 +33,37 @@ def encode(message: dict[str, Any], exchange: str, routing_key: str) -> bytes:
 
 def request_of(payload: bytes, accept: list[str]) -> dict[str, Any]:
     """A task as its worker would see it, without its arguments."""
-    line, _, body = payload.partition(b"\n")
+    line, _, body = (read_report(payload)[1] if is_report(payload) else payload).partition(b"\n")
     facts = loads(line)
     message = kombu.Message(body=body, accept=prepare_accept_content(accept), **facts)
     embedded = message.payload[2] if isinstance(message.payload, list | tuple) else {}
     return {**facts["properties"], **facts["headers"], **embedded}
+
+
+def report(why: str, payload: bytes) -> bytes:
+    """A task that was acked when it started has no job left to die when it fails.
+
+    So it is published again with its reason in front, and the worker that gets this rejects it.
+    """
+    line: bytes = dumps(why[:255].encode(errors="replace").decode()).encode()
+    return b"\n".join((line, payload))
+
+
+def is_report(payload: bytes) -> bool:
+    return payload.startswith(b'"')
+
+
+def read_report(payload: bytes) -> tuple[str, bytes]:
+    line, _, task = payload.partition(b"\n")
+    return loads(line), task
+
+
+def unreported_failure(job: router.JobInfo) -> str | None:
+    """The reason in a report that has yet to die. One that has it as its own was requeued since."""
+    if not (job.payload and is_report(job.payload)):
+        return None
+    why, _ = read_report(job.payload)
+    return None if job.reason and why.startswith(job.reason) else why
 
 
 def delay_of(message: dict[str, Any]) -> float:
@@ -67,11 +96,41 @@ class Message(kombu.Message):  # type: ignore[misc]
         facts = loads(line)
         facts["delivery_info"]["redelivered"] = job.attempt > 1
         if job.key or job.partition:
-            facts["properties"][HELD] = {"handle": job.handle, "queue": job.queue, "key": job.key}
+            facts["properties"][HELD] = {
+                **{
+                    name: getattr(job, name)
+                    for name in ("id", "handle", "queue", "key", "partition")
+                },
+                "first_task_id": job.headers.get(keys.TASK_ID, ""),
+            }
         super().__init__(body=body, channel=channel, delivery_tag=tag, **facts)
         self.routing_key: str = facts["delivery_info"]["routing_key"]
         self.job, self.queue = job, queue
         self.request: Any = None  # Celery's, once a worker has received it as a task
+        self.acks_early = self.is_running = False  # the second is kept only under a rate
+        self.dropped: str | None = None  # why it will never start
+        self.failure: str | None = None
+        if self.errors and is_task(self.headers):
+            self.failure = reason(self.errors[0][1])
+
+    def decode(self) -> Any:
+        """Celery acks a task that it cannot read."""
+        try:
+            return super().decode()
+        except Exception as error:
+            self.failure = reason(error) if is_task(self.headers) else None
+            raise
+
+    def settle(self) -> None:
+        """After Celery's Ack, which says only that it is not to be sent again."""
+        if self.dropped:
+            self.job.cancel(self.dropped)
+        elif self.acks_early or not self.failure:
+            keys.ack(self.job)
+        elif self.failure == STOPPED:  # the gevent pool ends a task as if it had returned
+            self.job.nack(reason=STOPPED)
+        else:
+            self.job.reject(self.failure)
 
     def has_started(self) -> bool:
         return bool(self.request and self.request.time_start)

@@ -32,7 +32,7 @@ class Patience:
         elif is_in_loop():
             is_behind = len(self._background) > 0
             self._background.wait(None, leaving=MAX_WAITING)
-            self._background.add(partial(_persist_or_log, call))
+            self.later(call)
             self._background.wait(0 if is_behind else LOOP_SECONDS)
         else:
             try:
@@ -45,9 +45,12 @@ class Patience:
     def after(self, call: Callable[[], object]) -> None:
         """For an Ack, which must not overtake what the loop is publishing for the same task."""
         if len(self._background):
-            self._background.add(partial(_persist_or_log, call))
+            self.later(call)
         else:
             call()
+
+    def later(self, call: Callable[[], object]) -> None:
+        self._background.add(partial(_persist_or_log, call))
 
     def finish(self) -> None:
         self._background.finish()

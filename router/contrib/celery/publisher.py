@@ -17,7 +17,7 @@ from router.contrib.celery.topology import Topology
 from router.contrib.celery.worker import is_in_loop, is_in_task, parent_of
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
 from router.contrib.keys import Naming
-from router.contrib.names import priority
+from router.contrib.names import MAX_PRIORITY, priority
 
 LETTER_BYTES = 60_000  # of a message that is too large. Every server takes that much
 LETTER_SECONDS = 0.5
@@ -50,6 +50,25 @@ class Publisher:
         follow_up = partial(self._follow_up, publish, headers, payload)
         return self._patience.run(follow_up if is_follow_up else publish)
 
+    def report_failure(self, message: messages.Message, why: str) -> None:
+        """It goes ahead of the backlog, and only to the queue that the task was taken from."""
+        job, queue = message.job, self._topology.names.own_binding(message.queue).pattern
+        task = queue, messages.report(why, job.payload), job.key, job.id, job.headers
+        terms = {"priority": MAX_PRIORITY, **AS_FOLLOW_UP}
+        self._patience.later(partial(keys.publish_heir, self._client, *task, **terms))
+
+    def settle_report(self, job: router.Job, group: str) -> None:
+        """Make a dead letter of it. If that has been requeued, make a task of it again."""
+
+        def settle() -> None:
+            if not (found := self._client.job(job.id, group=group)):
+                return job.ack()
+            if why := messages.unreported_failure(found):
+                return job.reject(why)
+            return job.release(payload=messages.read_report(job.payload)[1])
+
+        self._patience.later(settle)
+
     def finish(self) -> None:
         self._news.finish()
         self._patience.finish()
@@ -68,9 +87,14 @@ class Publisher:
 
         def send(optional: bool) -> object:
             delay, rank = messages.delay_of(message), priority(properties["priority"])
-            if not (parent and parent.keeps_place_for(task_id, headers.get("retries") or 0)):
-                return publish(optional=optional, delay=delay, priority=rank, **terms)
-            tag = {keys.TASK_ID: task_id}
+            options = {"optional": optional, "delay": delay, "priority": rank, **terms}
+            if not (parent and parent.goes_on_as(headers, properties)):
+                return publish(**options)
+            tag = {keys.TASK_ID: parent.first_task_id}
+            if not parent.acks_late:  # so its job is done already
+                return keys.publish_heir(
+                    client, queue, payload, parent.key, parent.id, tag, **options
+                )
             client.release(parent.handle, payload, delay=delay, headers=tag, timeout=None)
             return True
 

@@ -15,6 +15,7 @@ from celery.result import EagerResult
 import router
 from router.contrib import keys
 from router.contrib.celery import messages
+from router.contrib.celery.canvas import FOLLOWERS, is_ours, refuse_shared_keys
 from router.contrib.celery.worker import needs_acks_late
 
 # The tasks that the running `send_task` has left with no chance to run, and why.
@@ -30,7 +31,10 @@ def find(app: celery.Celery, key: str, queue: str | None = None) -> router.JobIn
 def cancel(app: celery.Celery, key: str, queue: str | None = None) -> bool:
     """Return True if that task will not run, or be retried. One that is running goes on."""
     with _topology(app) as topology:
-        return keys.cancel(topology.client, _find(app, topology, key, queue), partial(_revoke, app))
+        job = _find(app, topology, key, queue)
+        if job and job.state == "dead":
+            return False
+        return keys.cancel(topology.client, job, partial(_revoke, app))
 
 
 def wrap_send_task() -> None:
@@ -40,23 +44,20 @@ def wrap_send_task() -> None:
     @wraps(send_task)
     def send(app: celery.Celery, name: str, *arguments: Any, **options: Any) -> Any:
         task = options.get("task_type")
-        if options.get("partition") is not None and task and not task.acks_late and _is_ours(app):
+        if options.get("partition") is not None and task and not task.acks_late and is_ours(app):
             raise ValueError(needs_acks_late(f"the task {name} has a partition"))
+        refuse_shared_keys(app, *filter(None, map(options.get, FOLLOWERS)))
         token = dropped.set(found := list[Any]())
         try:
             result = send_task(app, name, *arguments, **options)
         finally:
             dropped.reset(token)
         for payload, why in found:
-            if _revoke(app, payload, why) == result.id:
+            if not messages.is_report(payload) and _revoke(app, payload, why) == result.id:
                 result = EagerResult(result.id, TaskRevokedError(why), states.REVOKED)
         return result
 
     celery.Celery.send_task = send
-
-
-def _is_ours(app: celery.Celery) -> bool:
-    return "slotrouter" in str(app.conf.broker_write_url)
 
 
 @contextmanager
@@ -73,7 +74,10 @@ def _find(app: celery.Celery, topology: Any, key: str, name: str | None) -> rout
         topology.client.job(queue=topology.names.destination(*each), key=key) for each in routes
     )
     found: list[router.JobInfo] = list(filter(None, jobs))
-    return max(found, key=lambda job: job.published_at, default=None)
+    job = max(found, key=lambda job: job.published_at, default=None)
+    if job and (why := messages.unreported_failure(job)):
+        return job._replace(state="dead", reason=why)
+    return job
 
 
 def _revoke(app: celery.Celery, payload: bytes, why: str) -> str:

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from celery import bootsteps, current_task, signals
 from celery.worker import consumer
 
-from router.contrib.celery.messages import HELD, Message
+from router.contrib.celery.messages import HEIR_OF, HELD, Message
 
 _loop = threading.local()
 _held: "WeakValueDictionary[str, Message]" = WeakValueDictionary()  # with keys or partitions, by id
@@ -32,12 +32,17 @@ class Parent(NamedTuple):
     task_id: str
     retries: int
     acks_late: bool
+    id: str  # this and the rest are of its job
     handle: str
+    queue: str
     key: str | None
+    partition: str | None
+    first_task_id: str
 
-    def keeps_place_for(self, task_id: str, retries: int) -> bool:
-        """Whether that is its own retry, and its job is still there to be given it."""
-        return self.acks_late and (task_id, retries) == (self.task_id, self.retries + 1)
+    def goes_on_as(self, headers: dict[str, Any], properties: dict[str, Any]) -> bool:
+        """Whether that task is its own retry, or replaces it."""
+        is_retry = (headers.get("id"), headers.get("retries")) == (self.task_id, self.retries + 1)
+        return is_retry or tuple(properties.get(HEIR_OF, ())) == (self.key, self.partition)
 
 
 def parent_of(task_id: str, queue: str) -> Parent | None:
@@ -55,7 +60,7 @@ def parent_of(task_id: str, queue: str) -> Parent | None:
         return None
     if (held := properties.get(HELD)) is None or held["queue"] != queue:
         return None
-    return Parent(request.id, request.retries or 0, task.acks_late, held["handle"], held["key"])
+    return Parent(request.id, request.retries or 0, task.acks_late, **held)
 
 
 def needs_acks_late(what: str) -> str:
@@ -70,13 +75,28 @@ def acks_early(task_name: str | None = None) -> bool:
     return bool(meant) and not any(task.acks_late for task in meant)
 
 
+def is_unknown(task_name: str | None) -> bool:
+    return bool(task_name) and is_in_loop() and task_name not in _loop.app.tasks
+
+
+def pool_size() -> int:
+    """How many tasks this worker can run at once, or 0 outside a worker's loop."""
+    if not is_in_loop():
+        return 0
+    pool = _loop.worker.pool
+    size: int = _loop.worker.max_concurrency or (
+        pool.limit if pool.is_green else pool.num_processes
+    )
+    return size
+
+
 class Loop(bootsteps.StartStopStep):  # type: ignore[misc]
     """Marks the loop's thread, once the worker has made its connections."""
 
     requires = (consumer.Events,)
 
     def start(self, parent: Any) -> None:
-        _loop.pid, _loop.app = os.getpid(), parent.app
+        _loop.pid, _loop.app, _loop.worker = os.getpid(), parent.app, parent.controller
 
     def stop(self, _: object) -> None:
         _loop.pid = None
@@ -92,13 +112,12 @@ class Mingle(consumer.Mingle):  # type: ignore[misc]
     compatible_transports: ClassVar = {"slotrouter"}
 
 
-def connect_signals() -> None:
-    signals.worker_init.connect(_add_steps)
+def connect_signals(*steps: type) -> None:
+    def add_steps(sender: Any, **_: object) -> None:
+        sender.app.steps["consumer"].update((Loop, Mingle, *steps))
+
+    signals.worker_init.connect(add_steps, weak=False)
     signals.task_received.connect(_note_request)
-
-
-def _add_steps(sender: Any, **_: object) -> None:
-    sender.app.steps["consumer"].update((Loop, Mingle))
 
 
 def _note_request(request: Any, **_: object) -> None:
