@@ -2,14 +2,18 @@
 
 from datetime import UTC, datetime
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
+from msgpack import packb
 
 from router import NewJob
+from router.core.queues import schedules
 from router.core.queues.stored import partitions
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.options import HANDLE, JobOptions
+from router.wire.timetable import Timetable
 from router.wire.vocabulary import Status, Sweep
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import questions
@@ -269,6 +273,15 @@ def test_a_clock_that_was_wrong_neither_silences_a_schedule_nor_repeats_a_time(r
         ({"cron": "daily"}, "wrong number of fields"),
         ({"cron": "0 3 * * *", "timezone": "../../etc/passwd"}, "there is no time zone"),
         ({"cron": "0 3 * * *", "every": 5}, "either cron or every"),
+        ({"cron": "*/90 * * * *"}, "the minute starts again after 60, so it has no step of 90"),
+        ({"cron": "0 */36 * * *"}, "the hour starts again after 24, so it has no step of 36"),
+        ({"cron": "0 0 1,2-31/45 * *"}, "the day starts again after 31"),
+        ({"cron": "0 0 1 */18 *"}, "the month starts again after 12"),
+        ({"cron": "0 0 * * mon/14"}, "the weekday starts again after 7"),
+        ({"cron": "0 0 3 * * *"}, "write five: minute, hour, day, month, weekday"),
+        ({"cron": "@reboot"}, "the names are @hourly, "),
+        ({"every": 86_400, "timezone": "Europe/Berlin"}, "a time zone needs cron"),
+        ({"cron": "0 3 * * *", "timezone": "localtime"}, "there is no time zone 'localtime'"),
         ({"every": 0}, "every is 0 s"),
         ({"every": 1, "priority": 10}, "the priority is 10"),
         ({"every": 1, "payload": bytes(61_441)}, "the limit is 61,440"),
@@ -277,6 +290,58 @@ def test_a_clock_that_was_wrong_neither_silences_a_schedule_nor_repeats_a_time(r
 def test_a_bad_schedule_is_refused_with_its_cause(rig, terms, why):
     answer = schedule(rig.client(), **terms)
     assert (answer.status, why in answer.detail) == (Status.REFUSED, True), answer
+
+
+@pytest.mark.parametrize(
+    ("timetable", "time"),
+    [
+        (("*/90 * * * *", None, "UTC"), "2027-01-01T01:00:00+00:00"),
+        (("5 0 1 * * *", None, "UTC"), "2027-01-01T01:00:05+00:00"),
+        ((None, 3_600, "Europe/Berlin"), "2027-01-01T02:00:00+01:00"),
+    ],
+)
+def test_a_stored_schedule_goes_on_though_it_would_now_be_refused(
+    rig, monkeypatch, timetable, time
+):
+    at(rig, "2027-01-01T00:30Z")
+    with monkeypatch.context() as earlier_version:
+        earlier_version.setattr(Timetable, "read", lambda *_: Timetable(*timetable))
+        schedule(rig.client())
+    rig.restart()
+    worker = rig.member(window=9)
+    at(rig, "2027-01-01T01:00:10Z")
+    rig.sleep(2.1)
+    assert (scheduled_for(worker), rig.status()["trouble"]) == ([time], [])
+
+
+@pytest.mark.parametrize(
+    ("definition", "why"),
+    [
+        ([["0 * * * *", None, "Gone/Zone"], b"", {}], "this host has no time zone 'Gone/Zone'"),
+        ([[None, 60, "Gone/Zone"], b"", {}], "this host has no time zone 'Gone/Zone'"),
+        ([["@later", None, "UTC"], b"", {}], "its times cannot be read"),
+        ("something else", "its times cannot be read"),
+    ],
+)
+def test_a_stored_schedule_that_cannot_be_read_is_trouble_until_it_is_set_again(
+    rig, monkeypatch, definition, why
+):
+    at(rig, "2027-01-01T00:30Z")
+    schedule(rig.client(), name="sound", cron="@hourly")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(schedules, "msgpack", SimpleNamespace(packb=lambda _: packb(definition)))
+        schedule(rig.client(), cron="@hourly")
+    rig.restart()
+    worker = rig.member(window=9)
+    at(rig, "2027-01-01T01:00:10Z")
+    rig.sleep(2.1)
+    problem = f"{why}, so set it again"
+    line = f"The schedule n on q is late: {problem}: `routerctl schedules`"
+    assert (rig.status()["trouble"], len(scheduled_for(worker))) == ([line], 1)
+    assert [each["problem"] for each in worker.command("schedules")] == [problem, None]
+    schedule(worker, cron="@hourly")
+    at(rig, "2027-01-01T02:00:10Z")
+    assert (rig.status()["trouble"], len(scheduled_for(worker))) == ([], 2)
 
 
 def release_with(peer, job, payload, queue=b"q", delay=0):

@@ -40,8 +40,11 @@ class Definition(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        timetable, *rest = msgpack.unpackb(packed)
-        return cls(Timetable(*timetable), *rest)
+        try:
+            timetable, *rest = msgpack.unpackb(packed)
+            return cls(Timetable(*timetable), *rest)
+        except (ValueError, TypeError):  # it is listed, with a fault, until it is set or removed
+            return cls(Timetable("?", None, "UTC"), b"", {})
 
     def job(self, name: bytes, time: float) -> tuple[JobOptions, bytes]:
         """With `replace`, the schedule's name is the key."""
@@ -57,8 +60,12 @@ class Schedule:
     timetable: Timetable
     next_at: float | None = None  # until it has been worked out, which is slow for many at once
     problem: str = ""  # why its last publish was not accepted
+    is_unreadable: bool = False  # then it is late for good, and publishes nothing
 
     def next_time(self) -> float:
+        if self.next_at is None and (fault := self.timetable.fault()):
+            self.next_at, self.is_unreadable = self.row.since, True
+            self.problem = f"{fault}, so set it again"
         if self.next_at is None:
             self.next_at = self.timetable.after(self.row.since)
             if self.next_at == self.row.last_at:  # the clock has been put back
@@ -179,10 +186,10 @@ class Schedules:
                 if schedule.row.since > wall + SKEW_SECONDS:  # the clock was wrong
                     schedule.move_to(schedule.row._replace(since=wall))
                 work += schedule.next_at is None or schedule.next_at <= wall
-                if schedule.next_time() <= wall:
-                    self._fire(schedule, wall)
-                else:
+                if schedule.next_time() > wall:
                     self._soonest = min(self._soonest, schedule.next_time())
+                elif not schedule.is_unreadable:
+                    self._fire(schedule, wall)
         if work == DUE_PER_TASK:
             self._scheduler.defer(self._check_some)
 
