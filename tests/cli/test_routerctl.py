@@ -54,12 +54,14 @@ def test_every_byte_survives(ctl, ready):
     ("text", "messages"),
     [
         (b"a\nb", [b"a", b"b"]),
-        (b"\xef\xbb\xbfa\r\n\r\n b \r\n", [b"a", b"", b" b "]),
-        (b"\n\n", [b"", b""]),
+        (b"\xef\xbb\xbfa\r\n\r\n b \r\n", [b"a", b" b "]),
+        (b"a\rb\r\r", [b"a", b"b"]),
+        (b"\na\n \t\nb\n\n\n", [b"a", b"b"]),
+        (b"caf\xe9\x0c\xe2\x80\xa8\x00\n\xc3", [b"caf\xe9\x0c\xe2\x80\xa8\x00", b"\xc3"]),
         (b"", []),
         (b"x" * 2**22 + b"\r\ny\n", [b"x" * 2**22, b"y"]),
     ],
-    ids=["no-final-lf", "windows", "blank", "empty", "longest"],
+    ids=["no-final-lf", "windows", "cr", "blank", "bytes", "empty", "longest"],
 )
 def test_lines_are_messages(ctl, server, connect, background, text, messages):
     sink = connect(server, name="sink")
@@ -82,6 +84,18 @@ def test_a_slow_source_is_not_held_back_and_a_long_line_fails_by_number(ctl, ser
     line = one_line(publisher.finish(b"three\n" + b"x" * (2**22 + 1) + b"\nfive\n"), 2)
     assert line == "routerctl: line 4 is over the limit of 4,194,304 bytes; lines accepted: 3\n"
     assert server.snapshot()["messages"]["accepted"] == 3
+
+
+def test_pub_makes_no_job_of_a_blank_line_and_a_failure_says_where_to_go_on(spawn, embed, connect):
+    server = embed(groups=["q=g"], store_size=2**20)
+    lines = [b"%04d" % n * 250 for n in range(2_000)]
+    command = "routerctl", "pub", "q", "--lines", "--timeout", 0, "--server", server.addr
+    line = one_line(spawn(command).finish(b"\r\r".join(lines)), 4)
+    jobs = [job.payload for job in connect(server).peek("q", "g", 1_000)]
+    assert (jobs, line.split("; ")[-1]) == (
+        lines[: len(jobs)],
+        f"lines accepted: {2 * len(jobs)}\n",
+    )
 
 
 def test_endless_input_is_refused_at_the_limit(ctl):

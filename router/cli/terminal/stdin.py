@@ -1,6 +1,7 @@
 """Messages from an argument or from standard input."""
 
 import codecs
+import io
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +16,11 @@ from router.cli.terminal.stdout import print_json
 from router.client.blocking.client import Client
 from router.wire.headers import parse_header
 
-lines_option = click.option("--lines", is_flag=True, help="Read one message from each input line.")
+_UTF_8 = codecs.getincrementaldecoder("utf-8-sig")
+
+lines_option = click.option(
+    "--lines", is_flag=True, help="Each line that is not blank is a message."
+)
 
 
 header_option = click.option(
@@ -50,14 +55,20 @@ def connect_for_input(
 
 
 def pour(groups: Iterator[list[bytes]], send: Callable[[list[bytes]], int], lines: bool) -> int:
-    """Send every group, and return the count. With `lines`, a failure says how far it got."""
-    accepted = 0
+    """Send every group, and return the count.
+
+    With `lines`, blank ones are left out, and a failure says after which line to go on.
+    """
+    accepted = passed = 0
+    places: list[int] = []  # of the group's messages among its lines
     try:
         for group in groups:
-            accepted += send(group)
+            places = [place for place, line in enumerate(group) if line.strip() or not lines]
+            accepted += send([group[place] for place in places]) if places else 0
+            passed, places = passed + len(group), []
     except FAILURES as error:
-        accepted += getattr(error, "accepted", 0)
-        raise failure(error, f"; lines accepted: {accepted}" if lines else "") from None
+        passed += [*places, len(group)][getattr(error, "accepted", 0)] if places else 0
+        raise failure(error, f"; lines accepted: {passed}" if lines else "") from None
     return accepted
 
 
@@ -94,21 +105,19 @@ def _read_all(limit: int) -> bytes:
 
 
 def _read_lines(limit: int) -> Iterator[list[bytes]]:
+    """They may end in LF, CRLF or CR. Bytes that are not UTF-8 stay as they are."""
+    text = io.IncrementalNewlineDecoder(_UTF_8("surrogateescape"), translate=True)
     number, rest, ended = 0, bytearray(), False
     while not ended:
-        chunk = read(0, 65_536)
-        *lines, last = chunk.split(b"\n")
+        ended = not (chunk := read(0, 65_536))
+        *lines, last = text.decode(chunk, ended).encode(errors="surrogateescape").split(b"\n")
         if lines:
             lines[0], rest = bytes(rest) + lines[0], bytearray()
         rest += last
-        lines = [line.removesuffix(b"\r") for line in lines]
-        ended = not chunk
-        if (ended and rest) or len(rest) > limit + len(codecs.BOM_UTF8 + b"\r"):
+        if (ended and rest) or len(rest) > limit:
             lines.append(bytes(rest))
-        if lines and not number:
-            if lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise ValueError("standard input is UTF-16, and --lines needs it saved as UTF-8")
-            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+        if lines and not number and lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise ValueError("standard input is UTF-16, and --lines needs it saved as UTF-8")
         for index, line in enumerate(lines):
             if len(line) > limit:
                 yield lines[:index]
