@@ -4,6 +4,7 @@ import logging
 import re
 import signal
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +12,10 @@ import router
 from router.store.database import SessionLost
 from router.store.location import shared_store
 from router.store.postgres import lock as postgres_lock
+from router.store.postgres import pooler
 from tests.support.postgres import Postgres, as_role, in_database
 from tests.support.processes import PATIENCE, free_port, one_line, until
+from tests.support.relay import Relay
 
 CANNOT_END = "may not watch or end"
 
@@ -228,3 +231,26 @@ def test_a_pooler_in_session_mode_works_even_with_no_session_to_spare(postgres, 
             leader.shutdown()
             client.publish("q", "after")
             assert [job.payload for job in client.peek("q", "g")] == [b"before", b"after"]
+
+
+class Before14(Relay):
+    """Those versions do not announce that they take writes, so libpq asks as it connects."""
+
+    def _pump(self, source, sink):
+        def send(data):
+            sink.sendall(data.replace(b"in_hot_standby", b"something_else"))
+
+        changed = SimpleNamespace(sendall=send, setsockopt=sink.setsockopt, shutdown=sink.shutdown)
+        super()._pump(source, changed)
+
+
+def test_before_14_a_standby_starts_behind_a_pooler_with_no_session_to_spare(
+    postgres, cleanup, open_store, monkeypatch
+):
+    monkeypatch.setattr(pooler, "WAIT_SECONDS", 0.2)
+    port = cleanup.enter_context(postgres.pooler(pool_mode="session", default_pool_size=2))
+    relay, direct = cleanup.enter_context(Before14(port)), postgres.new_url()
+    url = direct.replace(f":{postgres.port}/", f":{relay.port}/")
+    open_store(url)  # it takes the other session of the pool
+    assert open_store(direct).try_lock()
+    assert not open_store(url).try_lock()

@@ -154,12 +154,18 @@ class PostgresDatabase:
         self.interrupt()  # a forked child may have the socket too, and would keep the lock
         self._socket.close()
 
-    def _connect(self) -> session.Connection:
-        parameters: dict[str, Any] = _DEFAULTS | self._url.parameters
+    def _connect(self, **changes: str) -> session.Connection:
+        parameters: dict[str, Any] = _DEFAULTS | self._url.parameters | changes
         return psycopg.connect(autocommit=True, **parameters)
 
+    def _connect_beside(self) -> session.Connection:
+        """To the same host, unchecked. Before PostgreSQL 14, the check needs a pooler's session."""
+        info = self._connection.info
+        place = {"host": info.host, "hostaddr": info.hostaddr, "port": str(info.port)}
+        return self._connect(**place, target_session_attrs="any")
+
     def _set_up(self) -> None:
-        check_own_session(self._connection, self._connect)
+        check_own_session(self._connection, self._connect_beside)
         session.set_up(self._connection, self._quoted_schema())
         session.check(self._connection, self._url.schema)
         self._exists()  # so that a standby learns of a newer format now
