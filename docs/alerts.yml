@@ -9,10 +9,15 @@ groups:
         annotations:
           summary: "The router {{ $labels.instance }} does not answer."
       - alert: NoLeader
-        expr: max by (job) (router_leading) == 0
+        # The routers of one store are those whose URLs are the same after the role.
+        expr: |
+          max by (job, store) (
+            router_leading * ignoring (location, store) group_left (store)
+            label_replace(router_store_info, "store", "$1", "location", "(?:postgresql://(?:.*@)?)?(.*)")
+          ) == 0
         for: 1m
         annotations:
-          summary: Every router stands by, so no job moves. Their status pages say why.
+          summary: "Every router of {{ $labels.store }} stands by, so no job moves. Their status pages say why."
       - alert: SlotsNearlyTaken
         expr: router_slots_used > 0.9 * router_slots
         for: 2m

@@ -42,6 +42,13 @@ HEALTHY = {series: well for series, well, _ in CAUSES.values()} | {
     "router_store_limit_bytes": "100x70",
     "router_slots": "100x70",
     'router_leading{instance="a"}': "0x70",
+    'router_store_info{instance="a",location="postgresql://one@db/r?schema=mail"}': "1x70",
+    'router_store_info{instance="b",location="postgresql://other@db/r?schema=mail"}': "1x70",
+    # Another pair, whose leader must not hide that the first has none.
+    'router_leading{instance="c"}': "1x70",
+    'router_leading{instance="d"}': "0x70",
+    'router_store_info{instance="c",location="postgresql://one@db/r?schema=images"}': "1x70",
+    'router_store_info{instance="d",location="postgresql://one@db/r?schema=images"}': "1x70",
 }
 
 

@@ -1,19 +1,22 @@
 """Every example in the docs, run as it is written. The runbook has tests of its own."""
 
+import configparser
 import itertools
 import json
 import os
 import re
 import signal
 import sqlite3
+import ssl
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 from urllib.error import HTTPError
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import pytest
+import yaml
 
 import router
 from router.api.endpoints import ENDPOINTS
@@ -23,7 +26,7 @@ from router.wire import frames
 from tests.product.manual import PAGES, Page, blocks
 from tests.support import certificates
 from tests.support.postgres import Postgres
-from tests.support.processes import BIN, ROOT, free_port, tool, until
+from tests.support.processes import BIN, ROOT, free_port, one_line, tool, until
 
 TESTED = {"docs/how-to/runbook.md"}
 
@@ -268,7 +271,20 @@ def test_a_token_and_a_backup_of_a_busy_server(page, embed, connect, tmp_path):
         job.ack()
 
 
-def test_the_systemd_unit(tmp_path):
+@pytest.mark.parametrize("files", [None, {}, {"store.db": b""}, {"store.db": b"other" * 999}])
+def test_a_backup_of_no_store_fails_and_makes_nothing(spawn, tmp_path, files):
+    if files is not None:
+        (tmp_path / "store").mkdir()
+        for name, content in files.items():
+            (tmp_path / "store" / name).write_bytes(content)
+    (command,) = (block for block in blocks("docs/how-to/deploy.md") if "VACUUM" in block)
+    before = set(tmp_path.rglob("*"))
+    line = one_line(spawn(["sh", "-c", command], cwd=tmp_path).finish(), 1)
+    assert line.startswith(f"cannot back up the store in {tmp_path}/store: ")
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_systemd_unit_keeps_trying_while_postgresql_is_away(spawn, tmp_path):
     tool("systemd-analyze")
     (unit,) = blocks("docs/how-to/deploy.md", "ini")
     (file := tmp_path / "slot-router.service").write_text(
@@ -276,6 +292,26 @@ def test_the_systemd_unit(tmp_path):
     )
     done = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
     assert (done.returncode, file.name in done.stderr) == (0, False), done.stderr
+
+    (settings := configparser.ConfigParser()).read_string(unit)
+    service, away = settings["Service"], f"postgresql://router@127.0.0.1:{free_port()}/router"
+    code = spawn(["slot-router", "--ephemeral", "--store", away]).finish()[0]
+    assert (code, service["Restart"], service["RestartPreventExitStatus"]) == (3, "on-failure", "2")
+    assert (settings["Unit"]["StartLimitIntervalSec"], service["RestartSec"]) == ("0", "2")
+
+
+def test_the_kubernetes_probes_pass_under_tls_with_no_token_or_certificate(embed, tmp_path):
+    files = certificates.make(tmp_path)
+    tls = {"tls_cert": files.cert, "tls_key": files.key, "tls_client_ca": files.ca}
+    server = embed(admin=":0", token="secret", **tls)
+    as_the_kubelet = ssl.create_default_context()
+    as_the_kubelet.check_hostname, as_the_kubelet.verify_mode = False, ssl.CERT_NONE
+    (probes,) = map(yaml.safe_load, blocks("docs/how-to/deploy.md", "yaml"))
+    assert list(probes) == ["livenessProbe", "readinessProbe"]
+    for probe in (each["httpGet"] for each in probes.values()):
+        url = f"{probe['scheme'].lower()}://{server.admin_addr}{probe['path']}"
+        with urlopen(Request(url, headers={"Host": "pod:9004"}), context=as_the_kubelet) as answer:
+            assert answer.status == 200
 
 
 @follows("docs/how-to/accounts.md")
