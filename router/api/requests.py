@@ -40,7 +40,7 @@ def request(
             connection.output, _Reader(connection.output, call.line.reserve, outcome.set).read
         )
         try:
-            broker._slot_shares.take(call.account)  # which closing gives back
+            broker.slot_shares.take(call.account)  # which closing gives back
             connection.authenticate(call.account, call.token_hash)
             connection.accept_hello(b"", b"", False, 0, "", 0)
             call.start(lambda _: broker.handle_whole(connection, frame))

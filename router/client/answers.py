@@ -69,7 +69,10 @@ class JobInfo(NamedTuple):
 
 
 class ScheduleInfo(NamedTuple):
-    """`problem` says why its latest time has had no job yet, if that is so."""
+    """`problem` says why its latest time has had no job yet, if that is so.
+
+    An account that may not read its queue is shown no priority, partition, headers or payload.
+    """
 
     queue: str
     name: str
@@ -79,11 +82,11 @@ class ScheduleInfo(NamedTuple):
     last_at: float | None
     next_at: float
     problem: str | None
-    priority: int
+    priority: int | None
     partition: str | None
     replace: bool
     headers: dict[str, str]
-    payload: bytes
+    payload: bytes | None
 
 
 class DeadLetterInfo(NamedTuple):

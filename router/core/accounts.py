@@ -59,6 +59,9 @@ class Account:
         self.write, self.read, self.groups, self.serve = self._grants
         self._known: dict[tuple[bytes, bytes], bool] = {}
 
+    def may_write(self, queue: bytes) -> bool:
+        return self.write.has(queue)
+
     def may_use(self, pattern: bytes, group: bytes) -> bool:
         """With no `group` it is a plain subscription, whose dead letters are only an admin's."""
         if (answer := self._known.get((pattern, group))) is None:

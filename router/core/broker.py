@@ -97,7 +97,7 @@ class Broker:
         self.access = Access(self._directory, engine.registry, audit)
         self.jobs = JobCalls(engine, audit)
         accounts = accounts or Accounts.read(settings.token)
-        self._slot_shares = shares = Shares("slots", settings.slots, counters, scheduler)
+        self.slot_shares = shares = Shares("slots", settings.slots, counters, scheduler)
         self._handshake = Handshake(
             accounts, self._directory, shares, self._describe, self._replace
         )
@@ -201,7 +201,7 @@ class Broker:
         connection.output.close()
         self.slots.free(connection.id.slot)
         if connection.extended:
-            self._slot_shares.give_back(connection.account)
+            self.slot_shares.give_back(connection.account)
         self._record(connection.peer, connection, connection.cause, connection.detail)
 
     def drain(self) -> None:

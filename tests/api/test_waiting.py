@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.core.queues.commands import jobs
+from router.core.protocol import job_calls
 from router.core.shares import Shares
 from router.server.http import line
 from tests.server.test_accounts import account
@@ -18,7 +18,7 @@ def test_a_caller_that_has_gone_holds_nothing(
     embed, call, connect, write, monkeypatch, kind, after
 ):
     monkeypatch.setattr(line, "MAX_WAITING", 1)
-    monkeypatch.setattr(jobs, "MAX_WAITING", 3)
+    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 3)
     monkeypatch.setattr(line, "Shares", lambda *terms: waits.append(Shares(*terms)) or waits[0])
     waits = []
     web, _ = call(server := embed()), connect(server, name="deaf")

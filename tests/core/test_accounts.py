@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from router import NewJob
 from router.api.endpoints import ENDPOINTS
 from router.core.accounts import Accounts, Forbidden, Grant
 from router.core.audit import PERIOD, REFUSALS_LOGGED
+from router.core.protocol import job_calls
 from router.core.protocol.named_commands import NamedCommands
-from router.core.queues import membership, registry
+from router.core.queues import membership, registry, schedules
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.frames import Mode
@@ -184,7 +186,25 @@ def take_tap(rig, peer, name, n):
     return peer.try_subscribe(name + b".q", mode=Mode.TAP)
 
 
+def take_schedule(rig, peer, name, n):
+    answer = peer.command(
+        "schedule", queue=f"{name.decode()}.q", name=str(n), payload=b"", every=60
+    )
+    return answer or ANY_ACCEPTED
+
+
+def take_lookup(rig, peer, name, n):
+    """A wait, which is not answered."""
+    if not n:
+        peer.declare(name + b".q", name)
+        (peer.job_id,) = peer.publish_jobs(name + b".q", NewJob(b"x"))
+    peer.start_command("job", id=peer.job_id, wait=60)
+    return next(iter(peer.command_answers()), ANY_ACCEPTED)
+
+
 SHARED = {
+    "schedules": (take_schedule, 48),
+    "lookups": (take_lookup, 48),
     "slots": (take_slot, 48),
     "groups": (take_group, 48),
     "subscribers": (take_membership, 64),
@@ -196,6 +216,8 @@ SHARED = {
 @pytest.mark.parametrize("things", SHARED)
 def test_one_account_cannot_use_up_a_limit_that_all_share(things, monkeypatch):
     monkeypatch.setattr(registry, "MAX_GROUPS", 48)
+    monkeypatch.setattr(schedules, "MAX_SCHEDULES", 48)
+    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 48)
     monkeypatch.setattr(membership, "MAX_MEMBERS", 64)
     rig, (take, limit) = Rig(slots=48), SHARED[things]
     rig.broker.set_accounts(accounts(**TEAMS, root={"role": "admin"}))

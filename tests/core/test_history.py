@@ -3,7 +3,7 @@
 import pytest
 
 from router import NewJob
-from router.core.queues.commands import jobs as job_commands
+from router.core.protocol import job_calls
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.limits import MAX_RESULT
@@ -122,9 +122,9 @@ def test_a_wait_ends_with_the_job_or_at_its_time_and_holds_up_no_other_question(
     assert not rig.broker.engine.registry.storage.watchers
 
 
-def test_waits_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr(job_commands, "MAX_WAITING", 2)
-    peer = rig.client()
+def test_waits_are_bounded(monkeypatch):
+    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 2)
+    peer = Rig(groups=["q=g"]).client()
     (id,) = peer.publish_jobs(b"q", "a")
     assert peer.command("job", id=id, wait=61).status == Status.REFUSED
     peer.start_command("job", id=id, wait=1), peer.start_command("job", id=id, wait=1)

@@ -57,7 +57,9 @@ class Feed:
     def rest(self) -> None:
         """If jobs are waiting here, give them back, and get no more until the next `take`."""
         with self._lock:
-            if self._window and not self._is_resting and (job := self.take()):
+            if self._is_resting:  # which tells the router that this worker is busy, and not gone
+                self._jobs.resize(0)
+            elif self._window and (job := self.take()):
                 self._is_resting = True
                 self._first.appendleft(job)
                 self._jobs.resize(0)

@@ -153,7 +153,7 @@ class NamedCommands:
                 )
             return _answer(source, tag, None)
 
-        self._engine.schedule(_schedule_key(queue, name), definition, answer)
+        self._engine.schedule(source.account, _schedule_key(queue, name), definition, answer)
 
     def unschedule(self, source: Connection, tag: int, queue: str, name: str) -> None:
         def answer(was_there: bool) -> None:

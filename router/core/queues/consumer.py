@@ -38,6 +38,8 @@ class Rights(Protocol):
     name: str
     is_admin: bool
 
+    def may_write(self, queue: bytes) -> bool: ...
+
     def may_use(self, pattern: bytes, group: bytes) -> bool: ...
 
 

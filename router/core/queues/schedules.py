@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 import msgpack
 
 from router.core.queues.admission import Admission
+from router.core.queues.consumer import Rights
 from router.core.queues.messages import Publish, Result, Then
 from router.core.queues.publishing import Publishing
 from router.core.queues.registry import Registry
+from router.core.shares import Shares
 from router.store.records import ScheduleRow
-from router.wire.errors import Code, Refusal
+from router.wire.errors import Refusal
 from router.wire.headers import pack_headers
 from router.wire.limits import MAX_RESULT, check_payload
 from router.wire.options import JobOptions
@@ -106,12 +108,15 @@ class Schedules:
             for row in stored
         }
         self._bytes = sum(len(row.definition) for row in stored)
+        reporting = registry.storage.counters, self._scheduler
+        self._shares = Shares("schedules", MAX_SCHEDULES, *reporting)
+        self._byte_shares = Shares("bytes of schedules", MAX_BYTES, *reporting)
         self._changing: set[Key] = set()  # whose rows await a commit
         self._to_check: list[Key] = []
         self._soonest = self._checked_at = -math.inf
         self._stopped = False
 
-    def set(self, key: Key, definition: Definition, then: Then) -> None:
+    def set(self, account: Rights, key: Key, definition: Definition, then: Then) -> None:
         """It begins from now, unless its times are as they were. The count is 1 for a change."""
         self._registry.check_enabled()
         check_payload(len(definition.payload), MAX_RESULT)
@@ -121,15 +126,15 @@ class Schedules:
             self.by_key.get(key),
         )
         growth = len(packed) - (len(old.row.definition) if old else 0)
-        if (
-            len(self.by_key) + len(self._changing - self.by_key.keys()) + (not old) > MAX_SCHEDULES
-            or self._bytes + growth > MAX_BYTES
-        ):
-            why = f"there may be {MAX_SCHEDULES:,} schedules, with {MAX_BYTES:,} bytes in all"
-            raise Refusal(Code.LIMIT, why)
+        if not old:
+            count = len(self.by_key) + len(self._changing - self.by_key.keys()) + 1
+            self._shares.check(account, count, lambda: len(self._sizes_of(account)))
+        if growth > 0:
+            total = self._bytes + growth
+            self._byte_shares.check(account, total, lambda: sum(self._sizes_of(account)))
         if key in self._changing:
             return self._transactions.after_removals(
-                partial(self._set_later, key, definition, then)
+                partial(self._set_later, account, key, definition, then)
             )
         if old and old.row.definition == packed:
             return then(Result(Status.ACCEPTED))
@@ -177,6 +182,11 @@ class Schedules:
             self._to_check, self._soonest = list(self.by_key), math.inf
             self._scheduler.defer(self._check_some)
         self._checked_at = wall
+
+    def _sizes_of(self, account: Rights) -> list[int]:
+        """An account holds every schedule that it may write, whoever set it."""
+        rows = (each.row for each in self.by_key.values())
+        return [len(row.definition) for row in rows if account.may_write(row.queue)]
 
     def _check_some(self) -> None:
         wall, work = self._scheduler.wall, 0
@@ -227,9 +237,9 @@ class Schedules:
         self._transactions.put_schedule(row)
         self._transactions.add(_Save(finish))
 
-    def _set_later(self, key: Key, definition: Definition, then: Then) -> None:
+    def _set_later(self, account: Rights, key: Key, definition: Definition, then: Then) -> None:
         try:
-            self.set(key, definition, then)
+            self.set(account, key, definition, then)
         except Refusal as refusal:
             then(Result.refused(refusal))
 

@@ -11,12 +11,8 @@ from router.core.scheduler import Task
 from router.core.trim import trim
 from router.store.queries import Reader
 from router.store.records import Found, key_name
-from router.wire.errors import Code, Refusal
-from router.wire.limits import MAX_WAIT, check_range
 from router.wire.names import Wanted
 from router.wire.vocabulary import JobState
-
-MAX_WAITING = 16_384  # lookups and cancels in the whole server
 
 Facts = dict[str, object]
 Choose = Callable[[list[Place]], list[Place]]  # those that the caller means, and may touch
@@ -26,7 +22,6 @@ class JobCommands:
     def __init__(self, registry: Registry, keys: Keys) -> None:
         self._registry, self._keys, self._storage = registry, keys, registry.storage
         self._transactions, self._scheduler = registry.transactions, registry.storage.scheduler
-        self._waiting = 0
 
     def look_up(
         self,
@@ -41,7 +36,6 @@ class JobCommands:
         It waits for up to `wait` seconds for the job to be done, dead or cancelled. Call what it
         returns to end that wait early.
         """
-        check_range("the wait", wait, 0, MAX_WAIT, " s")
         deadline, watched = self._scheduler.now + wait, list[int]()
 
         def ask() -> None:
@@ -55,7 +49,6 @@ class JobCommands:
                 self._storage.watchers.setdefault(place.id, {})[ask] = None
                 self._scheduler.call_at(deadline, ask)
             else:
-                self._waiting -= 1
                 then(place and place.describe(located[place.found], now))
 
         def withdraw() -> None:
@@ -64,7 +57,6 @@ class JobCommands:
             if watched:
                 self._scheduler.defer(ask)
 
-        self._begin()
         ask()
         return withdraw
 
@@ -78,7 +70,6 @@ class JobCommands:
             places, now = choose(found), self._scheduler.wall
             if awaits_reclaims(places) or any(each.may_come_back() for each in found):
                 return self._scheduler.after_tick(ask)
-            self._waiting -= 1
             taken = [each for each in places if each.can_be_cancelled()]
             states = {each.state(now) for each in found if each not in taken}
             for each in taken:
@@ -89,14 +80,7 @@ class JobCommands:
                 return self._transactions.after_removals(partial(then, is_cancelled, len(taken)))
             return then(False, 0)
 
-        self._begin()
         ask()
-
-    def _begin(self) -> None:
-        self._registry.check_enabled()
-        if self._waiting >= MAX_WAITING:
-            raise Refusal(Code.LIMIT, f"{MAX_WAITING:,} lookups are waiting, which is the limit")
-        self._waiting += 1
 
     def _stop_watching(self, watched: list[int], task: Task) -> None:
         watchers = self._storage.watchers

@@ -1,0 +1,30 @@
+"""A worker that is busy is at work, whatever its windows are."""
+
+import time
+
+import pytest
+
+from router.core.queues.stored.group import TAKER_SECONDS
+from tests.support.processes import until
+
+
+@pytest.mark.parametrize("acks", ["late", "early"])
+def test_a_solo_worker_that_runs_a_long_task_is_no_trouble(
+    server, app, celery_worker, trace, connect, acks
+):
+    client = connect(server)
+    client.declare_group("celery.queue.celery", "celery")
+    for _ in range(3):
+        app.tasks["clock"].delay(str(trace.log), str(trace.gate))
+    celery_worker("solo", 1, ACKS=acks)
+    until(trace.started)
+
+    def row():
+        rows = client.stats()["subscriptions"]["rows"]
+        return next(row for row in rows if row["pattern"] == "celery.queue.celery")
+
+    until(lambda: not row()["window"])
+    time.sleep(TAKER_SECONDS + 0.3)
+    status = client.stats()
+    assert (row()["state"], status["trouble"], status["messages"]["unavailable"]) == ("ok", [], 0)
+    trace.gate.touch()
