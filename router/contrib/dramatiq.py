@@ -319,6 +319,7 @@ class _Consumer(dramatiq.Consumer):
     def _wake(self) -> router.Job | None:
         """Keep a thread while its job comes, or a queue that has not rested would always get it."""
         if not self._threads.take(self._timeout):
+            self._jobs.resize(0)  # again, which says that this worker is busy and not gone
             return None
         self._is_resting = False
         try:

@@ -10,7 +10,7 @@ LENGTH = struct.Struct(">I")
 START = struct.Struct(">IB")  # of a frame: its length and its type
 MAGIC = b"SLOTROUT"
 VERSION = 1, 31  # the two numbers that a Hello must give
-SERVER_VERSION = 2  # in the answer. A server of 1 would take a message's options for its payload
+SERVER_VERSION = 3  # in the answer. A server of 2 would hang up on the verdict that cancels
 # The flags of a publish.
 HAS_HEADERS, IS_OPTIONAL, IS_FOLLOW_UP, HAS_OPTIONS, IS_RELEASE = 1, 2, 4, 8, 16
 

@@ -8,15 +8,15 @@ from router.core.queues.stored.group import TAKER_SECONDS
 from tests.support.processes import until
 
 
-@pytest.mark.parametrize("acks", ["late", "early"])
-def test_a_solo_worker_that_runs_a_long_task_is_no_trouble(
-    server, app, celery_worker, trace, connect, acks
+@pytest.mark.parametrize(("pool", "policy"), [("solo", {}), ("threads", {"rate": 100})])
+def test_a_worker_that_has_acked_its_long_task_and_wants_no_other_is_no_trouble(
+    server, app, celery_worker, trace, connect, pool, policy
 ):
     client = connect(server)
-    client.declare_group("celery.queue.celery", "celery")
+    client.declare_group("celery.queue.celery", "celery", **policy)
     for _ in range(3):
         app.tasks["clock"].delay(str(trace.log), str(trace.gate))
-    celery_worker("solo", 1, ACKS=acks)
+    celery_worker(pool, 1, ACKS="early")
     until(trace.started)
 
     def row():

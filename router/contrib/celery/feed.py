@@ -32,13 +32,14 @@ class Feed:
             client.declare_group(*binding[:2], expires=queue.expires)
         self._first: deque[router.Job] = deque()  # those that were waited for
         self._window = 0
-        self._is_resting = False
+        self._is_open = self._is_resting = False
         self._lock = threading.RLock()  # `rest` is called from another thread
 
     def open(self, window: int) -> None:
         """Return once the first jobs that were waiting are here, as AMQP's clients expect."""
         with self._lock, self._unless_deleted:
             waiting = self._client.peek(*self.binding[:2], limit=min(window, LOOK_AHEAD))
+            self._is_open = True
             self.resize(window)
             self._await(sum((job.due_at or 0) <= time.time() for job in waiting), RACE_SECONDS)
 
@@ -51,14 +52,14 @@ class Feed:
     def shut(self) -> None:
         with self._lock:
             self.resize(0)
-            self._is_resting = False
+            self._is_open = self._is_resting = False
             self._release_first()
 
     def rest(self) -> None:
         """If jobs are waiting here, give them back, and get no more until the next `take`."""
         with self._lock:
-            if self._is_resting:  # which tells the router that this worker is busy, and not gone
-                self._jobs.resize(0)
+            if self._is_open and (self._is_resting or not self._window):
+                self._jobs.resize(0)  # again, which says that this worker is busy and not gone
             elif self._window and (job := self.take()):
                 self._is_resting = True
                 self._first.appendleft(job)
