@@ -39,13 +39,13 @@ class Feed:
         """Return once the first jobs that were waiting are here, as AMQP's clients expect."""
         with self._lock, self._unless_deleted:
             waiting = self._client.peek(*self.binding[:2], limit=min(window, LOOK_AHEAD))
-            self._is_open = True
             self.resize(window)
             self._await(sum((job.due_at or 0) <= time.time() for job in waiting), RACE_SECONDS)
 
     def resize(self, window: int) -> None:
         with self._lock, self._unless_deleted:
             old, self._window = self._window, window
+            self._is_open |= window > 0
             if window != old and not self._is_resting:
                 self._jobs.resize(window)
 
