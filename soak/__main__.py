@@ -55,7 +55,7 @@ def main(names, seed, steps, examples, minutes):
         "simulation": [partial(simulate, seed, steps)],
         "fuzz": [partial(fuzz, examples)],
         "bits": [partial(damage.stored_bits, 5_000, seed)],
-        "migration": [migration.single_jobs],
+        "migration": [partial(migration.single_jobs, format) for format in (1, 2)],
         "chaos": [partial(chaos.chaos, 60 * minutes, seed)],
         "restarts": [
             lambda: crew.check_flow(restarts.restarts(100, seed=seed)),

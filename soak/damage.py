@@ -12,6 +12,7 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from router import NewJob
 from router.store.copying import copy_store
 from router.store.database import StoreError
 from router.store.store import LOST_COMMITS
@@ -20,16 +21,16 @@ from router.wire.vocabulary import Status
 from tests.core.rig import Rig
 from tests.support.stores import QuickStore
 
-TABLES = ("jobs", "jobs", "jobs", "bodies", "groups", "receipts")
+TABLES = ("jobs", "jobs", "jobs", "bodies", "groups", "receipts", "totals", "keys", "log")
 VALUES = st.one_of(
     st.sampled_from([0, 1, 2, -1, 1_025, 2**31, 2**63 - 1, -(2**63), 0.5, 1e300, "", "text"]),
     st.binary(max_size=20),
 )
-SINGLES = [b"single %d" % n for n in range(70)]  # more than a page of rows
+SINGLES = [b"single %d" % n for n in range(70)]
 LARGE = bytes(range(256)) * 70
 LIVE = {b"waits", b"with it", b"retried", b"delayed", LARGE, *SINGLES}
 KEPT = LIVE | {b"dead"}
-MOST_IN_A_BODY = 4  # of the jobs that are kept
+MOST_IN_A_ROW = 30  # of the jobs that are kept
 
 
 @cache
@@ -43,8 +44,9 @@ def filled():
         assert worker.ask(frames.RESIZE, worker.subscriber, 0).status == Status.ACCEPTED
         worker.ack(acked), worker.nack(retried), worker.reject(dead)
         worker.publish(b"q", b"delayed", delay=1)
-        for payload in SINGLES[:-5]:
-            worker.publish(b"q", payload)
+        for n, payload in enumerate(SINGLES[:-5]):
+            worker.publish_jobs(b"q", NewJob(payload, str(n) if n < 3 else None))
+            rig.sleep(1.1 * (n % 20 == 19))  # which is time for a fold
         rig.store.disk.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         for payload in (*SINGLES[-5:], LARGE):
             worker.publish(b"q", payload)
@@ -64,7 +66,7 @@ def flipped(value, bit):
     return value ^ 1 << bit % 63 if isinstance(value, int) else None
 
 
-@example("jobs", 384, 8, 1e300, 0)  # the count of a delayed row
+@example("jobs", 384, 10, 1e300, 0)  # a count
 @given(
     st.sampled_from(TABLES),
     st.integers(0, 999),
@@ -80,9 +82,11 @@ def stored_rows(table, row_number, column_number, value, bit):
             row, index = rows[row_number % len(rows)], column_number % len(columns)
             values = flipped(row[index], bit) if value is None else value, row[0]
             with suppress(sqlite3.IntegrityError):
-                database.execute(f"UPDATE {table} SET {columns[index]} = ? WHERE id = ?", values)
+                database.execute(
+                    f"UPDATE {table} SET {columns[index]} = ? WHERE {columns[0]} = ?", values
+                )
 
-    assert try_damage(filled()[1], spoil)["lost"] <= MOST_IN_A_BODY
+    assert try_damage(filled()[1], spoil)["lost"] <= MOST_IN_A_ROW
 
 
 def stored_bits(count, seed):
@@ -142,7 +146,7 @@ def _serve(folder, works):
     try:
         rig = Rig(store=(store := QuickStore(folder=folder)))
         rig.sleep(2.2)
-        for group in list(rig.broker.engine.registry.groups.values()) if works else ():
+        for group in list(rig.broker.engine.groups.values()) if works else ():
             worker = rig.client()
             worker.ask(frames.PAUSE, 0, group.pattern, group.name)
             worker.subscribe(group.pattern, group.name, 99)

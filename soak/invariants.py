@@ -1,23 +1,25 @@
 """What must hold in the server's own books, between any two calls into the core."""
 
-from dataclasses import replace
+from collections import Counter
 
 from router.core.counters import Discard
 from router.core.queues.memory.lossy import Lossy
 from router.core.queues.memory.plain import Plain
 from router.core.queues.stored.group import Group
-from router.store.holdings import Tables, read_holdings
-from router.store.records import HISTORY, LOW_HALF, owner_of
-from router.store.schema import STAGED
-from router.store.staging import Staged
+from router.store.dump import Tables, read_dump
+from router.store.log import Log
+from router.store.records import DAMAGED, DEAD, HISTORY, ORPHANS, PLAIN, position, state_of
+from router.store.rows import JobRow, unpack
+from router.store.schema import JOBS, KEYS, LOG, TOTALS
+from router.store.tables import read_totals
 
 
 class Run:
     """What the checks remember of one run of the server. Make it just after the start."""
 
     def __init__(self, broker):
-        self.messages = sum(map(len, broker.engine.registry.groups.values()))
-        self.dead_letters = len(broker.engine.registry.dead_letters)
+        self.messages = sum(map(len, broker.engine.groups.values()))
+        self.dead_letters = len(broker.engine.dead_letters)
         self._widest = {}
 
     def widest(self, member):
@@ -27,18 +29,26 @@ class Run:
 
 
 def check_broker(broker, run):
-    registry = broker.engine.registry
-    groups, letters = list(registry.groups.values()), registry.dead_letters
-    paged = [s for s in registry.subscriptions.values() if not isinstance(s, Group)]
+    engine = broker.engine
+    groups, letters = list(engine.groups.values()), engine.dead_letters
+    paged = [s for s in engine.subscriptions.values() if not isinstance(s, Group)]
     _check_counters(broker, run)
-    _check_pages(registry.pool, paged)
-    in_flight = sum(len(s.unacked) for s in paged if isinstance(s, Plain)) + letters.in_flight()
-    assert broker.counters.in_flight == in_flight + sum(g.leases.weight for g in groups)
-    _check_ledger(registry.storage.ledger, groups, letters)
-    heads = [lane for group in groups for lane in group.backlog.lanes]
-    assert registry.storage.budget.used == sum(lane.size for lane in heads if lane.head), (
+    _check_pages(engine.pool, paged)
+    holders = {*letters.members, *(it for group in groups for it in group.backlog.holders.values())}
+    leases = [*letters._delayed.values(), *(it for each in holders for it in each.unacked.values())]
+    plain = sum(len(s.unacked) for s in paged if isinstance(s, Plain))
+    assert broker.counters.in_flight == plain + sum(lease.weight for lease in leases)
+    lanes = [lane for group in groups for lane in group.backlog.lanes]
+    lanes += [lane for lane, _ in letters._feeds.values()]
+    assert engine.storage.heads.used == sum(job.size for lane in lanes for job in lane.head), (
         "the read-ahead miscounts"
     )
+    for lane in lanes:
+        places = [*map(position, lane.head), lane.cursor]
+        assert places == sorted(places), "a head is out of order"
+    homeless = engine.room.dead_size - sum(group.backlog.dead_size for group in groups)
+    sizes = homeless + letters.plain.size - letters.plain.dead_size + sum(map(Group.size, groups))
+    assert engine.room.used == sizes, "the room does not add up"
     large = broker.large_memory
     assert 0 <= large.in_transfer <= large.limit and large.held >= 0, "large messages are unbounded"
     for subscription in paged:
@@ -47,44 +57,43 @@ def check_broker(broker, run):
         _check_group(group, run.widest)
 
 
-def check_store(store, with_history=False):
-    """The stored totals are those of the rows, and bodies are there exactly while rows use them.
+def check_store(store):
+    """The stored totals are those of the rows, and bodies are there exactly while jobs use them.
 
-    Return how many rows the groups have.
+    Return the jobs that a start would find, history included, by group and id.
     """
-    holdings = read_holdings(Tables(store.disk))
-    stored = {id: group for id, group in holdings.groups.items() if not group.deleted}
-    counted = {id: replace(g.emptied(), delayed_after=g.delayed_after) for id, g in stored.items()}
-    jobs, total = list(holdings.jobs), 0
-    for row, unsettled, _ in jobs:
-        if (owner := owner_of(row, counted)) is not None:
-            counted[owner].count(row, 0, unsettled)
-            total += with_history or row.state not in HISTORY
-    assert counted == stored, "a group's totals are wrong"
-    staged, used = (
-        Staged.read(Tables(store.disk).rows(STAGED))[0],
-        {job.row.body.id for job in jobs},
-    )
+    tables = Tables(store.disk)
+    totals = {row[0]: read_totals(row) for row in tables.rows(TOTALS)}
+    owners = {PLAIN, *totals}
+    counted, used = Counter(), set()
+    for row in map(JobRow._make, tables.rows(JOBS)):
+        if state_of(row.lane) != DAMAGED:
+            owner = row.group_id if row.group_id in owners else ORPHANS
+            counted += {(owner, row.lane, 0): len(unpack(row)), (owner, row.lane, 1): row.size}
+        used.add(row.body)
+    counted += Counter((row[1], "keys") for row in tables.rows(KEYS))
+    stored = Counter({(id, "keys"): its.keys for id, its in totals.items()})
+    for id, its in totals.items():
+        stored += {(id, lane, n): both[n] for lane, both in its.lanes.items() for n in (0, 1)}
+    assert counted == +stored, f"totals are wrong: {counted - stored} and {stored - counted}"
+
+    dump, logged = read_dump(tables), Log.read(tables.rows(LOG))[0].changes
+    is_gone = {id: group.deleted for id, group in dump.groups.items()}
+    jobs = [job for job in dump.jobs if job.state == DEAD or not is_gone.get(job.group, True)]
     bodies = {id for (id,) in store.disk.execute("SELECT id FROM bodies")}
-    assert used - {0} <= bodies | staged.bodies.keys(), "a body is missing"
-    assert staged.commits or bodies <= used, "a body is left over"
-    keyed = {(row.envelope.id & LOW_HALF) + n for row, _, _ in jobs for n in range(len(row.keys))}
-    assert staged.commits or {row[0] for row in holdings.keys} <= keyed, "a key is left over"
-    return total
+    assert {job.body.id for job in jobs if job.body} <= bodies, "a body is missing"
+    assert bodies <= used | logged.bodies, "a body is left over"
+    found = {(job.group, job.id): job for job in jobs}
+    assert len(found) == len(jobs), "a job is in two rows"
+    return {key: job for key, job in found.items() if job.state <= DEAD or job.state in HISTORY}
 
 
-def _check_ledger(ledger, groups, letters):
-    totals = ledger.groups.values()
-    assert ledger.used == sum(group.size + group.dead_size for group in totals)
-    assert ledger.history == sum(group.history for group in totals), "the history is miscounted"
-    assert len(letters) == sum(group.dead for group in totals), "the dead letters are miscounted"
-    out = sum((batch.unsettled & ~batch.unsent).bit_count() for batch in ledger.known.values())
-    held = sum(len(group.leases) for group in groups) + len(letters.held)
-    assert out == held, "the jobs in flight do not add up"
+def unfinished(jobs):
+    return {key: job for key, job in jobs.items() if job.state <= DEAD}
 
 
 def _check_counters(broker, run):
-    counters, letters = broker.counters, broker.engine.registry.dead_letters
+    counters, letters = broker.counters, broker.engine.dead_letters
     discards = counters.discards
     unwritten = sum(connection.output.unwritten_direct for connection in broker.slots)
     left = discards[Discard.RECEIVER_LEFT] + discards[Discard.CALLER_STALLED]
@@ -93,9 +102,9 @@ def _check_counters(broker, run):
     overflowed = discards[Discard.DEAD_LETTERS_FULL]
     ended = counters.acked + counters.dead + sum(discards.values()) - left - overflowed
     ended -= discards[Discard.DEAD_LETTER_DELETED]
-    held = sum(map(len, broker.engine.registry.subscriptions.values()))
+    held = sum(map(len, broker.engine.subscriptions.values()))
     assert run.messages + counters.copies == held + ended, "the copies do not add up"
-    dead = len(letters) + letters.acked + overflowed
+    dead = len(letters) + letters.plain.uncommitted + letters.acked + overflowed
     assert run.dead_letters + counters.dead == dead, "the dead do not add up"
 
 
@@ -123,9 +132,12 @@ def _check_paged(s, widest):
 
 def _check_group(group, widest):
     for member in group.members:
-        sent = [n for n in member.unacked if not group.leases.by_number[n].reclaimed]
+        sent = [lease for lease in member.unacked.values() if not lease.is_reclaimed]
         assert len(sent) <= widest(member), "a window is exceeded"
-    departures = group.departures
-    holders = [*group.members, *departures.replaced, *(gone.member for gone in departures.leavers)]
-    places = sorted(number for member in holders for number in member.unacked)
-    assert places == sorted(group.leases.by_number), "a job is in two places, or in none"
+    holders = [*group.members, *group.absent, *group.borrowers.values()]
+    places = [number for member in holders for number in member.unacked]
+    assert group._is_stopped or sorted(places) == sorted(group.backlog.holders), (
+        "a job is in two places, or in none"
+    )
+    places += [job.number for lane in group.backlog.lanes for job in lane.head]
+    assert len(set(places)) == len(places), "a job is in two places"

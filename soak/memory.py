@@ -11,9 +11,9 @@ import router
 from router.core.region import region_bytes
 from router.server.preflight import reserve_descriptors
 from router.store.location import open_local
-from router.store.records import Body, Envelope, GroupRow, JobRow, State
+from router.store.records import NEW, Changes, GroupRow, Job, Transaction
+from router.store.rows import BLOCK, encode
 from router.store.store import Store
-from router.store.transaction import Change, Transaction
 from router.wire import frames
 from router.wire.frames import Mode
 from router.wire.vocabulary import Status
@@ -137,15 +137,18 @@ def long_backlog(count=10_000_000):
     """A start with a backlog in which every job has a row of its own."""
     with tempfile.TemporaryDirectory() as folder:
         with closing(Store(open_local(folder, 0))) as store:
-            group, envelope = GroupRow(7, b"q", b"g"), Envelope(b"q", 0, 1.0)
+            store.load()
+            groups = {7: GroupRow(7, b"q", b"g")}
             for first in range(1, count + 1, 50_000):
-                transaction = Transaction([group])
-                for n in range(first, min(first + 50_000, count + 1)):
-                    row = JobRow(n, group.id, State.NEW, 0.0, n, envelope, (1,), Body.of(n, b"x"))
-                    group.count(row, 0, 1)
-                    transaction.changes.append(Change(row, group.id, 0, 1))
-                    transaction.bodies.append((n, b"x"))
-                store.run(transaction)
+                numbers = range(first, min(first + 50_000, count + 1))
+                jobs = (
+                    Job(7, (n * BLOCK).to_bytes(16), n, n, NEW, b"q", 1.0, 258, b"x")
+                    for n in numbers
+                )
+                changes = Changes(
+                    numbers.stop, jobs={7: {job.id: job for job in jobs}}, groups=groups
+                )
+                store.run(Transaction(encode(changes), len(numbers)))
         began = time.monotonic()
         with started_server("--store", folder) as server, router.connect(server.port) as client:
             client.publish("q", "new")

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import accumulate
 
 from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
 from router.client.sending.publishes import JobId
 from router.client.sending.requests import Request
-from router.store.records import HISTORY
+from router.store.log import decode
+from router.store.records import DEAD, DONE, Kept, charge
+from router.wire.headers import unpack_message
 from router.wire.limits import MAX_PAYLOAD
-from soak.rules import SCHEDULED, is_published
+from soak.rules import SCHEDULED
 
 LARGEST = 150_000
 SIZES = (4, 4, 4, 20, 20, 100, 300, 3_000, 20_000, MAX_PAYLOAD, 65_600, LARGEST)
@@ -34,6 +35,7 @@ class Model:
         """With `only_restarts`, no publish may fail and no job may run twice."""
         self._only_restarts, self._started = only_restarts, set()
         self._stored, self._deleted, self._ids, self._serials = set(), set(), {}, {}
+        self.jobs, self._names = {}, {}  # what the store has been given that is unfinished
         self._rng, self._noise = rng, rng.randbytes(LARGEST + 256)
         self.sent, self.rules = [], rules
         self.may_be_cancelled = set()  # ids
@@ -136,32 +138,49 @@ class Model:
             assert job.attempt == 1, "a restart cost an attempt"
             self._started.add((group, job.payload))
 
-    def stored(self, transaction, shortfall, names):
+    def stored(self, transaction, kept):
         """The store has taken no message twice, and has lost only what a client has acked."""
-        changes = transaction.changes
-        stored = shortfall.stored if shortfall else [change.after for change in changes]
-        bodies, came, went = dict(transaction.bodies), set(), set()
-        rows = [(each.row, each.before, jobs) for each, jobs in zip(changes, stored, strict=True)]
-        self.rules.stored(rows, bodies, names)
-        for row, before, after in rows:
-            if row.state in HISTORY or row.envelope.queue == SCHEDULED.encode():
-                continue
-            if after and is_published(row, bodies) and not row.death:
-                for index, at in enumerate(accumulate(row.lengths[:-1], initial=0)):
-                    serial = _serial(row, bodies[row.body.id], at)
-                    self._serials[row.envelope.id + index] = serial
-                    assert (row.group_id, serial) not in self._stored, "a message was stored twice"
-                    self._stored.add((row.group_id, serial))
-            for index in range(len(row.lengths)):
-                job = row.group_id, row.envelope.id + index
-                if (after & ~before) >> index & 1:
-                    came.add(job)
-                elif (before & ~after) >> index & 1 and not row.death:
-                    went.add(job)
-        deleted = self._deleted = self._deleted | {g.id for g in transaction.groups if g.deleted}
-        for group_id, id in went - came:
-            job = names[group_id], self._serials[id]
-            is_dropped = group_id in deleted or job[0] in self.purged or self._may_go(job[1])
+        if not (transaction.changes and kept):
+            return
+        changes, bodies, rows = decode(transaction.changes), dict(transaction.bodies), []
+        self._names |= {id: group.name for id, group in changes.groups.items()}
+        self._deleted |= {id for id, group in changes.groups.items() if group.deleted}
+        jobs = [job for its in changes.jobs.values() for job in its.values()]
+        jobs += [
+            job for its in changes.published.values() for job in its.values() if kept == Kept.ALL
+        ]
+        for job in jobs:
+            if kept == Kept.ALL or job.state >= DONE:
+                is_new = job.state < DEAD and job.number.to_bytes(8) == job.id[8:]
+                is_new &= (job.group, job.id) not in self.jobs
+                message = (bodies[job.body.id] if job.body else job.message) if is_new else None
+                rows.append((self.jobs.get((job.group, job.id)), job, message))
+                self.jobs[job.group, job.id] = job
+                self._check_change(*rows[-1])
+        self.jobs = {
+            key: job
+            for key, job in self.jobs.items()
+            if job.state == DEAD or (job.state < DEAD and job.group not in self._deleted)
+        }
+        self.rules.stored(rows, self.jobs, self._names)
+
+    def _check_change(self, old, new, message):
+        if new.state <= DEAD:
+            length = new.body.length if new.body else len(new.message)
+            assert new.size == charge(length, new.queue, new.key, new.partition), (
+                "a job is mischarged"
+            )
+        if new.queue == SCHEDULED.encode():
+            return
+        if message is not None:
+            serial = self._serials[new.id] = unpack_message(memoryview(message), new.has_headers)[
+                1
+            ][:4]
+            assert (new.group, serial) not in self._stored, f"stored twice: {new}"[:400]
+            self._stored.add((new.group, serial))
+        if old and old.state < DEAD and new.state >= DONE:
+            job = self._names[new.group], self._serials[new.id]
+            is_dropped = new.group in self._deleted or job[0] in self.purged or self._may_go(job[1])
             assert is_dropped or job in self.done, "a job was removed that nobody had acked"
 
     def check_at_end(self, wires):
@@ -213,9 +232,3 @@ class Model:
         assert twice or not sent.arrived, "a direct message came twice"
         sent.arrived = True
         return serial, sent
-
-
-def _serial(row, payloads, at):
-    if row.envelope.has_headers:
-        at += 2 + int.from_bytes(payloads[at : at + 2])
-    return bytes(payloads[at : at + 4])

@@ -12,10 +12,9 @@ from router.core.broker import Broker
 from router.core.counters import Cause
 from router.core.region import PAGE_BYTES
 from router.core.settings import Settings
-from router.store.database import StoreError
-from router.store.records import State
+from router.store.records import DEAD, KEY_BYTES, Kept
 from soak.actors import BaseClient, Client
-from soak.invariants import Run, check_broker, check_store
+from soak.invariants import Run, check_broker, check_store, unfinished
 from soak.model import LARGEST, LASTING_GROUPS, Model
 from soak.outsider import Outsider, accounts
 from soak.rules import EVERY, SCHEDULED, Rules
@@ -49,7 +48,6 @@ class World:
         self.seed = seed
         self.only_restarts = seed % 4 == 3  # the one fault is that the server stops or crashes
         self.has_accounts = bool(seed & 32)  # and so no base client, which can give no token
-        self.group_names = {}
         self.settings = Settings(
             slots=7,
             queue_memory=rng.choice((9, 12, 20)) * PAGE_BYTES,
@@ -83,7 +81,7 @@ class World:
         self.transaction = self.outcome = None
         self.server_run = Run(self.broker)
         # So small that what groups have read ahead is often dropped.
-        self.broker.engine.registry.storage.budget.limit = self.rng.choice((2_000, 100_000, 2**22))
+        self.broker.engine.storage.heads.limit = self.rng.choice((2_000, 100_000, 2**22))
 
     def run(self):
         # Each seed leans on other moves, so that some runs are calm and others are all crashes.
@@ -123,7 +121,7 @@ class World:
         self.drain()
         self.model.check_at_end(self.every_wire)
         self.forget_history()
-        assert not self.broker.engine.registry.storage.ledger.known, "memory has rows left"
+        assert not self.broker.engine.room.used, "room is left taken"
         return self.steps
 
     def step(self, move, *arguments):
@@ -138,12 +136,12 @@ class World:
                 "a client was sent too much"
             )
         check_broker(self.broker, self.server_run)
-        self.rules.check_leases(self.broker.engine.registry.groups.values(), self.now)
+        self.rules.check_leases(self.broker.engine.groups.values(), self.now)
 
     def purge_on_a_full_disk(self):
         """With no room at all and nobody at work, an operator can still empty the store."""
-        operator, disk, registry = self.clients[0], self.store.disk, self.broker.engine.registry
-        while self.web.calls or self.has_keyed_acks():
+        operator, disk, engine = self.clients[0], self.store.disk, self.broker.engine
+        while self.web.calls:
             disk.is_full = disk.is_stalled = False
             disk.resize(10**6)
             self.step(self.connect_and_commit)
@@ -155,16 +153,16 @@ class World:
         for _ in range(1_000):
             self.step(self.connect_and_commit)
             if not operator.procedures and operator.is_back():
-                if not (self.has_jobs() or registry.transactions.obstacle):
+                if not (self.has_jobs() or engine.journal.error):
                     break
                 operator.perform(job_commands.unschedule(operator, SCHEDULED, "it"))
                 operator.perform(commands.purge_dead_letters(operator))
-                for key in registry.groups:
+                for key in engine.groups:
                     operator.perform(commands.purge(operator, *map(bytes.decode, key)))
         else:
             raise AssertionError("purging made no room")
         self.model.purged_before = len(self.model.sent)
-        assert check_store(self.store) == 0, "purging made no room"
+        assert not unfinished(check_store(self.store)), "purging made no room"
 
     def drain(self):
         """With no more faults, every call must end, and all room come free."""
@@ -175,12 +173,12 @@ class World:
             self.step(self.be_healthy, keeper)
             outputs = [wire.connection.output for wire in self.wires]
             if not (
-                self.broker.engine.registry.pool.used
+                self.broker.engine.pool.used
                 or self.has_jobs()
                 or self.web.calls
                 or self.broker.engine.schedules.by_key
                 or self.broker.large_memory.held + self.broker.large_memory.in_transfer
-                or not self.broker.engine.transactions.is_idle()
+                or not self.broker.engine.journal.is_idle()
                 or any(client.session.consumers.settlements for client in self.clients)
                 or any(
                     client.sends or client.holding or client.procedures for client in self.clients
@@ -192,26 +190,19 @@ class World:
                 return
         raise AssertionError("it did not drain")
 
-    def has_keyed_acks(self):
-        """These need room, or their keys would come free."""
-        registry = self.broker.engine.registry
-        unstored = registry.storage.ledger.unstored()
-        is_sought = any(group.lookups.pending for group in registry.groups.values())
-        return is_sought or any(it.row.state == State.DONE and it.is_needed for it in unstored)
-
     def has_jobs(self):
-        totals = self.broker.engine.registry.storage.ledger.groups.values()
-        return any(group.messages or group.dead for group in totals)
+        engine = self.broker.engine
+        return len(engine.dead_letters) or any(map(len, engine.groups.values()))
 
     def forget_history(self):
         keeper = self.clients[0]
-        for key in self.broker.engine.registry.groups:
+        for key in self.broker.engine.groups:
             keeper.perform(commands.declare_group(keeper, *map(bytes.decode, key), keep=0))
         for _ in range(300):
             self.step(self.connect_and_commit)
-            if not check_store(self.store, with_history=True):
+            if not (self.broker.engine.room.used or check_store(self.store)):
                 break
-        assert check_store(self.store, with_history=True) == 0, "the store has rows left"
+        assert not check_store(self.store), "the store has rows left"
         self.step(self.connect_and_commit)
 
     def be_healthy(self, keeper):
@@ -235,7 +226,7 @@ class World:
         for pattern, group in TERMS[:3]:
             if group.encode() not in joined:
                 calls.subscribe(keeper.session, pattern, group, False, DRAINING_WINDOW, None, None)
-        for group in self.broker.engine.registry.groups.values():
+        for group in self.broker.engine.groups.values():
             if group.is_paused() and not keeper.procedures:
                 keeper.perform(commands.resume(keeper, group.pattern.decode(), group.name.decode()))
             if group.policy.rate and not keeper.procedures:
@@ -314,18 +305,23 @@ class World:
 
     def commit(self, _):
         """A transaction takes three steps, and a crash may come between any two."""
-        transactions = self.broker.engine.transactions
+        journal = self.broker.engine.journal
         if self.outcome:
-            transactions.finish(self.outcome)
+            journal.finish(self.outcome)
             self.outcome = None
         elif self.transaction:
             transaction, self.transaction = self.transaction, None
-            self.group_names |= {group.id: group.name for group in transaction.groups}
             self.outcome = self.store.run(transaction)
             assert not self.outcome.damage, self.outcome.damage
-            self.model.stored(transaction, self.outcome.shortfall, self.group_names)
-        elif transactions.ready:
-            self.transaction = transactions.begin()
+            self.model.stored(transaction, self.outcome.kept)
+            is_kept = self.outcome.kept >= Kept.ENDINGS or self.store.disk.is_stalled
+            assert is_kept, "finishing a job needed room"
+            is_within = (
+                self.outcome.history <= self.settings.store_size // 8 or self.outcome.is_untidy
+            )
+            assert is_within, "history has passed its share"
+        elif journal.ready:
+            self.transaction = journal.begin()
 
     def fill_disk(self, _):
         """Another program takes all the disk or nearly all, or gives it back."""
@@ -346,6 +342,10 @@ class World:
         for wire in list(self.wires):
             wire.broken = True
             wire.end(Cause.SHUTDOWN)
+        self.broker.engine.note_stop()
+        self.broker.engine.journal.sync()
+        for move in self.rng.choices((self.dispatch, self.commit), k=12):
+            move(client)
         self.crash_server(client)
 
     def answer_takes(self):
@@ -360,13 +360,14 @@ class World:
         for wire in self.wires:
             wire.broken = wire.ended = True
         self.wires = []
-        check_store(self.store)
-        try:
-            self.start_server()
-        except StoreError:  # it cannot merge what it had staged, and is started again later
-            assert self.store.disk.is_stalled
-            self.store.disk.is_stalled = False
-            self.start_server()
+        stored = unfinished(check_store(self.store))
+        assert stored == self.model.jobs, "the store has not what it was given"
+        self.start_server()
+        for group in self.broker.engine.groups.values():
+            jobs = [job for job in stored.values() if job.group == group.id]
+            counts = sum(job.state < DEAD for job in jobs), sum(job.size for job in jobs)
+            size = group.size() - KEY_BYTES * group.backlog.keys
+            assert (len(group), size) == counts, "a start miscounts"
         self.web.server_crashed()
 
     def tick(self, _):

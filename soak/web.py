@@ -12,7 +12,7 @@ from router.api.call import ApiError, Call
 from router.api.fields import read_query
 from router.api.shapes import OPTIONS
 from router.core.accounts import ANYONE
-from router.core.queues.lending import Loan
+from router.core.queues.verbs.lending import Ticket
 from router.wire.errors import Refusal
 
 
@@ -24,9 +24,12 @@ class _Outcome(list):
 
 
 class _Call(Call):
-    def start(self, begin):
-        outcome = _Outcome()
-        return begin(lambda value=None: outcome.append(value)), outcome
+    def act(self, change):
+        return change()
+
+    def ask(self, begin):
+        begin((outcome := _Outcome()).append)
+        return outcome.get()
 
     def waiting(self, on_gone):
         return nullcontext()
@@ -130,5 +133,5 @@ class WebCaller:
 def _as_job(record, group):
     text = record.pop("payload", None)
     payload = b64decode(record["payload_base64"]) if text is None else text.encode()
-    lease = Loan.read(record["lease"])
+    lease = Ticket.read(record["lease"])
     return SimpleNamespace(**record | {"payload": payload, "lease": lease, "group": group})

@@ -3,6 +3,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cache
 
 import hypothesis
 import pytest
@@ -113,8 +114,9 @@ def own_database(postgres):
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("release"))
+def releases(tmp_path_factory):
+    """For each format, a folder with the release that wrote it."""
+    return cache(lambda format: unpack(tmp_path_factory.mktemp("release"), format))
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -5,7 +5,9 @@ from typing import Any
 
 from router.api.call import ApiError, Call
 from router.core.protocol.policies import recording_policy
-from router.core.queues.places import Place
+from router.core.queues.verbs.groups import describe_group
+from router.core.scheduler import Verb
+from router.store.records import Kept
 from router.wire.errors import BadValue
 from router.wire.names import Wanted, check_job_id
 from router.wire.policy import check_changes
@@ -25,12 +27,13 @@ def job_by_key(call: Call, queue: str, key: str, **more: Any) -> Any:
 
 def _look_up(call: Call, wanted: Wanted, wait: float = 0.0, group: bytes | None = None) -> Any:
     name = group.decode() if group else None
-    look = partial(call.broker.jobs.look_up, call, wanted, name, 0.0, True)
-    if (facts := call.ask(look)) and wait and not JobState(facts["state"]).is_final:
-        names = facts["pattern"], facts["group"] or name
-        del facts  # whose payload is not counted yet
-        _await_end(call, wanted, names, wait)
-        facts = call.ask(look)
+    lookup, jobs = (call, wanted, name, True), call.broker.jobs
+    if not wait:
+        facts = call.run(jobs.look_up(*lookup))
+    else:
+        facts, refusal = call.run_waiting(partial(jobs.wait_for, *lookup), wait)
+        if refusal and facts and not JobState(facts["state"]).is_final:
+            raise refusal
     if facts is None:
         raise ApiError("unknown_job", "no group has or remembers that job")
     if not call.line.reserve(len(facts["payload"] or facts["result"] or b"")):
@@ -38,48 +41,33 @@ def _look_up(call: Call, wanted: Wanted, wait: float = 0.0, group: bytes | None 
     return as_record(facts)
 
 
-def _await_end(call: Call, wanted: Wanted, names: tuple[Any, Any], wait: float) -> None:
-    """`names` are the pattern and the group that have answered, as far as the caller is told."""
-
-    def choose(places: list[Place]) -> list[Place]:
-        return [
-            each
-            for each in places
-            if names[0] in (None, each.group.pattern.decode())
-            and names[1] in (None, each.group.name.decode())
-        ]
-
-    with call.waiting(lambda: call.start(lambda _: withdraw())):
-        withdraw, outcome = call.start(partial(call.engine.look_up, wanted, choose, wait, False))
-        outcome.get()
-
-
 def cancel(call: Call, id: str) -> Any:
     """Cancel a job that waits or is delayed. With `cancelled`, no group will hand it out again."""
-    return {"cancelled": call.ask(partial(call.broker.jobs.cancel, call, Wanted(check_job_id(id))))}
+    return {"cancelled": call.run(call.broker.jobs.cancel(call, Wanted(check_job_id(id))))}
 
 
 def cancel_by_key(call: Call, queue: str, key: str) -> Any:
     """Cancel the newest job that was published to the queue with this key."""
     wanted = Wanted.read(None, queue, key)
-    return {"cancelled": call.ask(partial(call.broker.jobs.cancel, call, wanted))}
+    return {"cancelled": call.run(call.broker.jobs.cancel(call, wanted))}
 
 
 def group(call: Call, pattern: bytes, group: bytes) -> Any:
     """One group's exact counts, and its policy. Scale its workers by `waiting`."""
-    return call.engine.describe_group((pattern, group))
+    return describe_group(call.engine.find_group((pattern, group)))
 
 
 def declare_group(call: Call, pattern: bytes, group: bytes, body: dict[str, Any]) -> Any:
     """Make the group if it is missing, and set the values of its policy. Null is the default."""
 
-    def begin(then: Any) -> None:
-        with recording_policy(call.engine, call.broker.audit, call, pattern, group, body):
-            call.engine.declare_group((pattern, group), body, then)
+    def declare() -> Verb[Any]:
+        with recording_policy(call.engine, call.broker.audit, call, (pattern, group), body):
+            declared = call.engine.declare(call.account, (pattern, group), body)
+        yield from call.engine.journal.stored(Kept.SETTINGS)
+        return describe_group(declared)
 
     try:
         check_changes(body)
     except TypeError as error:
         raise BadValue(str(error)) from None
-    call.ask(begin)
-    return call.engine.describe_group((pattern, group))
+    return call.run(declare())

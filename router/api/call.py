@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import gevent
 from gevent.event import AsyncResult
@@ -13,9 +14,12 @@ from router.core.accounts import Account, Accounts
 from router.core.broker import Broker
 from router.core.connections.output import Output
 from router.core.counters import Refused
+from router.core.scheduler import Alarm, Verb, reporting, run
 from router.core.shares import Shares
 from router.wire.errors import Code, Refusal
 from router.wire.vocabulary import Status
+
+T = TypeVar("T")
 
 # Clients repeat a 408, a 429 or a 5xx by themselves, so those are for calls that did nothing.
 STATUSES = {
@@ -119,28 +123,54 @@ class Call:
     @contextmanager
     def waiting(self, on_gone: Callable[[], object]) -> Iterator[None]:
         """For a long wait, which `on_gone` must end. Raises Refusal if there are too many."""
-        (waits := self.line.waits(self.broker)).take(self.account)
-        try:
-            with self.line.watching(on_gone):
-                yield
-        finally:
-            waits.give_back(self.account)
+        with self.line.waits(self.broker).holding(self.account), self.line.watching(on_gone):
+            yield
 
-    def start(self, begin: Callable[[Callable[..., None]], Any]) -> tuple[Any, Any]:
-        """Call the engine with a `then`. Return what it returned, and `then`'s AsyncResult."""
-        outcome: AsyncResult[Any] = AsyncResult()
+    def run_waiting(
+        self, begin: Callable[[Alarm, float], Verb[T]], wait: float
+    ) -> tuple[T, Refusal | None]:
+        """For a verb that sleeps on an alarm, which rings if the caller hangs up.
+
+        If too many calls are waiting, it is run with no wait, and the refusal is returned too.
+        """
+        alarm, refusal = Alarm(self.broker.scheduler), None
+        with ExitStack() as stack:
+            try:
+                if wait:
+                    stack.enter_context(self.waiting(partial(self.act, alarm.ring)))
+            except Refusal as error:
+                wait, refusal = 0, error
+            return self.run(begin(alarm, wait)), refusal
+
+    def act(self, change: Callable[[], T]) -> T:
+        """Call into the core, which must not be left half changed in silence."""
         self.broker.scheduler.set_time(monotonic())
         try:
-            begun = begin(lambda value=None: outcome.set(value))
+            value = change()
             self.driver.flush()
         except Refusal:
             raise
-        except Exception:  # the core may be half changed, so the server must hear of it
+        except Exception:
             gevent.get_hub().print_exception(None, *sys.exc_info())
             raise
-        return begun, outcome
+        return value
 
-    def ask(self, begin: Callable[[Callable[..., None]], Any]) -> Any:
-        if isinstance(value := self.start(begin)[1].get(), Refusal):
+    def ask(self, begin: Callable[[Callable[[Any], None]], object]) -> Any:
+        """Wait for what `begin` gives to the function that it is given."""
+        outcome: AsyncResult[Any] = AsyncResult()
+        self.act(partial(begin, outcome.set))
+        return outcome.get()
+
+    def run(self, verb: Verb[T]) -> T:
+        """Wait for its end."""
+
+        def or_refusal() -> Verb[T | Refusal]:
+            try:
+                return (yield from verb)
+            except Refusal as refusal:
+                return refusal
+
+        value: T | Refusal = self.ask(lambda then: run(reporting(or_refusal(), then)))
+        if isinstance(value, Refusal):
             raise value
         return value

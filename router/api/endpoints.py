@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from router.api import asking, publishing, requests, shapes, working
 from router.api.fields import TEXT, Field, Kind, name, seconds
-from router.core.queues.lending import Loan
+from router.core.queues.verbs.lending import Ticket
 from router.wire.limits import MAX_RESULT, MAX_WAIT
 
 BYTES = Kind({"type": "string", "format": "binary"}, lambda _, body: body)
@@ -34,7 +34,7 @@ IN_PATH = {
         "The job's id.",
         True,
     ),
-    "lease": Field("lease", name(Loan.read), "As the take gave it.", True),
+    "lease": Field("lease", name(Ticket.read), "As the take gave it.", True),
 }
 _PUBLISH = *shapes.OPTIONS, shapes.HEADER
 _FOR_A_BATCH = tuple(each for each in _PUBLISH if each.name != "key")

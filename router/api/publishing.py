@@ -13,7 +13,8 @@ from router.wire.errors import BadValue, Code, Refusal
 from router.wire.headers import pack_headers
 from router.wire.limits import MAX_BATCH_BYTES
 from router.wire.names import check_label, check_queue
-from router.wire.options import NO_OPTIONS, JobOptions
+from router.wire.options import NO_OPTIONS, Ids, JobOptions
+from router.wire.vocabulary import Status
 
 Message = tuple[JobOptions, bytes]
 
@@ -91,12 +92,13 @@ def _publish_all(call: Call, queue: bytes, messages: list[Message]) -> Iterator[
             queue, tuple(map(len, datas)), memoryview(b"".join(datas)), options * has_options
         )
         try:
-            result = call.ask(partial(call.engine.publish, request))
+            result = call.ask(partial(call.engine.publishing.publish, request))
         except Refusal as refusal:
             call.note_refusal(refusal)
             result = Result.refused(refusal)
-        if not (ids := result.ids):
+        if result.status is not Status.ACCEPTED:
             raise ApiError.of_answer(result.status, result.count, result.why)
+        ids = Ids.unpack(result.ids)
         for n in range(result.count):
             yield f"{ids.duplicates.get(n, ids.first + n):032x}", n in ids.duplicates
         start += result.count

@@ -43,7 +43,7 @@ def request(
             broker.slot_shares.take(call.account)  # which closing gives back
             connection.authenticate(call.account, call.token_hash)
             connection.accept_hello(b"", b"", False, 0, "", 0)
-            call.start(lambda _: broker.handle_whole(connection, frame))
+            call.act(lambda: broker.handle_whole(connection, frame))
             value = outcome.get(timeout=timeout)
         except gevent.Timeout:
             value = ApiError("timed_out", f"{name} did not reply within {timeout:g} s")

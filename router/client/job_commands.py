@@ -207,6 +207,14 @@ def _command(name: str, arguments: dict[str, Any], patience: float = math.inf) -
     return lambda session: Question(session.channel, _unpack, *fields, patience=patience)
 
 
+def _waiting(name: str, arguments: dict[str, Any], patience: float) -> Step:
+    """Its turn may be some time in coming, and that counts towards its wait."""
+    return lambda session: session.waits.add(
+        lambda wait: _command(name, arguments | {"wait": wait}, patience)(session),
+        arguments["wait"],
+    )
+
+
 def _unpack(_: int, detail: bytes) -> Any:
     return msgpack.unpackb(detail)
 
@@ -219,7 +227,8 @@ def _insist(
     while True:
         left = deadline - driver.clock()
         try:
-            return (yield _command(name, arguments, max(0.0, left)))
+            step = _waiting if arguments.get("wait") else _command
+            return (yield step(name, arguments, max(0.0, left)))
         except ConnectionLost:
             if driver.clock() >= deadline:
                 raise

@@ -25,6 +25,7 @@ from router.client.connection.dialer import Dial, Dialer, describe
 from router.client.connection.handshake import REGISTER_HEAD, Handshake
 from router.client.connection.heartbeat import GIVE_UP, Heartbeat
 from router.client.connection.options import Options
+from router.client.connection.waits import Waits
 from router.client.consuming.consumers import Consumers
 from router.client.consuming.inbox import Inbox
 from router.client.errors import Closed, ConnectionLost, Mismatch, Refused, RouterError, Unreachable
@@ -58,6 +59,7 @@ class Session:
         self.channel = channel = Channel(options.timeout)
         self.sends = SendQueues(channel, shell.soon)
         self.requests = PendingRequests(channel, self.sends)
+        self.waits = Waits(channel)
         self.inbox: Inbox[Any] = Inbox(channel, shell.driver, shell.message)
         self.consumers = Consumers(channel, shell.driver)
         self.id = RouterId(0, 0)
@@ -183,7 +185,7 @@ class Session:
             self._resign()
         if not channel.epoch:
             self._give_up_waiting(channel.now)
-        for part in (channel, self.sends, self.requests, self.inbox, self.consumers):
+        for part in (channel, self.sends, self.requests, self.waits, self.inbox, self.consumers):
             part.tick()
         if self._handshake:
             self._handshake.tick()
@@ -389,6 +391,7 @@ class Session:
     def _give_up_waiting(self, until: float) -> None:
         self.requests.expire(until)
         self.sends.expire(until)
+        self.waits.expire(until)
         self.channel.expire_queued(until)
 
     def _tell_log(self, level: int, line: str) -> None:

@@ -28,12 +28,13 @@ from router.core.protocol.queries import Queries, Summarize
 from router.core.protocol.subscribing import Subscribing
 from router.core.queues.engine import Engine
 from router.core.queues.member import Ending
+from router.core.queues.memory.plain import Plain
 from router.core.queues.subscription import Context
 from router.core.region import Region
-from router.core.scheduler import Scheduler
+from router.core.scheduler import Scheduler, Verb, run
 from router.core.settings import Settings
 from router.core.shares import Shares
-from router.store.transaction import Contents
+from router.store.records import Contents
 from router.wire import frames
 from router.wire.errors import Code, Malformed, Refusal
 from router.wire.frames import Reason
@@ -94,7 +95,7 @@ class Broker:
         self._identity = {"store": str(stored.store_id), "run": str(random.getrandbits(63))}
         self._directory = Directory()
         self.audit = audit = Audit(counters, scheduler)
-        self.access = Access(self._directory, engine.registry, audit)
+        self.access = Access(self._directory, engine, audit)
         self.jobs = JobCalls(engine, audit)
         accounts = accounts or Accounts.read(settings.token)
         self.slot_shares = shares = Shares("slots", settings.slots, counters, scheduler)
@@ -106,6 +107,9 @@ class Broker:
         self._direct = DirectMessages(self._directory, limit, scheduler, counters)
         self.requests = self._direct.requests
         self._subscribing = Subscribing(engine, audit)
+        self._named = NamedCommands(
+            engine, self.jobs, self.access, audit, self._handshake.change_token
+        )
         self._handlers = list_handlers(
             self._handshake,
             self._inbound,
@@ -114,7 +118,7 @@ class Broker:
             partial(publish, engine, limit),
             self._subscribing,
             Commands(engine, audit),
-            NamedCommands(engine, self.jobs, self.access, audit, self._handshake.change_token).run,
+            self._named.run,
             Queries(self.slots, scheduler, summarize),
             self._kick,
         )
@@ -163,7 +167,7 @@ class Broker:
             self.scheduler.set_time(now)
             if not self._handle(connection, view[at + 4 : at + 4 + length]):
                 return FLUSH
-            connection.consume(4 + length)
+            connection.start += 4 + length
         is_idle = connection.start == connection.end and not (connection.at_eof or connection.cause)
         return READ if is_idle and not output.stalled else MORE
 
@@ -179,7 +183,7 @@ class Broker:
         for connection in self._handshake.set_accounts(accounts, self.slots):
             self.close(connection, Cause.REVOKED, "its token or one of its grants has gone")
             connection.output.hang_up()
-        self.engine.registry.dead_letters.start_over()  # an account may now see more of them
+        self.engine.dead_letters.start_over()  # an account may now see more of them
 
     def auth_timeout(self, connection: Connection) -> None:
         """End a connection that has taken too long to give the token."""
@@ -216,13 +220,13 @@ class Broker:
     def drained(self) -> bool:
         """Whether nothing is left in memory that anyone is there to receive or to answer."""
         return not (
-            self.engine.registry.has_plain_messages()
+            any(len(it) for it in self.engine.subscriptions.values() if isinstance(it, Plain))
             or any(connection.output.unwritten_direct for connection in self.slots)
             or self.requests
         )
 
     def owes_answers(self) -> bool:
-        return not self.engine.transactions.obstacle and any(c.answers_owed for c in self.slots)
+        return not self.engine.journal.error and any(c.answers_owed for c in self.slots)
 
     def _describe(self) -> dict[str, object]:
         time = int(self.scheduler.wall * 1000)
@@ -285,17 +289,14 @@ class Broker:
             if needs_flush and needs_flush(connection, *fields):
                 return False
             if is_owed := isinstance(handler.layout, frames.Question):
-                connection.owe_answer()
+                connection.answers_owed += 1
             if not connection.account.is_admin:
                 self.access.check(connection, body[0], *fields)
-            handler.handle(connection, *fields)
+            if verb := handler.handle(connection, *fields):
+                run(self._or_refuse(verb, connection, body[0], fields[0]) if is_owed else verb)
         except Refusal as refusal:
             if is_owed:  # a statement that is forbidden is only logged
-                self.counters.refused += 1
-                connection.stop_waiting(fields[0])
-                connection.refuse(fields[0], refusal)
-            if body[0] in (frames.PUBLISH.type, frames.LARGE.type):
-                self.counters.note_refusal(Refused.RULE, self.scheduler.now, refusal)
+                self._refuse(connection, body[0], fields[0], refusal)
         except Malformed as error:
             if is_owed:
                 connection.end_owed()
@@ -304,6 +305,19 @@ class Broker:
             connection.refuse(0, error.refusal)
             self._begin_close(connection, error.cause, str(error))
         return True
+
+    def _or_refuse(self, verb: Verb[None], source: Connection, type: int, tag: int) -> Verb[None]:
+        try:
+            yield from verb
+        except Refusal as refusal:
+            self._refuse(source, type, tag, refusal)
+
+    def _refuse(self, source: Connection, type: int, tag: int, refusal: Refusal) -> None:
+        self.counters.refused += 1
+        source.stop_waiting(tag)
+        source.refuse(tag, refusal)
+        if type in (frames.PUBLISH.type, frames.LARGE.type):
+            self.counters.note_refusal(Refused.RULE, self.scheduler.now, refusal)
 
     def _fail(self, connection: Connection, reason: Reason, detail: str) -> None:
         cause = Cause.NO_TOKEN if reason is Reason.NO_TOKEN else Cause.PROTOCOL_ERROR
@@ -314,6 +328,7 @@ class Broker:
         """From here on, nothing new can reach `connection`."""
         connection.set_cause(cause, detail)
         self._subscribing.disconnect(connection, _ENDINGS.get(cause, Ending.BROKEN))
+        self._named.disconnect(connection)
         self._direct.disconnect(connection)
         self._inbound.disconnect(connection)
         self.audit.disconnect(connection)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -91,6 +91,11 @@ class Histogram:
         self._counts[bisect_left(self._bounds, seconds)] += count
         self._total += seconds * count
 
+    def add_each(self, times: Iterable[float]) -> None:
+        for seconds in times:
+            self._counts[bisect_left(self._bounds, seconds)] += 1
+            self._total += seconds if seconds > 0 else 0
+
     def read(self) -> tuple[dict[str, int], float]:
         """How many were within each bound, and their sum."""
         names = *map(str, self._bounds), "inf"
@@ -116,8 +121,7 @@ class Counters:
         self.duplicates = 0  # messages whose key was taken, which went to nobody
         self.history_dropped = 0  # jobs that were forgotten before their time, for lack of room
         self.results_dropped = 0  # likewise
-        self.in_flight = 0  # towards the limit on copies that are handed out and not yet settled
-        self.progress_texts = 0
+        self.in_flight = 0  # the weight of the copies that are handed out and not yet settled
         self.discards = dict.fromkeys(Discard, 0)
         self.last_discards: dict[Discard, Incident] = {}
         self.last_refusals: dict[Refused, Incident] = {}

@@ -1,12 +1,21 @@
-"""The core's time, and the work that it has put off."""
+"""The core's time, and the work that it has put off.
+
+Whatever has to wait, as for the store, is a verb: a generator that is read from top to bottom.
+"""
 
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from itertools import count
+from typing import Any, TypeAlias, TypeVar, cast
 
+T = TypeVar("T")
 Task = Callable[[], object]
+Resume = Callable[..., None]  # takes what the verb has waited for, if anything
+# To wait, it yields a function that is given its Resume, and has that called later.
+Verb: TypeAlias = Generator[Callable[[Resume], object], Any, T]
 
 LONGEST_TICK = 0.1
 SHORTEST_TICK = 0.01
@@ -101,3 +110,42 @@ class Scheduler:
     def run_next(self) -> None:
         """Do the oldest task, such as handing out jobs or granting room."""
         self.tasks.popitem(last=False)[0]()
+
+
+def run(verb: Verb[object], value: object = None) -> None:
+    """Take a verb as far as it can go now. What it waits for then calls this again."""
+    try:
+        wait = verb.send(value)
+    except StopIteration:
+        return
+    wait(partial(run, verb))
+
+
+def reporting(verb: Verb[T], then: Callable[[T], object]) -> Verb[None]:
+    """For a caller that is no verb itself."""
+    then((yield from verb))
+
+
+class Alarm:
+    """What a verb sleeps on, until its time is up or someone rings."""
+
+    __slots__ = ("_resume", "_scheduler", "has_rung")
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self.has_rung = scheduler, False
+        self._resume: Resume | None = None
+
+    def ring(self) -> None:
+        self.has_rung = True
+        if self._resume:
+            self._scheduler.defer(self._resume)
+
+    def sleep(self, seconds: float) -> Verb[None]:
+        if not self.has_rung:
+            yield partial(self._set, seconds)
+            self._scheduler.cancel(cast(Resume, self._resume))
+            self._resume = None
+
+    def _set(self, seconds: float, resume: Resume) -> None:
+        self._resume = resume
+        self._scheduler.call_at(self._scheduler.now + seconds, resume)

@@ -1,7 +1,8 @@
 """The limits that all accounts share, and that no one of them may use up."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 from router.core.counters import Counters, Incident
@@ -39,6 +40,14 @@ class Shares:
     def give_back(self, account: Holder) -> None:
         self.used -= 1
         self._held[account.name] -= 1
+
+    @contextmanager
+    def holding(self, account: Holder) -> Iterator[None]:
+        self.take(account)
+        try:
+            yield
+        finally:
+            self.give_back(account)
 
     def check(self, account: Holder, total: int, count_held: Callable[[], int]) -> None:
         """Raise Refusal if the account may not bring the use up to `total`."""

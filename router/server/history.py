@@ -58,7 +58,7 @@ class History:
 
     def _sample_groups(self) -> None:
         with self._pacer.turn():
-            for group in self._pacer.pace(list(self._broker.engine.registry.groups.values())):
+            for group in self._pacer.pace(list(self._broker.engine.groups.values())):
                 samples = self._of_groups.setdefault(group, array("q"))
-                samples.extend((len(group), group.figures.published, group.acked))
+                samples.extend((len(group), group.backlog.published, group.acked))
                 del samples[: -_OF_A_GROUP * GROUP_SAMPLES]

@@ -32,7 +32,7 @@ from router.server.sockets.transport import Transport
 from router.server.storage.committer import Committer
 from router.server.storage.election import Opened
 from router.store.database import SessionLost, StoreError
-from router.store.transaction import NOTHING_STORED, Contents, Outcome, Transaction
+from router.store.records import Contents, Outcome, Transaction
 from router.units import format_size, plural
 from router.wire import frames
 
@@ -63,7 +63,7 @@ class Runtime:
         """It takes over the store, and closes it even if this raises StartError."""
         self._config, self._tls, self._log, self._owner = config, tls, log, owner
         self._store = opened[0] if opened else None
-        stored = opened[1] if opened else NOTHING_STORED
+        stored = opened[1] if opened else Contents()
         self._is_broken = False  # its core or its store cannot be trusted, so nothing is committed
         self._greenlets = gevent.pool.Group()
         self._streams: dict[Any, Connection] = {}
@@ -115,7 +115,8 @@ class Runtime:
             its shut window, and until it has had time to shut that, any worker may be one.
             """
             is_early = time.monotonic() < began + NOTICE_SECONDS
-            return any(is_early or not member.window for member in engine.registry.busy_members())
+            members = (member for group in engine.groups.values() for member in group.members)
+            return any(member.unacked and (is_early or not member.window) for member in members)
 
         began, engine = time.monotonic(), self.broker.engine
         deadline = began + self._config.drain_timeout
@@ -129,7 +130,7 @@ class Runtime:
         deadline = max(deadline, time.monotonic() + LAST_ANSWERS_SECONDS)
         while self.broker.owes_answers() and may_go_on():
             gevent.sleep(0.002)
-        for subscription in engine.registry.subscriptions.values():
+        for subscription in engine.subscriptions.values():
             if not isinstance(subscription, Group) and (left := len(subscription)):
                 self._log(logging.WARNING, f"left {plural(left, 'message')} in {subscription}")
         if left := sum(c.output.unwritten_direct for c in self.broker.slots):
@@ -140,11 +141,10 @@ class Runtime:
     def finish(self) -> None:
         """End every connection, and store the last Acks if that can be done."""
         self._greenlets.kill()
-        transactions = self.broker.engine.transactions
-        while self._store and not (
-            transactions.is_idle() or transactions.obstacle or self._is_broken
-        ):
-            transactions.sync()
+        journal = self.broker.engine.journal
+        self.broker.engine.note_stop()
+        while self._store and not (journal.is_idle() or journal.error or self._is_broken):
+            journal.sync()
             self.flusher.flush()
             gevent.sleep(0.001)
 

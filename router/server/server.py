@@ -64,10 +64,8 @@ class Server:
         with ExitStack() as resources:
             self._log = BoundedLog(sink)
             resources.callback(self._log.close)
-            self._risks, self._status = (
-                Risks(self._log),
-                Status(self, config, self._log, self.pacer),
-            )
+            self._risks = Risks(self._log)
+            self._status = Status(self, config, self._log, self.pacer)
             preflight.check_memory(config)
             handshakes = MAX_HANDSHAKES if config.tls_cert else 0
             for_http = preflight.MAX_HTTP_CONNECTIONS if config.http else 0
@@ -181,10 +179,8 @@ class Server:
             return opened
         with ExitStack() as undo:
             store = undo.enter_context(closing(Store(open_local(self._config.store, port))))
-            self.store_location, stored = (
-                store.location,
-                store.load(partial(self._log, logging.INFO)),
-            )
+            self.store_location = store.location
+            stored = store.load(partial(self._log, logging.INFO))
             undo.pop_all()
         return store, stored
 
@@ -227,7 +223,7 @@ class Server:
                 logging.INFO, "the store is temporary: groups and their jobs end with this process"
             )
         elif self.store_location and not self.is_standby:
-            groups = self.runtime.broker.engine.registry.groups.values()
+            groups = self.runtime.broker.engine.groups.values()
             held = f"{plural(len(groups), 'group')}, {plural(sum(map(len, groups)), 'message')}"
             role = "leading; " if self._connect else ""
             self._log(logging.INFO, f"{role}the store is in {self.store_location}: {held}")

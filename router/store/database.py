@@ -35,21 +35,22 @@ class Locked(Blocked):
 
 
 class Dialect(NamedTuple):
-    """An engine's names for two types."""
+    """An engine's words for a table."""
 
     key: str
     bytes: str
+    without_rowid: str
 
 
-SQLITE = Dialect("INTEGER PRIMARY KEY", "BLOB")
-POSTGRES = Dialect("BIGINT PRIMARY KEY", "BYTEA")
+SQLITE = Dialect("INTEGER PRIMARY KEY", "BLOB", "WITHOUT ROWID")
+POSTGRES = Dialect("BIGINT PRIMARY KEY", "BYTEA", "")
 
 
 class Mark(NamedTuple):
-    """How far a store had got. The next id rises with every commit."""
+    """How far a store had got. The id of its last commit rises with each one."""
 
     store_id: int
-    next_id: int
+    commit: int
 
     def is_behind(self, other: "Mark | None") -> bool:
         return other is not None and other.store_id == self.store_id and other > self

@@ -1,334 +1,349 @@
-"""The store's queries. Each reads a bounded amount, through an index."""
+"""The store's queries. Each reads a bounded amount through an index, and lays the log over that."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from copy import copy
+from itertools import accumulate, chain
+from typing import NamedTuple
 
-from router.store.database import POSTGRES, SQLITE, Damaged, Database
-from router.store.queries import Lanes
+from router.store import sql
+from router.store.database import Database
+from router.store.log import Log
 from router.store.records import (
-    DEAD_LANE,
-    HAS_KEYS,
-    HAS_RESULT,
-    HISTORY,
-    LOW_HALF,
-    NO_BODY,
-    Found,
-    GroupRow,
+    BEHIND,
+    DAMAGED,
+    DEAD,
+    DONE,
+    GONE,
+    START,
+    SUSPECT,
+    Job,
+    KeyRow,
     Position,
-    ReceiptRow,
-    ScheduleRow,
-    State,
-    Unread,
     digest,
     key_name,
+    key_prefix,
+    newness,
+    position,
 )
-from router.store.rows import Row, decode_job, guess_job, is_sealed, is_sound_key
+from router.store.rows import BLOCK, JobRow, Row, is_sealed, mend, unpack
 from router.store.schema import (
-    BODIES,
-    GROUPS,
+    BEHIND_LANE,
+    DAMAGED_LANE,
+    DONE_LANE,
     IS_DEAD,
-    IS_DELAYED,
     IS_IN_PARTITION,
     JOBS,
     KEYS,
     MAY_BE_ACKED,
-    RECEIPTS,
-    SCHEDULES,
-    Table,
 )
-from router.wire.limits import MAX_BATCH, MAX_NUMBER
 
-MAX_ROWS = 256  # in one read
-MAX_BODY_BYTES = 4 * 2**20  # likewise. A whole body is read for any of its jobs, for its checksum
-MAX_KEY_BYTES = 2**20  # of rows, in one search for keys
-MAX_HISTORY_ROWS = 64
-MAX_COUNTED = 2_000  # rows in one count
-
+MAX_ROWS = 256  # in one scan
+PARTITION_ROWS = 32  # for each partition
 BAD_INDEX = "an index does not match its table"
 
-# A damaged count is left out, since its sum could be any size.
-_SUM_OF_JOBS = f"sum(CASE WHEN remaining BETWEEN 1 AND {MAX_BATCH} THEN remaining ELSE 0 END)"
+_ALL = "LIMIT 1000000"  # which is never reached, but keeps PostgreSQL to the plan that is meant
+_IS_SOUND = f"lane <> {DAMAGED_LANE}"
+_OUTLINE = "jobs.id, due, turn, CAST(size AS BIGINT), CAST(published_at AS DOUBLE PRECISION)"
 # In SQLite, damage can turn a number into text, which is greater than any. So ranges have ends.
-_OUTLINE = (
-    "SELECT due, turn, CAST(published_at AS DOUBLE PRECISION), CAST(size AS BIGINT), body, "
-    "CAST(body_size AS BIGINT) FROM jobs"
-)
-_LANE = (
-    f"{_OUTLINE} WHERE group_id = ? AND lane = ? AND (due, turn) > (?, ?) "
-    f"AND due < 1e18 AND turn < ? ORDER BY due, turn LIMIT {MAX_ROWS + 1}"
-)
-_LANE_BACKWARDS = (
-    f"{_OUTLINE} WHERE group_id = ? AND lane = ? AND (due, turn) < (?, ?) "
-    f"ORDER BY due DESC, turn DESC LIMIT {MAX_ROWS}"
-)
-_LETTERS = f"{_OUTLINE} WHERE {IS_DEAD} AND turn >= ? ORDER BY turn LIMIT {MAX_ROWS}"
-_NUMBERED = (
-    f"SELECT {JOBS.columns} FROM jobs WHERE group_id = ? AND first > ? AND first < ? "
-    f"AND first + count > ? AND {MAY_BE_ACKED} AND state <> {State.DAMAGED}"
-)
-_SPANNING = (
-    f"SELECT id FROM jobs WHERE first_id <= ? AND first_id > ? AND end_id > ? "
-    f"AND state <> {State.DAMAGED}"
-)
-_DELAYED = f"FROM jobs WHERE group_id = ? AND {IS_DELAYED} AND due > ? AND due < 1e18"
-# It steps from each lane to the next that has a job, so it reads no more rows than it gives.
-_FIRST_OF_EACH_LANE = f"""
-    WITH RECURSIVE lanes (group_id, lane, step) AS (
-        SELECT id, -1, 0 FROM groups
-        WHERE id BETWEEN ? AND ? AND (size > 0 OR history > 0 OR dead > 0)
-        UNION ALL
-        SELECT group_id, (
-            SELECT min(lane) FROM jobs WHERE jobs.group_id = lanes.group_id AND lane > lanes.lane
-        ), step + 1 FROM lanes WHERE lane < {DEAD_LANE} AND step <= {DEAD_LANE}
-    )
-    SELECT group_id, lane, {{due}}, {{published_at}} FROM lanes WHERE lane BETWEEN 0 AND {DEAD_LANE}
-""".format_map(
-    {
-        column: f"""(
-            SELECT CAST({column} AS DOUBLE PRECISION) FROM jobs
-            WHERE jobs.group_id = lanes.group_id AND jobs.lane = lanes.lane
-            ORDER BY jobs.due, turn LIMIT 1
-        )"""
-        for column in ("due", "published_at")
-    }
-)
-_IN_PARTITIONS = f"FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ?"
-_LINE_STATES = ", ".join(str(state) for state in State if State.NEW < state < State.BEHIND)
-_IN_THE_LINE = (
-    f"SELECT part, {_SUM_OF_JOBS} {_IN_PARTITIONS} AND state IN ({_LINE_STATES}) "
-    "AND part IN ({}) GROUP BY part"
-)
-_BEHIND = f"{_IN_PARTITIONS} AND state = {State.BEHIND}"
-_FIRST_BEHIND = f"""
-    WITH wanted (name) AS (VALUES {{}})
-    SELECT its.id FROM wanted CROSS JOIN {{}} ORDER BY its.first LIMIT {MAX_ROWS}
-"""
-_OF_EACH = f"{_BEHIND} AND part = name ORDER BY first LIMIT ?"
-_EACH_WANTED = {
-    SQLITE: f"jobs AS its ON its.id IN (SELECT id {_OF_EACH})",
-    POSTGRES: f"LATERAL (SELECT id, first {_OF_EACH}) AS its",
-}
-_COUNT_BEHIND = f"""
-    SELECT part, CAST({_SUM_OF_JOBS} AS BIGINT), max(first) FROM (
-        SELECT part, first, remaining {_BEHIND} AND (part, first) > (?, ?)
-        ORDER BY part, first LIMIT {MAX_COUNTED}
-    ) AS stretch GROUP BY part ORDER BY part
-"""
+_IN_LANE = f"""group_id = a AND lane = b AND (due, turn) > (c, d - {BLOCK}) AND due < 1e18
+    AND (due, turn + high - low) > (c, d) ORDER BY due, turn LIMIT {MAX_ROWS}"""
+_LETTERS = f"""{IS_DEAD} AND turn > d - {BLOCK} AND turn + high - low > d
+    ORDER BY turn LIMIT {MAX_ROWS}"""
+_OF_PARTITION = f"{IS_IN_PARTITION} AND group_id = a AND part = b"
+_BEHIND = f"""{_OF_PARTITION} AND lane = {BEHIND_LANE} AND turn > c - {BLOCK}
+    AND turn + high - low > c ORDER BY turn LIMIT {PARTITION_ROWS}"""
+_IN_THE_LINE = f"{_OF_PARTITION} AND lane < {BEHIND_LANE} {_ALL}"
 _NEXT_PARTITIONS = f"""
     WITH RECURSIVE found (name, step) AS (
-        SELECT (SELECT part {_BEHIND} AND part > ? ORDER BY part LIMIT 1), 1
+        SELECT ?, 0
         UNION ALL
-        SELECT (SELECT part {_BEHIND} AND part > name ORDER BY part LIMIT 1), step + 1 FROM found
-        WHERE name IS NOT NULL AND step < {MAX_ROWS}
+        SELECT (
+            SELECT part FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ? AND part > name
+            ORDER BY part LIMIT 1
+        ), step + 1 FROM found WHERE name IS NOT NULL AND step < {MAX_ROWS}
     )
-    SELECT name FROM found WHERE name IS NOT NULL
+    SELECT name FROM found WHERE step > 0 AND name IS NOT NULL
 """
+_COUNT_BEHIND = f"""
+    SELECT part, CAST(sum(count) AS BIGINT), max(turn) FROM (
+        SELECT part, turn, count FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ?
+        AND (part, lane, turn) > (?, {BEHIND_LANE}, ?) AND lane + 0 = {BEHIND_LANE}
+        ORDER BY part, lane, turn LIMIT 2000
+    ) AS stretch GROUP BY part ORDER BY part
+"""
+_NEWEST = f"""group_id = a AND lane = b AND (due, turn) < (c, d)
+    ORDER BY due DESC, turn DESC LIMIT {MAX_ROWS}"""
+_SPANNING = f"block = a AND high >= b AND low <= c AND {_IS_SOUND}"
+_NUMBERED = f"""group_id = a AND {MAY_BE_ACKED} AND number > b - {BLOCK} AND number <= c
+    AND number + high - low >= b AND {_IS_SOUND} {_ALL}"""
+
+
+class Scan(NamedTuple):
+    """The next jobs of a lane that are due."""
+
+    group: int | None  # or else, for dead letters, all groups
+    lane: int
+    after: Position = START
+    size: int = 1  # about how many bytes. It gives at least one job
+    now: float = math.inf
+    partition: bytes = b""
+
+    def select(self, jobs: Iterable[Job]) -> list[Job]:
+        """Those that are in its lane, and after its start."""
+        priority, state = divmod(self.lane, 16)
+        return [
+            job
+            for job in jobs
+            if job.state == state
+            and (job.priority == priority or state > SUSPECT)
+            and self.partition in (b"", job.partition)
+            and position(job) > self.after
+        ]
+
+
+class Unread(NamedTuple):
+    due: float
+    published_at: float
+
+
+class Page(NamedTuple):
+    jobs: list[Job]
+    end: Position  # they are all that the lane has up to here
+    unread: Unread | None  # what follows
+
+
+class _Outline(NamedTuple):
+    id: int
+    due: float
+    turn: int
+    size: int
+    published_at: float
+
+
+Name = tuple[bytes, bytes]  # a queue and a key
+Named = list[tuple[KeyRow, Job | None]]  # each group's entry for a key, with its unfinished job
 
 
 class Reads:
-    """`queries.Reader` says what most of the public methods mean."""
+    """What it gives is the caller's own. A job's message is empty if its body has not been read."""
 
     def __init__(self, database: Database) -> None:
-        self._execute, self._each_wanted = database.execute, _EACH_WANTED[database.dialect]
+        self._database = database
+        self.log = Log()
         self.bytes_read = 0
+        self.damaged: set[int] = set()  # rows that it has met, for the store to deal with
 
-    def groups(self) -> list[GroupRow]:
-        return [GroupRow(*row) for row in self._all_of(GROUPS)]
+    def scan(self, scan: Scan, with_bodies: bool = True) -> Page:
+        where = _LETTERS if scan.group is None else _IN_LANE
+        wanted = scan.group or 0, scan.lane, float(scan.after[0]), scan.after[1]
+        outlines = sql.select_jobs(self._database, _OUTLINE, where, [wanted])
+        chosen, following = _choose(scan, outlines, MAX_ROWS)
+        page = self._page(scan, self._by_outline(chosen), self._logged(scan.group), following)
+        if with_bodies:
+            self.read_bodies(page.jobs)
+        return page
 
-    def schedules(self) -> list[ScheduleRow]:
-        return [ScheduleRow(*row) for row in self._all_of(SCHEDULES)]
-
-    def receipts(self) -> list[ReceiptRow]:
-        """One that is damaged is left out. At worst, its publish is stored twice."""
-        rows = self._execute(f"SELECT {RECEIPTS.columns} FROM receipts")
-        return [ReceiptRow(*row[:-1]) for row in rows if is_sealed(row)]
-
-    def lanes(self, group_id: int = 0) -> Lanes:
-        lanes: Lanes = defaultdict(dict)
-        among = group_id, group_id or 2**63 - 1
-        for id, lane, due, published_at in self._execute(_FIRST_OF_EACH_LANE, among):
-            lanes[id][int(lane)] = Unread(due or 0.0, published_at or 0.0)
-        return lanes
-
-    def read_lane(
-        self,
-        group_id: int,
-        lane: int,
-        after: Position,
-        now: float,
-        size: int,
-        end_id: int = 2**63 - 1,
-        with_payloads: bool = True,
-    ) -> tuple[list[Found], Unread | None]:
-        outline = self._execute(_LANE, (group_id, lane, *after, end_id))
-        found, unread = self._first_of(outline, after, now, size)
-        if any((row.group_id, row.lane) != (group_id, lane) for row, _, _ in found):
-            raise Damaged(BAD_INDEX)
-        return self.with_payloads(found) if with_payloads else found, unread
-
-    def read_letters(self, first_id: int, size: int) -> list[Found]:
-        outline = self._execute(_LETTERS, (first_id,))
-        found, _ = self._first_of(outline, (0, first_id - 1), math.inf, size)
-        if any(row.state != State.DEAD for row, _, _ in found):
-            raise Damaged(BAD_INDEX)
-        return self.with_payloads(found)
-
-    def find(self, group_id: int, numbers: range) -> list[Found]:
-        first, stop = numbers.start, numbers.stop
-        rows = self._execute(_NUMBERED, (group_id, first - MAX_BATCH, stop, first))
-        return [decode_job(row) for row in rows if is_sealed(row)]
-
-    def find_job(self, id: int) -> list[Found]:
-        found = self._spanning(id & LOW_HALF, {})
-        return [each for each in found if each.row.envelope.id >> 64 == id >> 64]
-
-    def find_keys(self, queue: bytes, keys: Sequence[bytes]) -> list[tuple[int, list[Found]]]:
-        names = [key_name(queue, key) for key in keys]
-        statement = f"SELECT {KEYS.columns} FROM keys WHERE name IN ({{}})"
-        ids = {row[1]: row[0] for row in self._with_list(statement, names) if is_sound_key(row)}
-        found, read, limit = list[tuple[int, list[Found]]](), dict[int, Found](), self.bytes_read
-        for name in names:
-            id = ids.get(name, 0)
-            found.append((id, self._spanning(id, read) if id else []))
-            if len(read) >= MAX_ROWS or self.bytes_read - limit >= MAX_KEY_BYTES:
-                break
+    def partitions(self, group: int, scans: Sequence[Scan]) -> list[tuple[list[Job], Page]]:
+        """For each one's partition: its jobs in the line, and the next that are behind those."""
+        wanted = [(group, scan.partition, scan.after[1]) for scan in scans]
+        outlines, jobs, logged = defaultdict(list), defaultdict(list), defaultdict(list)
+        for name, *outline in sql.select_jobs(self._database, f"b, {_OUTLINE}", _BEHIND, wanted):
+            outlines[name].append(outline)
+        chosen = [_choose(scan, outlines[scan.partition], PARTITION_ROWS) for scan in scans]
+        behind = self._by_outline([each for some, _ in chosen for each in some])
+        for job in chain(behind, self._select(_IN_THE_LINE, wanted)):
+            jobs[job.partition].append(job)
+        for job in self._logged(group):
+            if job.state <= BEHIND:
+                logged[job.partition].append(job)
+        found = []
+        for scan, (_, following) in zip(scans, chosen, strict=True):
+            older, newer = jobs[scan.partition], logged[scan.partition]
+            in_line = [copy(job) for job in older + newer if job.state < BEHIND]
+            found.append((in_line, self._page(scan, older, newer, following)))
         return found
 
-    def has_any_key(self, names: Collection[bytes]) -> bool:
-        return bool(list(self._with_list("SELECT 1 FROM keys WHERE name IN ({}) LIMIT 1", names)))
+    def partitions_after(self, group: int, after: bytes) -> list[bytes]:
+        """The next few that may have jobs."""
+        found = self._database.execute(_NEXT_PARTITIONS, (after, group))
+        names = {name for (name,) in found if isinstance(name, bytes)}
+        names |= {job.partition for job in self._logged(group)}
+        return sorted(name for name in names if name > after)[:MAX_ROWS]
 
-    def find_key_anywhere(self, key: bytes, most: int) -> list[tuple[int, list[Found]]]:
-        statement = "SELECT id FROM keys WHERE name > ? AND name < ? ORDER BY name LIMIT ?"
-        ids = self._execute(statement, (key_name(b"", key), key_name(b"\xff", key), most))
-        return [(id, self._spanning(id, {})) for (id,) in list(ids)]
+    def count_behind(self, group: int, after: tuple[bytes, int]) -> list[Row]:
+        """For the rows after a partition and a turn: each partition, its jobs and its last turn."""
+        return list(self._database.execute(_COUNT_BEHIND, (group, *after)))
 
-    def read_rows(self, ids: Sequence[int], size: int) -> list[Found]:
-        found = []
-        for id in ids[:MAX_ROWS]:
-            if size > 0 and (row := self._by_id(JOBS, [id]).get(id)) and is_sealed(row):
-                found.append(decode_job(row))
-                size -= found[-1].row.body.size
-        return self.with_payloads(found)
+    def newest(self, group: int, lane: int, before: Position, size: int) -> Page:
+        """Backwards through the rows of a lane. It leaves out the log, so it needs a fold first."""
+        found = sql.select_jobs(self._database, _OUTLINE, _NEWEST, [(group, lane, *before)])
+        outlines = sorted(_checked(found), key=lambda each: each[1:3], reverse=True)
+        chosen = outlines[: 1 + bisect_left(list(accumulate(each.size for each in outlines)), size)]
+        jobs = sorted(self._by_outline(chosen), key=lambda job: (job.ended_at, job.number))
+        return Page(jobs[::-1], chosen[-1][1:3] if chosen else START, None)
 
-    def read_history(self, group_id: int, state: int, before: Position, size: int) -> list[Found]:
-        lanes = [state | kind for kind in (0, HAS_KEYS, HAS_RESULT, HAS_KEYS | HAS_RESULT)]
-        outlines = (self._execute(_LANE_BACKWARDS, (group_id, lane, *before)) for lane in lanes)
-        newest = sorted((row[:2] for outline in outlines for row in outline), reverse=True)
-        return self.read_rows([id for _, id in newest[:MAX_HISTORY_ROWS]], size)
+    def by_id(self, ids: Collection[bytes]) -> dict[bytes, list[Job]]:
+        """Every group's copy of each."""
+        found: dict[bytes, list[Job]] = {id: [] for id in ids}
+        for job in self._select(f"{_SPANNING} {_ALL}", _spans(ids)):
+            if job.id in found:
+                found[job.id].append(job)
+        for logged in self.log.changes.jobs.values():
+            for id in logged.keys() & found.keys():
+                if logged[id].state not in (DAMAGED, GONE):
+                    found[id].append(copy(logged[id]))
+        return found
 
-    def newest_letters(self, group_id: int) -> list[Found]:
-        outline = self._execute(_LANE_BACKWARDS, (group_id, DEAD_LANE, 1e18, 0))
-        rows = self._by_id(JOBS, [row[1] for row in outline]).values()
-        return [decode_job(row) for row in rows if is_sealed(row)]
+    def by_number(self, wanted: Collection[tuple[int, int]]) -> dict[tuple[int, int], Job]:
+        """By group and number, those that are not done."""
+        numbers, blocks = set(wanted), defaultdict(list)
+        for group, number in numbers:
+            blocks[group, number // BLOCK].append(number)
+        spans = [(group, min(some), max(some)) for (group, _), some in blocks.items()]
+        logged = chain.from_iterable(map(self._logged, {group for group, _ in blocks}))
+        return {
+            (job.group, job.number): copy(job)
+            for job in chain(self._select(_NUMBERED, spans), logged)
+            if (job.group, job.number) in numbers and job.state not in (DAMAGED, DONE, GONE)
+        }
 
-    def count_behind(self, group_id: int, after: tuple[bytes, int]) -> list[tuple[bytes, int, int]]:
-        return list(self._execute(_COUNT_BEHIND, (group_id, *after)))
+    def by_key(self, wanted: Collection[Name]) -> dict[Name, Named]:
+        """The keys that some group has an entry for."""
+        names = {key_name(*each): each for each in wanted}
+        entries: dict[Name, dict[int, KeyRow]] = defaultdict(dict)
+        for entry in self.key_rows(names):
+            entries[names[entry.name]][entry.group] = entry
+        for name, each in names.items():
+            for group, job in self.log.with_key(*each).items():
+                if newer := next_entry(name, entries[each].pop(group, None), job):
+                    entries[each][group] = newer
+        unfinished = {it.id for its in entries.values() for it in its.values() if it.state <= DEAD}
+        copies = self.by_id(unfinished).values() if unfinished else ()
+        jobs = {(job.group, job.id): job for job in chain.from_iterable(copies)}
+        return {
+            each: [(entry, jobs.get((entry.group, entry.id))) for entry in its.values()]
+            for each, its in entries.items()
+        }
 
-    def read_behind(
-        self, group_id: int, partitions: Sequence[bytes], limit: int
-    ) -> tuple[dict[bytes, int], list[Found], bool]:
-        in_line = dict(self._with_list(_IN_THE_LINE, partitions, group_id))
-        lacking = {name: limit - int(in_line.get(name, 0)) for name in partitions}
-        ids: list[int] = []
-        for count in {count for count in lacking.values() if count > 0}:
-            names = _padded([name for name in partitions if lacking[name] == count], b"")
-            statement = _FIRST_BEHIND.format(", ".join(["(?)"] * len(names)), self._each_wanted)
-            if len(ids) < MAX_ROWS:
-                ids += [id for (id,) in self._execute(statement, (*names, group_id, count))]
-        rows = self._by_id(JOBS, ids)
-        found = [decode_job(row) if is_sealed(row) else guess_job(row) for row in rows.values()]
-        return lacking, sorted(found, key=lambda each: each.row.first), len(ids) >= MAX_ROWS
+    def with_key_anywhere(self, key: bytes, most: int) -> set[bytes]:
+        """The ids of the jobs that a key names, in any queue. It may give a few others."""
+        statement = "SELECT job FROM keys WHERE name > ? AND name < ? ORDER BY name LIMIT ?"
+        prefix = key_prefix(key)
+        ids = {
+            id for (id,) in self._database.execute(statement, (prefix, prefix + b"\xff" * 11, most))
+        }
+        logged = (job for job in self._logged(None) if job.key == key)
+        ids |= {it.id for job in logged for it in self.log.with_key(job.queue, key).values()}
+        return {id for id in ids if isinstance(id, bytes) and len(id) == 16}
 
-    def partitions_behind(self, group_id: int, after: bytes) -> list[bytes]:
-        found = self._execute(_NEXT_PARTITIONS, (group_id, after, group_id))
-        return [name for (name,) in found if isinstance(name, bytes) and name > after]
+    def key_rows(self, names: Iterable[bytes]) -> list[KeyRow]:
+        statement = f"SELECT {KEYS.columns} FROM keys WHERE name IN ({{}})"
+        rows = sql.with_list(self._database, statement, names)
+        return [KeyRow(*row[:-1]) for row in rows if is_sealed(row)]
 
-    def count_due(self, group_id: int, after: float, now: float) -> tuple[int, float, float]:
-        nth = f"SELECT due {_DELAYED} ORDER BY due LIMIT 1 OFFSET ?"
-        until = min(now, self.value(nth, group_id, after, MAX_COUNTED) or math.inf)
-        between = sorted((after, until))  # the clock may have been put back
-        count = self.value(f"SELECT {_SUM_OF_JOBS} {_DELAYED} AND due <= ?", group_id, *between)
-        return int(count or 0), until, self.value(nth, group_id, until, 0) or math.inf
+    def rows_with(self, changed: dict[int, Collection[bytes]]) -> list[JobRow]:
+        """The rows that may have older versions of these jobs, which are by group and id."""
+        spans = [(*span, group) for group, ids in changed.items() for span in _spans(ids)]
+        where = f"{_SPANNING} AND group_id = d AND lane <> {DONE_LANE} {_ALL}"
+        return self._sound(sql.select_jobs(self._database, JOBS.columns, where, spans))
 
-    def with_payloads(self, found: list[Found], only_results: bool = False) -> list[Found]:
-        """A row whose body is missing, fails its checksum or is not wanted gets None."""
-        if only_results:
-            found = [
-                each if each.row.state in HISTORY else Found(*each[:2], None) for each in found
-            ]
-        wanted = {row.body for row, _, payloads in found if payloads is not None} - {NO_BODY}
-        stored = self._by_id(BODIES, {body.id for body in wanted})
-        sound = {NO_BODY: b""}
-        for body in wanted:
-            payloads = stored.get(body.id, (None,))[-1]
-            if isinstance(payloads, bytes) and digest(payloads) == body.digest:
-                sound[body] = payloads
-                self.bytes_read += body.size
-        return [
-            Found(row, bits, whole and whole[row.offset : row.offset + sum(row.lengths)])
-            for row, bits, payloads in found
-            for whole in [None if payloads is None else sound.get(row.body)]
-        ]
+    def read_bodies(self, jobs: Iterable[Job]) -> None:
+        """Fill in their messages. One whose body is missing or fails its checksum stays empty."""
+        wanted = [(job, job.body) for job in jobs if job.body]
+        statement = "SELECT id, payloads FROM bodies WHERE id IN ({})"
+        rows = sql.with_list(self._database, statement, {body.id for _, body in wanted})
+        bodies = {(id, digest(data)): data for id, data in rows if isinstance(data, bytes)}
+        for job, body in wanted:
+            job.message = bodies.get((body.id, body.digest), b"")[body.start :][: body.length]
+        self.bytes_read += sum(map(len, bodies.values()))
 
-    def value(self, statement: str, *values: Any) -> Any:
-        """The one value that a statement gives, or None if it gives no row."""
-        rows = list(self._execute(statement, values))
-        return rows[0][0] if rows else None
+    def _logged(self, group: int | None) -> Iterable[Job]:
+        jobs = self.log.changes.jobs
+        if group is None:
+            return chain.from_iterable(each.values() for each in jobs.values())
+        return jobs.get(group, {}).values()
 
-    def _first_of(
-        self, outline: Iterable[Row], after: Position, now: float, size: int
-    ) -> tuple[list[Found], Unread | None]:
-        """The rows are fetched by id, so that a damaged index cannot make a sound one look bad."""
-        positions, bodies, room, unread = [after], set(), MAX_BODY_BYTES, None
-        for due, id, published_at, its_size, body, body_size in outline:
-            if not (isinstance(due, float) and isinstance(id, int) and (due, id) > positions[-1]):
-                raise Damaged(BAD_INDEX)
-            if due > now or min(size, room) <= 0 or len(positions) > MAX_ROWS:
-                unread = Unread(due, published_at or 0.0)
-                break
-            size, room = size - (its_size or 0), room - ((body not in bodies and body_size) or 0)
-            positions.append((due, id))
-            bodies.add(body)
-        rows = self._by_id(JOBS, [id for _, id in positions[1:]])
-        in_order = [rows[id] for _, id in positions[1:] if id in rows]
-        found = [decode_job(row) if is_sealed(row) else guess_job(row) for row in in_order]
-        if [row.position for row, _, _ in found] != positions[1:]:
-            raise Damaged(BAD_INDEX)
-        return found, unread
+    def _page(
+        self, scan: Scan, older: list[Job], logged: Iterable[Job], following: _Outline | None
+    ) -> Page:
+        """Rows can overlap, so only the jobs before the `following` one are known to be all."""
+        jobs = sorted(scan.select(older) + scan.select(logged), key=position)
+        known = bisect_left(jobs, following[1:3], key=position) if following else len(jobs)
+        due = bisect_left(jobs, (scan.now, math.inf), hi=known, key=position)
+        count = min(due, 1 + bisect_left(list(accumulate(job.size for job in jobs)), scan.size))
+        end = position(jobs[count - 1]) if count else scan.after
+        upcoming = jobs[count] if count < known else following
+        if upcoming and upcoming.due <= scan.now:  # the log may have emptied the rows before it
+            end = upcoming.due, upcoming.turn - 1
+        unread = Unread(upcoming.due, upcoming.published_at or 0) if upcoming else None
+        return Page(list(map(copy, jobs[:count])), end, unread)
 
-    def _all_of(self, table: Table) -> list[Row]:
-        """Without their checksums."""
-        rows = list(self._execute(f"SELECT {table.columns} FROM {table.name}"))
-        for row in rows:
-            if not is_sealed(row):
-                raise Damaged(f"row {row[0]} of its table `{table.name}` fails its checksum")
-        return [row[:-1] for row in rows]
+    def _select(self, where: str, wanted: Sequence[Row]) -> list[Job]:
+        return self._unpack(sql.select_jobs(self._database, JOBS.columns, where, wanted))
 
-    def _spanning(self, low: int, read: dict[int, Found]) -> list[Found]:
-        """The rows that span a job, by the low half of its id. `read` has those that were read."""
-        if low > MAX_NUMBER:
-            return []
-        ids = [id for (id,) in self._execute(_SPANNING, (low, low - MAX_BATCH, low))]
-        for id, row in self._by_id(JOBS, [id for id in ids if id not in read]).items():
-            if is_sealed(row):
-                read[id] = found = decode_job(row)
-                self.bytes_read += found.row.size - sum(found.row.lengths)
-        return [read[id] for id in ids if id in read]
+    def _by_outline(self, outlines: list[_Outline]) -> list[Job]:
+        statement = f"SELECT {JOBS.columns} FROM jobs WHERE id IN ({{}})"
+        return self._unpack(sql.with_list(self._database, statement, [it.id for it in outlines]))
 
-    def _by_id(self, table: Table, ids: Collection[int]) -> dict[int, Row]:
-        statement = f"SELECT {table.columns} FROM {table.name} WHERE id IN ({{}})"
-        return {row[0]: row for row in self._with_list(statement, ids)}
+    def _unpack(self, rows: list[Row]) -> list[Job]:
+        """Without the jobs that the log has newer versions of."""
+        found, logged = list[Job](), self.log.changes.jobs
+        for row in self._sound(rows):
+            jobs, newer = unpack(row), logged.get(row.group_id)
+            found += [job for job in jobs if job.id not in newer] if newer else jobs
+        return found
 
-    def _with_list(self, statement: str, items: Collection[Any], *before: Any) -> Iterable[Any]:
-        """Run it with the items in place of its `{}`."""
-        if not items:
-            return ()
-        padded = _padded(items, next(iter(items)))
-        return self._execute(statement.format(", ".join("?" * len(padded))), (*before, *padded))
+    def _sound(self, rows: list[Row]) -> list[JobRow]:
+        sound = []
+        for row in {each[0]: JobRow._make(each) for each in rows}.values():
+            if (mended := mend(row)) is not row:
+                self.damaged.add(row.id)
+            if mended:
+                sound.append(mended)
+                self.bytes_read += len(mended.packed)
+        return sound
 
 
-def _padded(items: Collection[Any], filler: object) -> list[Any]:
-    """To a power of two, so that few statements have to be prepared."""
-    return [*items, *[filler] * ((1 << (len(items) - 1).bit_length()) - len(items))]
+def next_entry(name: bytes, entry: KeyRow | None, job: Job) -> KeyRow | None:
+    """What a group's entry for a key becomes, when a job with that key has changed."""
+    if entry and newness(entry.id) > newness(job.id):
+        return entry
+    if job.state in (DAMAGED, GONE):
+        return None
+    return KeyRow(
+        name, job.group, job.id, int(job.state), float(job.ended_at * (job.state >= DEAD))
+    )
+
+
+def _spans(ids: Iterable[bytes]) -> list[tuple[bytes, int, int]]:
+    """Each block that they are in, with the last bytes of its first and its last."""
+    ordered, spans, start = sorted(ids), [], 0
+    while start < len(ordered):
+        block = ordered[start][:15]
+        stop = bisect_left(ordered, block + b"\xff\0", start)
+        spans.append((block, ordered[start][15], ordered[stop - 1][15]))
+        start = stop
+    return spans
+
+
+def _checked(rows: Iterable[Row]) -> list[_Outline]:
+    """Whatever is wrong with a damaged one shows when its row is read."""
+    return [
+        _Outline(id, due, turn, size or 0, published_at)
+        if isinstance(due, float) and isinstance(turn, int)
+        else _Outline(id, *START, 0, 0)
+        for id, due, turn, size, published_at in rows
+    ]
+
+
+def _choose(scan: Scan, rows: Sequence[Row], limit: int) -> tuple[list[_Outline], _Outline | None]:
+    """Which rows to read, and the one after them. Those that it has begun already are free."""
+    outlines, room = sorted(_checked(rows), key=lambda each: each[1:3]), scan.size
+    for count, outline in enumerate(outlines):
+        if outline.due > scan.now or room <= 0 or count == limit - 1:
+            return outlines[:count], outline
+        room -= max(1, outline.size) * (outline[1:3] > scan.after)
+    return outlines, None

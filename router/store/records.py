@@ -1,243 +1,182 @@
-"""The store's rows, as plain data."""
+"""What the engine and the store give each other, as plain data.
 
-from collections.abc import Container
-from dataclasses import dataclass, fields
+Records are packed as arrays, so a field that is added at the end of one needs no migration.
+"""
+
+import math
+from collections.abc import Callable
 from enum import IntEnum
+from hashlib import blake2b
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-ROW_BYTES = 160  # about what a row and its index entries take beside its messages
-KEY_BYTES = 48  # likewise, for a key beside its own text
+JOB_BYTES = 256  # what a job is charged, beside its message and its names
+KEY_BYTES = 64  # what a group is charged for a key that it remembers
+INLINE_BYTES = 4_096  # a longer message is stored apart from its job, as a body
 
-# Two rows of `groups` are no groups. They count the dead letters of plain subscriptions, and those
-# of groups that have been deleted. The first also keeps the store's next id, as its `next_number`.
+# Two ids that are no group's. One counts the dead letters of plain subscriptions, and the other
+# those of groups that have been deleted.
 PLAIN, ORPHANS = 0, 1
 
-Payloads = bytes | memoryview  # end to end
-Position = tuple[float, int]  # of a row in its lane: its due time, and then its id
+Time = float | int  # a 0 is packed in one byte, and stays so when it is read and packed again
 
 
 class State(IntEnum):
-    """A job that a member holds keeps its state, since only memory knows who holds it."""
+    """Where a job is. One that a member holds keeps its state, since only memory knows of that."""
 
+    # These wait to be handed out. Within a priority, the later ones go first.
     NEW = 1
-    ADMITTED = 2  # to its group's line, from behind the other jobs of its partition
+    ADMITTED = 2  # it has come from behind the other jobs of its partition
     DELAYED = 3
     RETURNED = 4  # a retry, or given back by a member
-    SUSPECT = 5  # was held by a connection that broke
+    SUSPECT = 5  # it was held by a connection that broke
+
     LENT = 6  # to a worker that keeps no connection. Its due time is the deadline
     BEHIND = 7  # its partition has as many jobs in the line as it may have
-    DAMAGED = 8  # failed its checksum. It counts for nothing, and is kept for `--copy-to` to try
-    DONE = 9
-    CANCELLED = 10
-    DEAD = 15
+    DEAD = 8  # the last state that takes room
+    DAMAGED = 9  # it failed a checksum, and is kept for `--copy-to` to try again
+
+    # These have ended. The first two leave history, if there is room for it.
+    DONE = 10
+    CANCELLED = 11
+    GONE = 12
 
 
-HISTORY = State.DONE, State.CANCELLED
 # Looking up an enum's member is slow, and these are on every job's path.
-_LENT, _BEHIND, _DAMAGED, _DEAD = State.LENT, State.BEHIND, State.DAMAGED, State.DEAD
+NEW, ADMITTED, DELAYED, RETURNED, SUSPECT, LENT, BEHIND, DEAD, DAMAGED, DONE, CANCELLED, GONE = (
+    State
+)
+HISTORY = DONE, CANCELLED
 
-# A lane's last four bits are its state. Above them is the priority or, for history, these two.
-HAS_KEYS, HAS_RESULT = 16, 32
-DEAD_LANE = 255
+
+def lane_of(state: int, priority: int = 0) -> int:
+    """A group's jobs are ordered in lanes: one for each state, and for each priority that waits."""
+    return (priority if state <= SUSPECT else 10) * 16 + state
 
 
-def digest(data: Payloads, seed: int = 0) -> int:
+def state_of(lane: int) -> int:
+    return lane % 16
+
+
+def digest(data: bytes | memoryview, seed: int = 0) -> int:
     """A checksum of 63 bits, to fit a BIGINT. XXH3 is several times as fast as CRC-32."""
     return xxh3_64_intdigest(data, seed) >> 1
 
 
-class Envelope(NamedTuple):
-    """What the messages of one publish share, and keep through retries and requeues."""
-
-    queue: bytes
-    id: int  # of the first message. Each of the others has the next. The low half is unique alone
-    published_at: float
-    priority: int = 0
-    has_headers: bool = False
-
-    def from_index(self, index: int) -> "Envelope":
-        """That of a later message."""
-        return Envelope(self.queue, self.id + index, *self[2:]) if index else self
-
-
-class Body(NamedTuple):
-    """The payloads of one publish. They are stored once, for all the groups that get them."""
+class Body(Struct, array_like=True, frozen=True, gc=False):
+    """Where a long message is. It is stored once, for all the groups that get it."""
 
     id: int
-    size: int
     digest: int
-
-    @classmethod
-    def of(cls, id: int, payloads: Payloads) -> Self:
-        return cls(id, len(payloads), digest(payloads))
+    length: int
+    start: int = 0  # older formats put a whole publish into one body
 
 
-NO_BODY = Body(0, 0, 0)
-LOW_HALF = 2**64 - 1  # of a message's id
+class Loan(Struct, array_like=True, frozen=True, gc=False):
+    secret: int  # that its worker must give to settle it
+    since: float
 
 
-class Death(NamedTuple):
-    origin: int  # the id of the subscription that it died in
-    died_at: float
+class Origin(Struct, array_like=True, frozen=True, gc=False):
+    """The subscription that a job died in, which the dead letter may outlast."""
+
+    subscription: int
     pattern: bytes
     group: bytes
-    reason: bytes
+    message_id: bytes = b""  # if that was a plain one. Its letters have ids of their own
 
 
-class JobRow(NamedTuple):
-    """A run of one group's jobs that have consecutive numbers, the same body and the same state.
+class Job(Struct, array_like=True, gc=False):
+    """One group's copy of a message. It is known by its `group` and its `id`."""
 
-    Which of them are still in it is a separate set of bits. A job that changes state leaves its
-    row for one with the next id, which points into the same body. In a row of history, the body is
-    the job's result, if it has one.
-    """
-
-    id: int
-    group_id: int
-    state: int
-    due: float  # wall-clock time, or 0 for at once. In a row of history, when its jobs finished
-    first: int  # the first job's number
-    envelope: Envelope
-    lengths: tuple[int, ...]
-    body: Body
-    offset: int = 0  # of the first job's payload in the body
-    attempt: int = 1
-    failed_by: int = 0  # the member that had the last attempt
-    death: Death | None = None
-    keys: tuple[bytes, ...] = ()  # of each job, or none at all
+    group: int
+    id: bytes
+    number: int  # what workers call it. A new one makes their old Acks void
+    turn: int  # its place in its lane, among jobs with the same due time
+    state: State
+    queue: bytes
+    published_at: float
+    size: int  # what it is charged
+    message: bytes  # with its headers, or else its result. Memory may fill it in from its body
+    has_headers: bool = False
+    priority: int = 0
+    key: bytes = b""
     partition: bytes = b""
-    reason: bytes = b""  # of the last failure
-    worker: bytes = b""  # that had the last attempt
-    has_lost_result: bool = False
-    lent_at: float = 0.0
-
-    @property
-    def lane(self) -> int:
-        """A group hands out from its highest lane that has something due."""
-        if (state := self.state) <= _DAMAGED:
-            return state if state == _LENT else self.envelope.priority << 4 | state
-        if state == _DEAD:
-            return DEAD_LANE
-        return state | (HAS_KEYS if self.keys else 0) | (HAS_RESULT if self.body.id else 0)
-
-    def without_result(self) -> "JobRow":
-        return self._replace(lengths=(0,), body=NO_BODY, offset=0, has_lost_result=True)
-
-    @property
-    def position(self) -> Position:
-        return self.due, self.id
-
-    @property
-    def everything(self) -> int:
-        """A bit for each of its jobs, lowest first."""
-        return (1 << len(self.lengths)) - 1
-
-    @property
-    def size(self) -> int:
-        lengths, queue = self.lengths, self.envelope.queue
-        size = (
-            ROW_BYTES + len(queue + self.partition + self.reason) + 4 * len(lengths) + sum(lengths)
-        )
-        if keys := self.keys:  # each is in its row, in the table of keys, and in that one's index
-            size += len(keys) * (KEY_BYTES + 2 * len(queue)) + 3 * sum(map(len, keys))
-        return size + sum(map(len, self.death[2:])) if self.death else size
+    due: Time = 0
+    body: Body | None = None
+    attempt: int = 1
+    ended_at: Time = 0  # when its last attempt ended, or it was cancelled
+    worker: bytes = b""  # that had that attempt
+    reason: bytes = b""  # of its last failure
+    failed_by: int = 0  # the member that had that failure
+    loan: Loan | None = None
+    lapsed: tuple[int, ...] = ()  # the secrets of its last loans that timed out
+    origin: Origin | None = None
+    has_lost_result: bool = False  # as older formats could
 
 
-@dataclass(slots=True)
-class GroupRow:
-    """A group and its totals. They are stored, so that a start need not count a large backlog."""
+Position = tuple[float, int]  # in a lane
+position: Callable[[Job], Position] = attrgetter("due", "turn")
+START: Position = 0, -1
 
+
+def charge(length: int, queue: bytes, key: bytes = b"", partition: bytes = b"") -> int:
+    """All the room that a job will ever need, but for the entry of its key."""
+    return JOB_BYTES + length + len(queue) + len(key) + len(partition)
+
+
+class GroupRow(Struct, array_like=True):
     id: int  # random, so that a group that is made again is another one
-    pattern: bytes = b""
-    name: bytes = b""
+    pattern: bytes
+    name: bytes
     policy: bytes = b""  # as on the wire
+    keep: float = 0.0  # from that policy
     paused: int = 0
-    deleted: int = 0  # the row stays until its jobs have been swept
-    next_number: int = 0
+    deleted: int = 0  # the row stays until its jobs have been swept away
     age_rank: int = 0  # lower for a group that was made earlier
     open_until: float = 0.0  # if it has a rate, it has handed out nothing after this time
-    messages: int = 0
-    size: int = 0  # bytes, with the history that has keys
-    history: int = 0  # bytes of the history that may be dropped: results, and jobs with no key
-    behind: int = 0
-    lent: int = 0
-    dead: int = 0
-    dead_size: int = 0
-    delayed: int = 0  # its messages that fall due after `delayed_after`
-    delayed_after: float = 0.0
-
-    def count(self, row: JobRow, before: int, after: int) -> int:
-        """Note that `row` now has the jobs `after`. Return by how many bytes the group grew."""
-        jobs, state = after.bit_count() - before.bit_count(), row.state
-        size = 0 if (not before) == (not after) else row.size if after else -row.size
-        if state < _DAMAGED:
-            self.messages += jobs
-            self.size += size
-            if state == _BEHIND:
-                self.behind += jobs
-            elif state == _LENT:
-                self.lent += jobs
-            elif row.due > self.delayed_after:
-                self.delayed += jobs
-        elif state == _DAMAGED:
-            return 0
-        elif state == _DEAD:
-            self.dead += jobs
-            self.dead_size += size
-        else:
-            spare = size // row.size * row.body.size if row.keys else size
-            size -= spare
-            self.history += spare
-            self.size += size
-        return size
-
-    def take_numbers(self, count: int) -> int:
-        """Return the first."""
-        self.next_number += count
-        return self.next_number - count
-
-    def skip_to(self, wall: float) -> None:
-        """Go on from the time in microseconds, so that no number is used twice.
-
-        Workers may hold numbers that this row knows nothing of: from before commits were lost or a
-        backup was restored, or from an earlier group of the same name.
-        """
-        self.next_number = max(self.next_number, int(wall * 1e6))
-
-    def count_delayed_after(self, time: float, between: int) -> None:
-        """`between` jobs fall due between that time and the present one."""
-        self.delayed += between if time < self.delayed_after else -between
-        self.delayed_after = time
-
-    def delete(self, heir: "GroupRow") -> None:
-        """`heir` counts its dead letters from now on."""
-        heir.dead += self.dead
-        heir.dead_size += self.dead_size
-        self.deleted = 1
-        self.messages = self.size = self.history = self.behind = self.lent = 0
-        self.dead = self.dead_size = self.delayed = 0
-
-    def copy(self) -> "GroupRow":
-        return GroupRow(*values_of(self))
-
-    def emptied(self) -> "GroupRow":
-        return GroupRow(*values_of(self)[:9])
 
 
-values_of = attrgetter(*(each.name for each in fields(GroupRow)))
+class Totals(Struct):
+    """What the tables have of one group. It is stored, so that a start need not count."""
+
+    lanes: dict[int, tuple[int, int]] = {}  # the jobs and the bytes in each
+    keys: int = 0
+    oldest: float = math.inf  # none of its history or its keys ended before this
+
+    @property
+    def history(self) -> int:
+        return sum(size for lane, (_, size) in self.lanes.items() if state_of(lane) in HISTORY)
 
 
-def owner_of(row: JobRow, groups: Container[int]) -> int | None:
-    """The one of `groups` that counts it. A dead letter outlasts its group, and a job does not."""
-    if row.group_id in groups:
-        return row.group_id
-    return ORPHANS if row.state == State.DEAD else None
+class KeyRow(Struct, array_like=True, gc=False):
+    """The newest job that a group was given with some key."""
+
+    name: bytes
+    group: int
+    id: bytes
+    state: int
+    ended_at: float  # or 0, while it waits or runs
 
 
-class ReceiptRow(NamedTuple):
+def key_name(queue: bytes, key: bytes) -> bytes:
+    """A hash, so a long key takes no more room. Its start is the same in every queue."""
+    return key_prefix(key) + blake2b(queue + b" " + key, digest_size=10).digest()
+
+
+def key_prefix(key: bytes) -> bytes:
+    return blake2b(key, digest_size=6).digest()
+
+
+def newness(id: bytes) -> bytes:
+    """Greater for a job that was published later. The first half of an id is random."""
+    return id[8:]
+
+
+class ReceiptRow(Struct, array_like=True, gc=False):
     """That a client's publish was accepted. Times are in milliseconds."""
 
     id: int
@@ -259,19 +198,74 @@ class ScheduleRow(NamedTuple):
     since: float  # its next time is the first after this
 
 
-class Found(NamedTuple):
-    row: JobRow
-    unsettled: int  # a bit for each job that is in the row
-    payloads: Payloads | None = b""  # empty if they were not asked for, and None if it is damaged
+Jobs = dict[int, dict[bytes, Job]]  # by group, and then by id
 
 
-def key_name(queue: bytes, key: bytes) -> bytes:
-    """A key belongs to its queue. It comes first, so that it can be found without that."""
-    return key + b"\0" + queue
+class Changes(Struct, array_like=True):
+    """What one commit has changed, or several."""
+
+    next_number: int = 0
+    is_clean: bool = False  # the server has stopped, and no worker holds a job
+    jobs: Jobs = {}
+    groups: dict[int, GroupRow] = {}
+    unscheduled: set[int] = set()
+    # The rest is what callers wait for. It is dropped if its commit fails, and they are told.
+    published: Jobs = {}  # with the jobs that those replace
+    bodies: set[int] = set()
+    receipts: dict[int, ReceiptRow] = {}
+    schedules: dict[int, ScheduleRow] = {}
 
 
-class Unread(NamedTuple):
-    """The first row of a lane that has not been read."""
+class Transaction(Struct):
+    """A commit, and then queries that see it."""
 
-    due: float
-    published_at: float
+    changes: bytes = b""  # packed
+    count: int = 0  # of the jobs in those
+    bodies: list[tuple[int, bytes]] = []
+    queries: list[Callable[[Any], Any]] = []  # each is given the store's `Reads`
+    sync: bool = False  # see this commit and the earlier ones through to the disk itself
+    tidy: bool = False  # also spend a moment on folding, checking and giving room back
+    now: float = 0.0
+    history_limit: int = 0  # bytes
+    read_limit: int = 2**62  # bytes, after which the rest of the queries are left out
+
+
+class Kept(IntEnum):
+    """How much of a commit the disk had room for. Each includes those before it."""
+
+    NOTHING = 0
+    ENDINGS = 1  # jobs that have ended, without their history; and deleted groups and schedules
+    SETTINGS = 2  # those of groups
+    ALL = 3
+
+
+class Outcome(Struct):
+    kept: Kept = Kept.ALL
+    error: str = ""  # why not all
+    results: list[Any] = []  # of the first queries, and perhaps of all
+    commit_seconds: float | None = None  # None unless there was something to sync
+    disk_free: int = 0
+    history: int = 0  # bytes
+    totals: dict[int, Totals] = {}  # that have changed
+    is_folded: bool = False  # so those include this commit
+    is_untidy: bool = False  # there is more tidying to do
+    history_dropped: int = 0  # jobs that were forgotten before their time
+    results_dropped: int = 0
+    damage: str = ""  # what has been found, if anything
+    lost: int = 0  # jobs, to that
+
+
+class Contents(Struct):
+    """All that a start needs to know."""
+
+    store_id: int = 0  # random
+    next_number: int = 0
+    is_clean: bool = False
+    groups: list[GroupRow] = []
+    totals: dict[int, Totals] = {}
+    loans: list[Job] = []
+    receipts: list[ReceiptRow] = []
+    schedules: list[ScheduleRow] = []
+    disk_free: int = 0
+    damage: str = ""
+    lost: int = 0

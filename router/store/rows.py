@@ -1,94 +1,112 @@
-"""How a record becomes a row of its table, with a checksum at the end, and back."""
+"""How records become rows of the tables, each with a checksum at its end, and back."""
 
-import struct
-from collections.abc import Sequence
-from typing import Any
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-import msgpack
+from msgspec import MsgspecError, msgpack
 
-from router.store.records import (
-    DEAD_LANE,
-    HAS_KEYS,
-    HISTORY,
-    LOW_HALF,
-    Body,
-    Death,
-    Envelope,
-    Found,
-    GroupRow,
-    JobRow,
-    digest,
-    values_of,
-)
-from router.store.schema import JOBS
-from router.wire.limits import MAX_BATCH, MAX_NUMBER
-from router.wire.options import join_keys, split_keys
+from router.store.records import DEAD, DONE, GONE, HISTORY, Job, digest, lane_of
+
+BLOCK = 256  # the jobs of a row have ids that differ only in their last byte
+MAX_PACKED = 64 * 1024  # bytes in a row of several jobs
+ROW_BYTES = 160  # about what a row and its index entries take, beside its jobs
 
 Row = Sequence[Any]  # a value for each column of its table
 
+encode = msgpack.Encoder().encode
+_decode_jobs = msgpack.Decoder(list[Job]).decode
+_ZLIB = b"\x78"  # how compressed bytes begin, and no list does
+_ID, _SIZE, _MESSAGE, _ENDED_AT = map(attrgetter, ("id", "size", "message", "ended_at"))
+
 
 def seal(row: Row) -> Row:
-    return *row, digest(msgpack.packb(row))
+    return *row, digest(encode(row))
 
 
 def is_sealed(row: Row) -> bool:
-    return bool(digest(msgpack.packb(row[:-1])) == row[-1])
+    return bool(digest(encode(row[:-1])) == row[-1])
 
 
-def encode_group(group: GroupRow) -> Row:
-    return seal(values_of(group))
+class JobRow(NamedTuple):
+    """Jobs of one group that are alike, and near in id. All else follows from `packed`."""
+
+    id: int
+    group_id: int
+    lane: int
+    due: float  # in a row of history, when its last job ended
+    turn: int  # of its first job, as are `number` and `published_at`
+    part: bytes  # their partition, while they count for it
+    block: bytes  # all but the last byte of their ids
+    low: int  # that last byte, in the first job
+    high: int  # and in the last one
+    number: int
+    count: int  # type: ignore[assignment]
+    size: int  # what they are charged, or for history what it takes
+    body: int
+    published_at: float
+    packed: bytes
+    checksum: int
 
 
-def encode_key(id: int, name: bytes) -> Row:
-    return id, name, digest(name, seed=id)
+def pack(jobs: Iterable[Job], ids: Iterator[int]) -> Iterator[JobRow]:
+    """Put one group's jobs into as few rows as will do.
+
+    Within a row, ids, numbers and turns rise together. So by any of the three, a job is less than
+    BLOCK after the first of its row.
+    """
+    alike: dict[tuple[object, ...], list[Job]] = defaultdict(list)
+    for job in jobs:
+        id, state = job.id, job.state
+        if state == DONE:
+            alike[id[:15], job.body].append(job)
+        elif state != GONE:
+            place = state, job.priority, job.due, job.partition
+            offsets = job.number - id[15], job.turn - id[15]
+            alike[id[:15], job.body and job.body.id, place, offsets].append(job)
+    for some in alike.values():
+        yield from _split(sorted(some, key=_ID), ids)
 
 
-def is_sound_key(row: Row) -> bool:
-    return isinstance(row[1], bytes) and row[0] > 0 and tuple(row) == encode_key(*row[:2])
+def unpack(row: JobRow) -> list[Job]:
+    packed = row.packed
+    return _decode_jobs(zlib.decompress(packed) if packed.startswith(_ZLIB) else packed)
 
 
-def encode_job(row: JobRow, unsettled: int) -> Row:
-    id, group_id, state, due, first, envelope, lengths, body, offset = row[:9]
-    attempt, failed_by, death, keys, partition, *notes = row[9:]
-    (queue, job_id, published_at, priority, has_headers), count = envelope, len(lengths)
-    details = job_id >> 64, priority, has_headers, attempt, failed_by, death, *notes
-    return seal(
-        (
-            *(id, group_id, int(state), int(row.lane), float(due), id, first),
-            *(count, unsettled.bit_count(), row.size, *body, offset, float(published_at)),
-            *(low := job_id & LOW_HALF, low + count, queue, join_keys(keys), partition),
-            *(msgpack.packb(details), unsettled.to_bytes((count + 7) // 8)),
-            struct.pack(f">{count}I", *lengths),
-        )
-    )
+def mend(row: JobRow) -> JobRow | None:
+    """The row as it was written, unless its jobs themselves are damaged."""
+    if is_sealed(row):
+        return row
+    with suppress(MsgspecError, zlib.error, ValueError, AttributeError, IndexError):
+        if (mended := _row(row.id, unpack(row), row.packed)).checksum == row.checksum:
+            return mended
+    return None
 
 
-def decode_job(values: Row) -> Found:
-    """The row must be sealed."""
-    id, group_id, state, _, due, _, first, count = values[:8]
-    offset, published_at, low, _, queue, keys, partition, details, unsettled = values[13:22]
-    high, priority, has_headers, attempt, failed_by, death, *notes = msgpack.unpackb(details)
-    envelope = Envelope(queue, high << 64 | low, published_at, priority, has_headers)
-    what = envelope, struct.unpack(f">{count}I", values[22]), Body(*values[10:13]), offset
-    rest = attempt, failed_by, death and Death(*death), split_keys(keys), partition, *notes
-    return Found(
-        JobRow._make((id, group_id, state, due, first, *what, *rest)), int.from_bytes(unsettled)
-    )
+def _split(jobs: list[Job], ids: Iterator[int]) -> Iterator[JobRow]:
+    packed = encode(jobs)
+    if len(jobs) > 8 and not any(map(_MESSAGE, jobs)):
+        packed = zlib.compress(packed, 1)  # to a twentieth, since they differ so little
+    if len(packed) <= MAX_PACKED or len(jobs) == 1:
+        yield _row(next(ids), jobs, packed)
+        return
+    step = max(1, len(jobs) * MAX_PACKED // len(packed))
+    for start in range(0, len(jobs), step):
+        yield from _split(jobs[start : start + step], ids)
 
 
-def guess_job(values: Row) -> Found:
-    """Enough of a damaged row to take it off its group's totals."""
-    columns = dict(zip(JOBS.types, values, strict=True))
-
-    def number(name: str, low: int, high: int) -> int:
-        return max(low, min(columns[name], high)) if isinstance(columns[name], int) else low
-
-    group_id, lane = number("group_id", 0, 2**63 - 1), number("lane", 0, DEAD_LANE)
-    state, keys = lane & 15, (b"",) * bool(lane & HAS_KEYS and lane & 15 in HISTORY)
-    due = columns["due"] if isinstance(columns["due"], float) else 0.0
-    envelope, body = Envelope(b"", 0, 0, lane >> 4), number("body", 0, MAX_NUMBER)
-    lengths = (0,) * number("remaining", 1, MAX_BATCH)
-    row = JobRow(columns["id"], group_id, state, due, 0, envelope, lengths, Body(body, 0, 0))
-    row = row._replace(keys=keys)
-    rest = number("size", row.size, 2**30) - row.size
-    return Found(row._replace(lengths=(rest, *lengths[1:])), row.everything, None)
+def _row(id: int, jobs: list[Job], packed: bytes) -> JobRow:
+    first, body = jobs[0], jobs[0].body
+    if first.state in HISTORY:
+        due = max(map(_ENDED_AT, jobs))
+        size = ROW_BYTES + len(packed) + (body.length if body else 0)
+    else:
+        due, size = first.due, sum(map(_SIZE, jobs))
+    lane, part = lane_of(first.state, first.priority), first.partition * (first.state < DEAD)
+    place = id, first.group, lane, float(due), first.turn, part
+    names = first.id[:15], first.id[15], jobs[-1].id[15], first.number
+    contents = len(jobs), size, body.id if body else 0, float(first.published_at), packed
+    return JobRow._make(seal((*place, *names, *contents)))

@@ -1,32 +1,54 @@
-"""The store as the server sees it: load it once, then run one transaction at a time."""
+"""The store as the server sees it: load it once, and then run one transaction at a time.
 
+A commit appends to the log. A fold brings the tables up to date, and empties the log. A start does
+the same, so recovery is the code that runs all day.
+"""
+
+import heapq
 import time
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any, TypeVar
 
-from router.store.database import SQLITE, Blocked, Damaged, Database, DiskFull, Mark, StoreError
+from msgspec import structs
+
+from router.store import sql, tidying
+from router.store.damage import Scrub, set_aside
+from router.store.database import Blocked, Damaged, Database, DiskFull, Mark, StoreError
+from router.store.folding import bodies_of, endings, plan_fold, rest_of
+from router.store.log import Log, decode
 from router.store.migrations import migrate
-from router.store.queries import KeyQuery
-from router.store.reads import BAD_INDEX, Reads
-from router.store.records import PLAIN, key_name
-from router.store.removals import commit_removals
-from router.store.rows import Row
-from router.store.schema import STAGED
-from router.store.scrub import Scrub
-from router.store.staging import STAGE, Staged
-from router.store.tidying import Tidying
-from router.store.transaction import Contents, Outcome, Shortfall, Transaction
-from router.store.writes import Writes
-from router.wire.limits import MAX_BATCH
+from router.store.reads import BAD_INDEX, Reads, Scan
+from router.store.records import (
+    HISTORY,
+    LENT,
+    ORPHANS,
+    PLAIN,
+    START,
+    Changes,
+    Contents,
+    GroupRow,
+    Job,
+    Kept,
+    Outcome,
+    ReceiptRow,
+    ScheduleRow,
+    Totals,
+    Transaction,
+    lane_of,
+)
+from router.store.rows import Row, encode, is_sealed
+from router.store.schema import BODIES, GROUPS, LOG, RECEIPTS, SCHEDULES, TOTALS, Table
+from router.store.tables import Edit, read_totals
+from router.units import plural
 
-COMMIT_BYTES = 64 * 1024  # about what a commit writes beside its payloads
+COMMIT_BYTES = 32 * 1024  # about what a commit writes beside its jobs
 MEASURE_BYTES = 2**20  # the disk is asked for its free space after this much has been written
-STAGING_ROOM = 64 * 2**20  # on a disk with less, nothing is staged
-STAGING_AFTER = 3  # commits with no query between them. Each query would undo the gain
-
+TIDIED_GROUPS = 16  # in one step
 LOST_COMMITS = "its last commits were lost, so Accepted jobs may be gone and acked ones may repeat"
 
+_APPEND = "INSERT INTO log VALUES (?, ?, ?, ?)"
 _ANY_WRITE = "UPDATE store SET beats = beats + 1"  # a commit that changes nothing syncs nothing
 
 T = TypeVar("T")
@@ -37,12 +59,13 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.location = database.location
-        self._database = database
-        self.reads, self._writes = Reads(database), Writes(database)
-        self._tidying = Tidying(database, self.reads, self._writes)
-        self._untidy, self._unsynced, self._disk_free, self._unmeasured = True, False, 0, 0
-        self._mark, self._damage = Mark(0, 0), ""
-        self._staged, self._since_query = Staged(), 0
+        self._database, self.reads = database, Reads(database)
+        self._groups: dict[int, GroupRow] = {}  # as the tables have them
+        self._totals: dict[int, Totals] = {}
+        self._outcome = Outcome()  # of the transaction that is running
+        self._must_fold = False  # the last try failed, so nothing more may go into the log
+        self._is_synced = True
+        self._id = self._disk_free = self._unmeasured = self._history = 0
 
     @property
     def lease_until(self) -> float:
@@ -53,50 +76,61 @@ class Store:
 
         It commits a write too, so that a store that cannot be written fails the start.
         """
-        self._scrub = Scrub(self._database)
-        damage = migrate(self._database, say)
-        self._merge_at_start()
-        damage = damage or self._mending(self._scrub.step)
-        with self._database.reading():
-            store_id, groups = self.reads.value("SELECT id FROM store"), self.reads.groups()
-            lanes, receipts = self.reads.lanes(), self.reads.receipts()
-            schedules = self.reads.schedules()
-        next_id = next((group.next_number for group in groups if group.id == PLAIN), 0)
-        self._mark = Mark(store_id, next_id)
-        if self._mark.is_behind(self._database.read_mark()):
-            damage = LOST_COMMITS
+        database, outcome = self._database, Outcome(damage=migrate(self._database, say))
+        self._outcome, self._scrub = outcome, Scrub(database)
+        with database.reading():
+            self._read_tables()
+        log = self.reads.log
+        if Mark(self._id, log.last_id).is_behind(database.read_mark()):
+            outcome.damage = LOST_COMMITS
+        contents = Contents(self._id, log.changes.next_number, log.changes.is_clean)
         with suppress(Blocked):  # start even on a full disk, which only Acks and purges free
-            self._commit(Transaction(sync=True))
-        self._disk_free = self._database.disk_free()
-        damage, self._damage = damage or self._damage, ""
-        return Contents(store_id, groups, lanes, receipts, schedules, self._disk_free, damage)
+            self._mending(self._fold)
+            self._mending(self._check)
+        try:
+            self._append(Transaction(encode(Changes(contents.next_number)), sync=True))
+        except Blocked:
+            contents.is_clean = False
+        self._mending(self._read_contents, contents)
+        contents.disk_free = self._disk_free = database.disk_free()
+        contents.damage, contents.lost = outcome.damage, outcome.lost
+        return contents
 
     def run(self, transaction: Transaction) -> Outcome:
-        shortfall, seconds, began = None, None, time.perf_counter()
+        outcome, began = Outcome(), time.perf_counter()
+        self._outcome = outcome
         try:
-            row, results = self._mending(self._stage_or_merge, transaction)
-        except Blocked as error:  # the tables are behind, so no query can be answered either
-            return Outcome(_nothing_of(transaction, error), [], None, self._disk_free, True, "")
-        if transaction.groups or (transaction.sync and self._unsynced):
-            shortfall = self._mending(self._commit_what_fits, transaction, row)
-            seconds = time.perf_counter() - began if transaction.sync and not shortfall else None
+            if self._must_fold or self.reads.log.is_full():
+                self._mending(self._fold, transaction)
+            self._append(transaction)
+        except Blocked as error:
+            outcome.kept, outcome.error = Kept.NOTHING, str(error)
+            if isinstance(error, DiskFull):
+                with suppress(Blocked):
+                    self._mending(self._commit_what_fits, transaction)
+        else:
+            outcome.commit_seconds = time.perf_counter() - began if transaction.sync else None
         if transaction.tidy:
-            self._untidy = self._mending(self._tidy, transaction.in_use)
-        if transaction.queries and not results:
-            results = self._mending(self._answer, transaction)
-        if shortfall or transaction.tidy or self._unmeasured >= MEASURE_BYTES:
+            self._mending(self._tidy, transaction)
+        if transaction.queries:
+            outcome.results = self._mending(self._answer, transaction)
+        if self.reads.damaged:
+            with suppress(Blocked):
+                self._mending(self._set_aside)
+                self._mending(self._fold)
+        if outcome.error or transaction.tidy or self._unmeasured >= MEASURE_BYTES:
             self._disk_free, self._unmeasured = self._database.disk_free(), 0
-        damage, self._damage = self._damage, ""
-        return Outcome(shortfall, results, seconds, self._disk_free, self._untidy, damage)
+        outcome.disk_free, outcome.history = self._disk_free, self._history
+        return outcome
 
     def interrupt(self) -> None:
         self._database.interrupt()
 
     def close(self) -> None:
-        with suppress(Blocked, StoreError):  # the next start would merge them
-            if self._staged.commits:
-                self._merge()
-        self._staged.clear()
+        with suppress(Blocked, StoreError):  # the next start would fold it
+            if self.reads.log.last_id > self.reads.log.first_id:
+                self._fold()
+        self.reads.log = Log()
         self._database.close()
 
     def _mending(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -106,90 +140,149 @@ class Store:
         except Damaged:
             if not self._database.rebuild_indexes():
                 raise
-        self._damage = f"{BAD_INDEX}, so the indexes were rebuilt"
+        self._outcome.damage = f"{BAD_INDEX}, so the indexes were rebuilt"
         return action(*arguments)
 
-    def _stage_or_merge(self, transaction: Transaction) -> tuple[Row | None, list[Any]]:
-        """Give its row if it is to be staged, and its results if they need no merge."""
-        if self._staged.is_full():
-            self._merge()
-        # A merge must be sure of room, which on PostgreSQL cannot be known.
-        may_stage = self._disk_free >= STAGING_ROOM and self._database.dialect is SQLITE
-        results = self._find_no_key(transaction) if may_stage and transaction.queries else []
-        reads_tables = transaction.tidy or (bool(transaction.queries) and not results)
-        self._since_query = 0 if reads_tables else self._since_query + 1
-        may_stage = may_stage and self._since_query > STAGING_AFTER
-        row = self._staged.encode(transaction) if may_stage and transaction.groups else None
-        if self._staged.commits and not row and (reads_tables or transaction.groups):
-            self._merge()
-        return row, results
+    # Starting.
 
-    def _find_no_key(self, transaction: Transaction) -> list[Any]:
-        """The results, if the queries ask only about keys, and a few that nothing has."""
-        queries = [each for each in transaction.queries if isinstance(each, KeyQuery)]
-        names = {key_name(each.queue, key) for each in queries for key in each.keys}
-        is_new = names.isdisjoint(self._staged.keys) and names.isdisjoint(transaction.keys)
-        if len(queries) == len(transaction.queries) and is_new and len(names) <= MAX_BATCH:
-            with self._database.reading():
-                if not self.reads.has_any_key(names):
-                    return [[(0, [])] * len(each.keys) for each in queries]
-        return []
+    def _read_tables(self) -> None:
+        database = self._database
+        self._id = sql.value(database, "SELECT id FROM store")
+        self._row_ids = count(1 + (sql.value(database, "SELECT max(id) FROM jobs") or 0))
+        self._groups = {row[0]: GroupRow(*row) for row in self._all_of(GROUPS)}
+        self._totals = {id: Totals() for id in (PLAIN, ORPHANS, *self._groups)}
+        self._totals |= {row[0]: read_totals(row) for row in self._all_of(TOTALS)}
+        self._history = sum(each.history for each in self._totals.values())
+        log, faults = Log.read(database.execute(f"SELECT {LOG.columns} FROM log"))
+        if faults or (self._groups and not log.last_id):
+            raise Damaged(faults[0] if faults else "its table `log` is empty")
+        self.reads.log = log
 
-    def _merge_at_start(self) -> None:
+    def _read_contents(self, contents: Contents) -> None:
+        """The disk may have had no room for the fold, so it lays the log over the tables."""
         with self._database.reading():
-            rows = self._database.execute(f"SELECT {STAGED.columns} FROM staged")
-            staged, faults = Staged.read(rows)
-            if faults:
-                raise Damaged(faults[0])
-        self._staged = staged
-        try:
-            if self._staged.commits:
-                self._mending(self._merge)
-        except Blocked as error:
-            raise StoreError(f"cannot open the store {self.location}: {error}") from None
+            logged, edit = self.reads.log.changes, self._new_edit()
+            groups = self._groups | logged.groups
+            plan_fold(edit, logged, groups)
+            contents.groups = [structs.replace(row) for row in groups.values() if not row.deleted]
+            contents.totals = self._totals | edit.totals
+            for id, totals in contents.totals.items():
+                contents.loans += self._loans(id) if lane_of(LENT) in totals.lanes else ()
+            # A damaged receipt is left out. At worst, its publish is stored twice.
+            rows = self._database.execute(f"SELECT {RECEIPTS.columns} FROM receipts")
+            receipts = {row[0]: ReceiptRow(*row[:-1]) for row in rows if is_sealed(row)}
+            contents.receipts = list((receipts | logged.receipts).values())
+            schedules = {row[0]: ScheduleRow(*row) for row in self._all_of(SCHEDULES)}
+            schedules |= logged.schedules
+            contents.schedules = [
+                it for it in schedules.values() if it.id not in logged.unscheduled
+            ]
 
-    def _merge(self) -> None:
-        """A first try that finds the disk full has the folder give up its reserve."""
-        try:
-            self._write_merged()
-        except DiskFull:
-            self._disk_free = 0
-            self._write_merged()
-        self._staged.clear()
+    def _loans(self, group: int) -> Iterator[Job]:
+        after, is_more = START, True
+        while is_more:
+            page = self.reads.scan(Scan(group, lane_of(LENT), after, 2**20), with_bodies=False)
+            after, is_more = page.end, bool(page.unread)
+            yield from page.jobs
 
-    def _write_merged(self) -> None:
-        with self._database.transaction(sync=False):  # if it is lost, they are still staged
-            self._database.execute("DELETE FROM staged")
-            self._writes.apply(self._staged.merged())
+    def _all_of(self, table: Table) -> list[Row]:
+        """Without their checksums."""
+        rows = list(self._database.execute(f"SELECT {table.columns} FROM {table.name}"))
+        for row in rows:
+            if not is_sealed(row):
+                raise Damaged(f"row {row[0]} of its table `{table.name}` fails its checksum")
+        return [row[:-1] for row in rows]
 
-    def _commit_what_fits(self, transaction: Transaction, row: Row | None) -> Shortfall | None:
-        try:
-            try:
-                self._commit(transaction, row)
-            except DiskFull as error:
-                if self._staged.commits:
-                    self._merge()
-                return commit_removals(transaction, str(error), self._commit)
-        except Blocked as error:
-            return _nothing_of(transaction, error)
-        return None
+    # Writing.
 
-    def _commit(self, transaction: Transaction, row: Row | None = None) -> None:
-        if row:
-            self._database.commit(STAGE, row, transaction.sync)
-            self._staged.add(transaction, len(row[2]) + len(row[3]))
-        elif transaction.groups:
-            with self._database.transaction(transaction.sync):
-                self._writes.apply(transaction)
+    def _append(self, transaction: Transaction) -> None:
+        database, log, sync = self._database, self.reads.log, transaction.sync
+        if transaction.changes:
+            row = log.next_row(transaction.changes)
+            if transaction.bodies:
+                with database.transaction(sync):
+                    sql.put(database, BODIES, transaction.bodies)
+                    database.execute(_APPEND, row)
+                size = sum(len(body) for _, body in transaction.bodies)
+                self._unmeasured, log.body_bytes = self._unmeasured + size, log.body_bytes + size
+            else:
+                database.commit(_APPEND, row, sync)
+            log.add(row, transaction.count)
+            self._unmeasured += COMMIT_BYTES + len(transaction.changes)
+            self._outcome.is_folded = False
+        elif sync and not self._is_synced:
+            database.commit(_ANY_WRITE, (), sync)
         else:
-            self._database.commit(_ANY_WRITE, (), transaction.sync)
-        self._unsynced = not transaction.sync
-        self._unmeasured += COMMIT_BYTES + sum([len(body) for _, body in transaction.bodies])
-        for group in transaction.groups:
-            if group.id == PLAIN:
-                self._mark = Mark(self._mark.store_id, group.next_number)
-        if transaction.sync:  # or a power cut could keep the mark, and rightly lose the commit
-            self._database.write_mark(self._mark)
+            return
+        self._is_synced = sync
+        if sync:  # or a power cut could keep the mark, and rightly lose the commit
+            database.write_mark(Mark(self._id, log.last_id))
+
+    def _fold(self, transaction: Transaction | None = None) -> None:
+        """Within a `transaction`, history is kept to its time and its limit as well."""
+        self._must_fold, outcome, dropped = True, self._outcome, tidying.Dropped()
+        logged = self.reads.log.changes
+        with self._folding(logged, sync=False) as edit:  # if it is lost, the log still has them
+            if transaction:
+                dropped = self._forget(edit, transaction)
+        self._must_fold, outcome.is_folded = False, True
+        self._count(dropped)
+
+    @contextmanager
+    def _folding(self, part: Changes, sync: bool, is_lean: bool = False) -> Iterator[Edit]:
+        """Move `part` from the log to the tables. If it `is_lean`, it leaves no history."""
+        database, old = self._database, self.reads.log
+        rest = rest_of(old.changes, part)
+        log, row = old.starting_over(rest)
+        with self._editing(sync, rest) as edit:
+            database.execute("DELETE FROM log WHERE id >= ?", (old.first_id,))
+            edit.bodies |= old.changes.bodies
+            plan_fold(edit, part, self._groups | old.changes.groups | part.groups, is_lean)
+            edit.write()
+            database.execute(_APPEND, row)
+            yield edit
+        self.reads.log = log
+        self._groups |= part.groups
+
+    @contextmanager
+    def _editing(self, sync: bool, logged: Changes) -> Iterator[Edit]:
+        edit = self._new_edit(bodies_of(logged))
+        with self._database.transaction(sync):
+            yield edit
+            edit.write()
+        self._totals |= edit.totals
+        self._outcome.totals |= edit.totals
+        self._history = sum(each.history for each in self._totals.values())
+
+    def _new_edit(self, spared: set[int] | None = None) -> Edit:
+        return Edit(self._database, self.reads, self._totals, self._row_ids, spared or set())
+
+    def _commit_what_fits(self, transaction: Transaction) -> None:
+        """On a full disk: what frees room goes straight to the tables, a little at a time."""
+        new = decode(transaction.changes) if transaction.changes else Changes()
+        logged, outcome = self.reads.log.changes, self._outcome
+        groups = self._groups | logged.groups | new.groups
+        for part in endings(logged, new, groups):
+            with self._folding(part, transaction.sync, is_lean=True):
+                pass
+            for id, jobs in part.jobs.items():
+                if id in groups and groups[id].keep and not groups[id].deleted:
+                    history = [job for job in jobs.values() if job.state in HISTORY]
+                    self._count(
+                        tidying.Dropped(len(history), sum(bool(j.message) for j in history))
+                    )
+        outcome.kept = Kept.ENDINGS
+        if settings := {id: row for id, row in new.groups.items() if not row.deleted}:
+            with self._folding(Changes(new.next_number, groups=settings), transaction.sync):
+                pass
+        outcome.kept = Kept.SETTINGS
+
+    def _count(self, dropped: tidying.Dropped) -> None:
+        self._outcome.history_dropped += dropped.jobs
+        self._outcome.results_dropped += dropped.results
+        self._outcome.is_untidy |= dropped.is_more
+
+    # The rest of a transaction.
 
     def _answer(self, transaction: Transaction) -> list[Any]:
         with self._database.reading():
@@ -200,18 +293,64 @@ class Store:
                     break
         return results
 
-    def _tidy(self, in_use: Container[int]) -> bool:
-        """Return whether there is more to do."""
-        self._damage = self._scrub.step() or self._damage
-        more = self._scrub.is_first_round
+    def _tidy(self, transaction: Transaction) -> None:
+        """Each step may fail for lack of room, and the next may make some."""
+        outcome = self._outcome
         with suppress(Blocked):
-            more |= self._tidying.sweep(in_use)
+            if not (outcome.error or self.reads.log.is_empty()):
+                self._fold(transaction)
         with suppress(Blocked):
-            more |= self._database.shrink()
-            more |= self._tidying.compact(in_use)
-        return more
+            is_due = self._history > transaction.history_limit or self._overdue(transaction.now)
+            if is_due and not outcome.is_folded:
+                with self._editing(False, self.reads.log.changes) as edit:
+                    dropped = self._forget(edit, transaction)
+                self._count(dropped)
+        with suppress(Blocked):
+            self._sweep()
+        with suppress(Blocked):
+            self._check()
+            outcome.is_untidy |= self._database.shrink() | self._scrub.is_first_round
 
+    def _overdue(self, now: float) -> list[GroupRow]:
+        """The groups whose history is furthest past its time."""
+        ends = ((self._totals[id].oldest + row.keep, id) for id, row in self._groups.items())
+        first = heapq.nsmallest(TIDIED_GROUPS, (each for each in ends if each[0] <= now))
+        return [self._groups[id] for _, id in first]
 
-def _nothing_of(transaction: Transaction, error: Blocked) -> Shortfall:
-    stored = [change.before for change in transaction.changes]
-    return Shortfall(str(error), stored, has_removed_all=False, is_for_room=False)
+    def _forget(self, edit: Edit, transaction: Transaction) -> tidying.Dropped:
+        groups, logged = self._overdue(transaction.now), self.reads.log.changes.groups
+        is_more = [tidying.expire(edit, logged.get(it.id, it), transaction.now) for it in groups]
+        self._outcome.is_untidy |= any(is_more) or len(groups) == TIDIED_GROUPS
+        edit.write()
+        return tidying.evict(edit, transaction.history_limit)
+
+    def _sweep(self) -> None:
+        """A step through the deleted groups. All at once could hold up commits for long."""
+        swept = []
+        if deleted := [id for id, row in self._groups.items() if row.deleted]:
+            with self._editing(False, self.reads.log.changes) as edit:
+                for id in deleted[: 8 * TIDIED_GROUPS]:
+                    if tidying.sweep(edit, id):
+                        break
+                    swept.append(id)
+        for id in swept:
+            del self._groups[id], self._totals[id]
+        self._outcome.is_untidy |= len(swept) < len(deleted)
+
+    def _check(self) -> None:
+        with self._database.reading():
+            self.reads.damaged.update(self._scrub.check_jobs())
+            self._outcome.damage = self._scrub.check_keys() or self._outcome.damage
+        if self.reads.damaged:
+            self._set_aside()
+
+    def _set_aside(self) -> None:
+        ids, outcome = self.reads.damaged, self._outcome
+        self.reads.damaged = set()
+        outcome.damage = f"row {min(ids, default=0)} of its table `jobs` fails its checksum"
+        with self._editing(False, self.reads.log.changes) as edit:
+            lost = set_aside(edit, ids)
+        outcome.lost += (jobs := sum(row.count for row in lost))
+        if lost and (group := self._groups.get(lost[0].group_id)):
+            whose = f"of group {group.name.decode()} on {group.pattern.decode()}"
+            outcome.damage = f"{plural(jobs, 'job')} {whose} failed a checksum, in row {lost[0].id}"

@@ -1,85 +1,109 @@
-"""Giving room back, a moment at a time. Nothing waits for it, so it may fail for lack of room."""
+"""Giving room back, a step at a time. Each function returns whether it has more to do."""
 
-from collections.abc import Container
+import heapq
+import math
+from typing import NamedTuple
 
-from router.store.database import Database
-from router.store.reads import Reads
-from router.store.records import DEAD_LANE, Body
-from router.store.rows import decode_job, is_sealed
-from router.store.schema import IS_SMALL_PART, JOBS
-from router.store.writes import Writes
+from router.store import sql
+from router.store.records import ORPHANS, GroupRow, Totals
+from router.store.rows import ROW_BYTES, JobRow, mend, unpack
+from router.store.schema import DEAD_LANE, HISTORY_LANES, JOBS
+from router.store.tables import SUMMARY, Edit, Summary
 
-SWEPT_GROUPS, SWEPT_ROWS, SWEPT_BYTES = 1_000, 2_000, 4 * 2**20  # in one go
-EXAMINED_BODIES, COMPACTED_BYTES = 256, 4 * 2**20
+# In one step.
+ROWS, KEYS, SWEPT_BYTES, EVICTIONS = 512, 2_048, 4 * 2**20, 16
 
-_SOME_DELETED_GROUPS = f"SELECT id FROM groups WHERE deleted = 1 LIMIT {SWEPT_GROUPS}"
-_THEIR_JOBS = (
-    "SELECT id, body, CAST(size AS BIGINT), length(keys) > 0, CAST(first_id AS BIGINT), "
-    f"CAST(end_id AS BIGINT) FROM jobs WHERE group_id IN ({_SOME_DELETED_GROUPS}) "
-    f"AND lane < {DEAD_LANE} LIMIT {SWEPT_ROWS}"
-)
-_FORGET_SWEPT_GROUPS = (
-    f"DELETE FROM groups WHERE id IN ({_SOME_DELETED_GROUPS}) AND "
-    f"(SELECT 1 FROM jobs WHERE group_id = groups.id AND lane < {DEAD_LANE} LIMIT 1) IS NULL"
-)
-_BODIES_WITH_SMALL_PARTS = f"""
-    SELECT body, (
-        SELECT sum(size) < max(body_size) / 2 FROM jobs WHERE body > 0 AND body = parts.body
-    ) FROM (
-        SELECT DISTINCT body FROM jobs WHERE {IS_SMALL_PART} AND body > ? AND body < ?
-        ORDER BY body LIMIT {EXAMINED_BODIES}
-    ) AS parts
-"""
+_OLDEST = f"group_id = a AND lane = b AND due < 1e18 ORDER BY due, turn LIMIT {ROWS}"
+_OF_GROUP = f"group_id = a AND lane >= b AND lane < c LIMIT {ROWS}"
+_KEYS_BETWEEN = "FROM keys WHERE group_id = ? AND ended_at > ? AND ended_at <= ?"
 
 
-class Tidying:
-    """Its methods return whether there is more to do, and leave alone the rows `in_use`."""
+class Dropped(NamedTuple):
+    jobs: int = 0
+    results: int = 0
+    is_more: bool = False
 
-    def __init__(self, database: Database, reads: Reads, writes: Writes) -> None:
-        self._database, self._reads, self._writes = database, reads, writes
-        self._execute = database.execute
-        self._last_body = 0  # that has been examined
 
-    def sweep(self, in_use: Container[int]) -> bool:
-        """Delete some jobs of deleted groups. All at once could hold up commits for long."""
-        with self._database.reading():
-            if self._reads.value(_SOME_DELETED_GROUPS) is None:
-                return False
-            rows = [row for row in self._execute(_THEIR_JOBS) if row[0] not in in_use]
-        bodies, keys, room = {}, [], SWEPT_BYTES
-        for id, body, size, has_keys, first_id, end_id in rows:
+def expire(edit: Edit, group: GroupRow, now: float) -> bool:
+    """Forget the history and the keys that are past the group's `keep`."""
+    until, totals = now - group.keep, edit.totals_of(group.id)
+    rows = _oldest_history(edit, group.id)
+    expired = [row for row in rows[: ROWS - 1] if row.due <= until]
+    for row in expired:
+        edit.delete(row)
+    _delete_keys(edit, group.id, 0.0, until)
+    first_key = f"SELECT ended_at {_KEYS_BETWEEN} ORDER BY ended_at LIMIT 1"
+    oldest_key = sql.value(edit.database, first_key, group.id, 0.0, 1e18) or math.inf
+    totals.oldest = min([oldest_key, *(row.due for row in rows[len(expired) :])])
+    return totals.oldest <= until
+
+
+def evict(edit: Edit, limit: int) -> Dropped:
+    """While there is more history than `limit`, the group that has most loses its oldest."""
+    jobs = results = 0
+    for _ in range(EVICTIONS):
+        history = edit.history()
+        if (excess := sum(history.values()) - limit) <= 0:
+            return Dropped(jobs, results)
+        group, second = heapq.nlargest(2, history, history.__getitem__)
+        room = min(excess, max(history[group] - history[second], limit // 64, ROW_BYTES))
+        dropped = []
+        for row in _oldest_history(edit, group)[:ROWS]:
             if room > 0:
-                bodies[id], room = body, room - (size or 0)
-                keys += [(first_id or 0, end_id or 0)] * bool(has_keys)
-        with self._database.transaction(sync=False):
-            self._writes.delete_jobs(bodies)
-            self._writes.delete_unused_bodies(set(bodies.values()))
-            self._writes.delete_unused_keys(keys)
-            self._execute(_FORGET_SWEPT_GROUPS)
-        return True
+                edit.delete(row)
+                dropped.append(row)
+                room -= row.size
+        if not dropped:  # damage has left its totals too high
+            for lane in HISTORY_LANES:
+                edit.totals_of(group).lanes.pop(lane, None)
+        jobs += sum(row.count for row in dropped)
+        results += _count_results(edit, dropped)
+        edit.write()
+    return Dropped(jobs, results, is_more=True)
 
-    def compact(self, in_use: Container[int]) -> bool:
-        """Give the survivors of a mostly finished body their own, so that they do not pin it."""
-        with self._database.reading():
-            bodies = list(self._execute(_BODIES_WITH_SMALL_PARTS, (self._last_body, 2**63 - 1)))
-            limit, survivors = self._reads.bytes_read + COMPACTED_BYTES, []
-            for self._last_body, is_mostly_finished in bodies:
-                if is_mostly_finished:
-                    query = f"SELECT {JOBS.columns} FROM jobs WHERE body > 0 AND body = ?"
-                    rows = list(self._execute(query, (self._last_body,)))
-                    if all(is_sealed(row) and row[0] not in in_use for row in rows):
-                        survivors += self._reads.with_payloads(list(map(decode_job, rows)))
-                if self._reads.bytes_read >= limit:
-                    break
-        if not bodies:
-            self._last_body = 0
-        if sound := [(row, jobs, data) for row, jobs, data in survivors if data is not None]:
-            with self._database.transaction(sync=False):
-                self._writes.delete_jobs(row.id for row, _, _ in sound)
-                self._writes.put_bodies((row.id, data) for row, _, data in sound)
-                self._writes.put_jobs(
-                    (row._replace(body=Body.of(row.id, data), offset=0), jobs)
-                    for row, jobs, data in sound
-                )
-                self._writes.delete_unused_bodies({row.body.id for row, _, _ in sound})
-        return bool(sound)
+
+def sweep(edit: Edit, group: int) -> bool:
+    """Delete some of what a deleted group had, but for its dead letters. Its row goes last."""
+    wanted = (group, 0, DEAD_LANE), (group, DEAD_LANE + 1, 2**31 - 1)
+    rows, room = sql.select_jobs(edit.database, SUMMARY, _OF_GROUP, wanted), SWEPT_BYTES
+    for row in map(Summary._make, rows):
+        if room > 0:
+            edit.delete(row)
+            room -= row.size
+    if _delete_keys(edit, group, -1.0, 1e18) or rows:
+        return True
+    letters, heir = edit.totals_of(group).lanes.get(DEAD_LANE), edit.totals_of(ORPHANS).lanes
+    if letters:
+        count, size = heir.get(DEAD_LANE, (0, 0))
+        heir[DEAD_LANE] = count + letters[0], size + letters[1]
+    edit.totals[group] = Totals()
+    edit.write()
+    for table in ("groups", "totals"):
+        edit.database.execute(f"DELETE FROM {table} WHERE id = ?", (group,))
+    return False
+
+
+def _oldest_history(edit: Edit, group: int) -> list[Summary]:
+    """The first ROWS of these are the oldest of both kinds."""
+    rows = sql.select_jobs(edit.database, SUMMARY, _OLDEST, [(group, it) for it in HISTORY_LANES])
+    return sorted(map(Summary._make, rows), key=lambda row: row.due)
+
+
+def _count_results(edit: Edit, rows: list[Summary]) -> int:
+    statement = f"SELECT {JOBS.columns} FROM jobs WHERE id IN ({{}})"
+    found = sql.with_list(edit.database, statement, [row.id for row in rows])
+    sound = filter(None, (mend(JobRow._make(row)) for row in found))
+    return sum(bool(job.message or job.body) for row in sound for job in unpack(row))
+
+
+def _delete_keys(edit: Edit, group: int, after: float, until: float) -> int:
+    """Some of those that ended between two times, oldest first. Return how many."""
+    statement = f"SELECT name {_KEYS_BETWEEN} ORDER BY ended_at LIMIT {KEYS}"
+    values = group, after, until
+    count = sql.value(edit.database, f"SELECT count(*) FROM ({statement}) AS oldest", *values)
+    if count:
+        delete = f"DELETE FROM keys WHERE group_id + 0 = ? AND name IN ({statement})"
+        edit.database.execute(delete, (group, *values))
+        totals = edit.totals_of(group)
+        totals.keys = max(0, totals.keys - count)
+    return int(count)

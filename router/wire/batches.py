@@ -94,15 +94,16 @@ class Batch:
     def take_options(self, max_payload: int) -> list[JobOptions]:
         """Take each message's options off it. Raises BadValue if it is past a limit."""
         self._check_size()
-        options, messages = zip(
-            *map(JobOptions.split, slices(self.lengths, self.payloads)), strict=True
-        )
-        for its, message in zip(options, messages, strict=True):
-            if its.has_headers or len(message) > MAX_PAYLOAD:
+        options, messages, at = [], [], 0
+        for length in self.lengths:
+            its, message = JobOptions.split(self.payloads[at : (at := at + length)])
+            if its.has_headers or length > MAX_PAYLOAD:
                 check_message(message, its.has_headers, max_payload)
+            options.append(its)
+            messages.append(message)
         self.lengths = tuple(map(len, messages))
-        self.payloads = messages[0] if len(messages) == 1 else memoryview(b"".join(messages))
-        return list(options)
+        self.payloads = message if len(messages) == 1 else memoryview(b"".join(messages))
+        return options
 
     def check(self, has_headers: bool, max_payload: int) -> None:
         """Raise BadValue if it is past a limit."""

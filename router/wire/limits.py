@@ -24,6 +24,7 @@ MAX_RESULT = 60 * 1024  # of a job; and the payload of a schedule
 MAX_WAIT = 60  # seconds for which one question may wait for a job
 MAX_CALLS = 256  # requests that one connection may await replies to
 MAX_WAITS = 256  # refused batches that one connection may await room for
+MAX_JOB_WAITS = 4_096  # on one connection
 
 MIN_RETRY_TIMEOUT = 0.01
 MAX_SECONDS = 86_400  # of a retry timeout, or of a retry's delay

@@ -67,6 +67,10 @@ class JobOptions(NamedTuple):
         if self.replace and not self.key:
             raise BadValue("replace needs a key, which names the job to be replaced")
 
+    def due(self, now: float) -> float:
+        """When a job that is published `now` falls due, or 0 if it is not delayed."""
+        return now + self.delay if self.delay else self.due_at and max(now, self.due_at)
+
     @property
     def is_delayed(self) -> bool:
         return bool(self.delay or self.due_at)

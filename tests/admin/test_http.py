@@ -37,11 +37,9 @@ def open_socket(server, cleanup):
 
 
 def test_the_snapshot_has_slots_in_pages_worst_first(server, connect, dial):
-    named, sender, deaf = (
-        connect(server, name="Álice"),
-        dial(server),
-        dial(server, receive_buffer=4_096),
-    )
+    named = connect(server, name="Álice")
+    sender = dial(server)
+    deaf = dial(server, receive_buffer=4_096)
     sender.fill(deaf.id)
     slots = json.loads(fetch(server, "/api/status?rows=2").text)["slots"]
     assert (slots["total"], slots["used"], slots["pages"]) == (32, 3, 16)
@@ -102,7 +100,7 @@ def test_metrics_pass_promtool_and_their_labels_are_bounded(embed, connect):
     assert families["router_group_backlog_messages"][0][1:3] == ({"pattern": odd, "group": odd}, 1)
     assert families["router_subscriptions"][0].value == 51
     assert families["router_groups_left_out"][0].value == 1
-    assert families["router_store_used_bytes"][0].value == 160 + len(odd.encode()) + 4 + 1
+    assert families["router_store_used_bytes"][0].value == 256 + len(odd.encode()) + 1
     assert families["router_store_commit_seconds"][-2].value >= 2
     checked = subprocess.run(
         [tool("promtool"), "check", "metrics"], input=text.encode(), capture_output=True

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import router
-from router.core.queues.stored import dispatch
+from router.core.queues.stored import group as groups
 from router.core.status import diagnostics, findings
 
 
@@ -84,7 +84,7 @@ def test_a_group_that_has_drained_is_not_blamed_for_busy(embed, connect, visit, 
 
 def test_only_a_healthy_group_is_green(embed, connect, visit, monkeypatch):
     monkeypatch.setattr("router.core.queues.member.HUNG_SECONDS", 0.01)
-    monkeypatch.setattr(dispatch, "MAX_FAILURES", 1)
+    monkeypatch.setattr(groups, "MAX_FAILURES", 1)
     server, states = embed(admin=":0"), ["paused", "failing", "hung", "ok"]
     client = connect(server)
     jobs = {state: client.subscribe(state, group="g", window=1) for state in states}

@@ -1,12 +1,12 @@
 """Taking and settling jobs over HTTP."""
 
 import errno
+import socket
 import types
 
 import pytest
 
 import router
-from router.core.queues import lending
 from tests.support.processes import Restartable, free_port, until
 from tests.support.slow_disk import SlowDisk
 from tests.support.web import a_take
@@ -70,13 +70,13 @@ def test_a_failure_that_is_told_too_late_is_still_the_first_verdict(web, client)
     assert client.job(id).state == "waiting"
 
 
-def test_a_lease_that_memory_has_forgotten_counts_only_while_it_lasts(web, client, monkeypatch):
-    monkeypatch.setattr(lending, "MAX_UNDECIDED", 0)
-    ids = [client.publish("q", payload) for payload in ("in time", "late")]
-    jobs = web.take() + web.take(retry_timeout=0.1)
-    until(lambda: client.job(ids[1]).state == "waiting")
-    assert [web.settle(job, "ack") for job in jobs] == [204, 409]
-    assert [client.job(id).state for id in ids] == ["done", "waiting"]
+def test_a_late_ack_counts_after_a_restart(embed, call, connect, tmp_path):
+    with embed(store=tmp_path) as server, connect(server) as client:
+        id = client.publish("q", "late")
+        (job,) = call(server).take(retry_timeout=0.1)
+        until(lambda: client.job(id).state == "waiting")
+    server = embed(store=tmp_path)
+    assert (call(server).settle(job, "ack"), connect(server).job(id).state) == (204, "done")
 
 
 def test_a_take_makes_no_group_and_ends_with_its_group(web, server, call, client, background):
@@ -114,7 +114,8 @@ def test_a_caller_that_has_gone_costs_no_attempt(server, web, client, write):
     gone.close()
     until(lambda: not web.counts()["members"])
     client.publish("q", "")
-    write(server, a_take()).close()
+    with write(server, b"") as sock:
+        sock.send(a_take(), socket.MSG_MORE)  # so that it arrives with the end of the stream
     (job,) = web.take(wait=30)
     assert job["attempt"] == 1
 

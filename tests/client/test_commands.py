@@ -78,7 +78,7 @@ def test_peek_shows_the_order_of_delivery_and_changes_nothing(client):
 
 def test_purge_drops_what_waits_or_is_delayed_and_keeps_the_members(client):
     jobs, progress = client.subscribe("q.*", group="g"), []
-    client.publish_many("q.a", [bytes(100)] * 5_000)
+    client.publish_many("q.a", [bytes(300)] * 5_000)
     client.publish_many("q.b", ["x", "y"], priority=1)
     client.publish("q.b", "later", delay=3_600)
     held = jobs.receive(30)

@@ -12,6 +12,8 @@ import pytest
 import router
 import router.aio
 from router import NewJob
+from router.client.connection import waits
+from router.core.protocol import named_commands
 from tests.support.processes import free_port, until
 from tests.support.proxy import Proxy
 
@@ -46,6 +48,22 @@ def test_a_job_is_followed_from_its_publish_to_its_result(client, background):
     again = client.publish("q", "b", key="é 1")
     assert (again, again.duplicate) == (id, True)
     assert [each.id for each in client.find_jobs("q", "g")] == [id]
+
+
+def test_waits_past_a_connections_share_queue_in_the_client(client, background, monkeypatch):
+    monkeypatch.setattr(waits, "MAX_JOB_WAITS", 2)
+    monkeypatch.setattr(named_commands, "MAX_JOB_WAITS", 2)
+    client.declare_group("q", "g")
+    ids = [client.publish("q", str(n)) for n in range(5)]
+    results = [background(client.result, id) for id in ids]
+    time.sleep(0.2)
+    with pytest.raises(TimeoutError):
+        client.result(ids[0], timeout=0.1)
+    with client.subscribe("q", group="g") as jobs:
+        for _ in ids:
+            job = jobs.receive(30)
+            job.ack(result=job.payload)
+    assert [each.result(30) for each in results] == [b"%d" % n for n in range(5)]
 
 
 def test_result_raises_for_a_job_that_is_dead_cancelled_or_unknown(client):

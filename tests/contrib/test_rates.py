@@ -56,11 +56,9 @@ def test_dramatiq_messages_do_not_start_together_after_a_stall(server, work, tra
 def test_a_rate_that_is_set_later_holds_while_another_queue_stalls_the_worker(
     server, app, celery_worker, work, trace, connect, cleanup, tmp_path, framework
 ):
-    client, other, env = (
-        connect(server),
-        tmp_path / "other",
-        {"ASK_OFTEN": "1", "dramatiq_queue_prefetch": "1000"},
-    )
+    client = connect(server)
+    other = tmp_path / "other"
+    env = {"ASK_OFTEN": "1", "dramatiq_queue_prefetch": "1000"}
     timed, stalled = (str(trace.log), None), (str(other), "stalled", str(trace.gate))
     if framework == "celery":
         queue = "celery.queue.celery"

@@ -95,14 +95,14 @@ class Rig:
             for peer in list(self.peers):
                 moved |= peer.turn()
             moved |= any(output.waiting and not output.stalled for output in self.broker.dirty)
-            if self.commits and (transactions := self.broker.engine.transactions).ready:
-                transactions.finish(self.store.run(transactions.begin()))
+            if self.commits and (journal := self.broker.engine.journal).ready:
+                journal.finish(self.store.run(journal.begin()))
             moved |= bool(self.broker.scheduler.tasks)
 
     def commit(self):
         """Run one transaction, while `commits` is off."""
-        transactions = self.broker.engine.transactions
-        transactions.finish(self.store.run(transactions.begin()))
+        journal = self.broker.engine.journal
+        journal.finish(self.store.run(journal.begin()))
         self.run()
 
     def sleep(self, seconds):

@@ -11,9 +11,9 @@ from router import NewJob
 from router.api.endpoints import ENDPOINTS
 from router.core.accounts import Accounts, Forbidden, Grant
 from router.core.audit import PERIOD, REFUSALS_LOGGED
-from router.core.protocol import job_calls
+from router.core.protocol import named_commands
 from router.core.protocol.named_commands import NamedCommands
-from router.core.queues import membership, registry, schedules
+from router.core.queues import engine, schedules
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.frames import Mode
@@ -193,8 +193,7 @@ def take_schedule(rig, peer, name, n):
     return answer or ANY_ACCEPTED
 
 
-def take_lookup(rig, peer, name, n):
-    """A wait, which is not answered."""
+def take_wait(rig, peer, name, n):
     if not n:
         peer.declare(name + b".q", name)
         (peer.job_id,) = peer.publish_jobs(name + b".q", NewJob(b"x"))
@@ -204,7 +203,7 @@ def take_lookup(rig, peer, name, n):
 
 SHARED = {
     "schedules": (take_schedule, 48),
-    "lookups": (take_lookup, 48),
+    "waits for jobs": (take_wait, 48),
     "slots": (take_slot, 48),
     "groups": (take_group, 48),
     "subscribers": (take_membership, 64),
@@ -215,10 +214,10 @@ SHARED = {
 
 @pytest.mark.parametrize("things", SHARED)
 def test_one_account_cannot_use_up_a_limit_that_all_share(things, monkeypatch):
-    monkeypatch.setattr(registry, "MAX_GROUPS", 48)
+    monkeypatch.setattr(engine, "MAX_GROUPS", 48)
     monkeypatch.setattr(schedules, "MAX_SCHEDULES", 48)
-    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 48)
-    monkeypatch.setattr(membership, "MAX_MEMBERS", 64)
+    monkeypatch.setattr(named_commands, "MAX_WAITS", 48)
+    monkeypatch.setattr(engine, "MAX_MEMBERS", 64)
     rig, (take, limit) = Rig(slots=48), SHARED[things]
     rig.broker.set_accounts(accounts(**TEAMS, root={"role": "admin"}))
     greedy, taken = log_in(rig, b"a"), int(things == "slots")
@@ -249,7 +248,7 @@ def test_what_an_account_gives_back_it_may_take_again(rig):
 
 
 def test_the_groups_of_an_account_still_count_after_a_restart(rig, monkeypatch):
-    monkeypatch.setattr(registry, "MAX_GROUPS", 16)
+    monkeypatch.setattr(engine, "MAX_GROUPS", 16)
     for attempt in range(2):
         rig.restart()
         rig.broker.set_accounts(accounts(**TEAMS))

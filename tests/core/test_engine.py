@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from router.core.accounts import ANYONE
-from router.core.queues.consumer import Consumer
-from router.core.queues.membership import Terms
+from router.core.queues.engine import Terms
+from router.core.queues.member import Consumer
 from router.core.queues.messages import Publish, Result
 from router.wire.vocabulary import Status
 from tests.core.rig import Rig
@@ -23,9 +23,9 @@ class Collector(Consumer):
     def room(self):
         return 1_000
 
-    def take(self, run):
-        self.taken.append((run.first, bytes(run.payloads)))
-        return True
+    def take_jobs(self, jobs):
+        self.taken += [(job.number, job.message) for job in jobs]
+        return len(jobs)
 
 
 def test_a_job_is_published_taken_and_acked_with_no_connection():
@@ -34,11 +34,11 @@ def test_a_job_is_published_taken_and_acked_with_no_connection():
     group, member, window, identity = engine.attach(collector, Terms(b"q", b"g", 0, 0, {}))
     group.resize(member, window)
     for queue in (b"q", b"nowhere"):
-        engine.publish(Publish(queue, (1, 2), memoryview(b"abc")), results.append)
+        engine.publishing.publish(Publish(queue, (1, 2), memoryview(b"abc")), results.append)
     assert results == [Result(Status.UNAVAILABLE, why="no subscription takes it")]
     rig.run()
-    assert results[1][:2] == (Status.ACCEPTED, 2)
+    assert (results[1].status, results[1].count) == (Status.ACCEPTED, 2)
     ((number, payload),) = collector.taken
-    engine.ack(collector.client, identity, range(number, number + 1))
+    assert engine.groups_by_id[identity].ack_running([number], b"me") == []
     rig.run()
     assert (payload, collector.taken[1:]) == (b"a", [(number + 1, b"bc")])

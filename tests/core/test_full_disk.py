@@ -4,7 +4,7 @@ import pytest
 
 from router.wire import frames
 from router.wire.vocabulary import Status, Sweep
-from soak.invariants import check_store
+from soak.invariants import check_store, unfinished
 from tests.core.rig import Rig, numbered, payloads
 
 pytestmark = pytest.mark.usefixtures("each_engine")
@@ -63,8 +63,8 @@ def test_a_purge_takes_the_retries_that_have_no_rows_and_lets_publishes_back(rig
     worker.nack(jobs[0]), worker.nack(jobs[1], delay=60), worker.release(jobs[2])
     assert worker.ask(frames.PURGE, 0, b"q", b"g", b"", b"").count == 3
     rig.sleep(0.1)
-    assert (rig.broker.engine.transactions.obstacle, rig.row()["delayed"]) == ("", 0)
-    assert (check_store(rig.store), stored(rig)) == (0, [])
+    assert (rig.broker.engine.journal.error, rig.row()["delayed"]) == ("", 0)
+    assert (len(unfinished(check_store(rig.store))), stored(rig)) == (0, [])
 
 
 def test_dead_letters_that_have_no_rows_can_be_purged(rig):
@@ -72,7 +72,7 @@ def test_dead_letters_that_have_no_rows_can_be_purged(rig):
     worker.reject(jobs[0]), worker.reject(jobs[1])
     everything = 0, 0, 99, b"", b"", b"", b""
     assert worker.ask(frames.SWEEP_DEAD, Sweep.PURGE, *everything).count == 2
-    assert (check_store(rig.store), rig.row()["dead"]) == (0, 0)
+    assert (len(unfinished(check_store(rig.store))), rig.row()["dead"]) == (0, 0)
 
 
 def test_a_group_can_be_paused_and_deleted_while_anothers_retry_waits(rig):
@@ -82,7 +82,7 @@ def test_a_group_can_be_paused_and_deleted_while_anothers_retry_waits(rig):
     assert worker.ask(frames.PAUSE, 1, b"q", b"other").status == Status.ACCEPTED
     assert worker.ask(frames.DELETE_GROUP, 0, b"q", b"other").count == 1
     rig.sleep(0.3)
-    assert list(rig.store.disk.execute("SELECT count(*) FROM jobs")) == [(1,)]
+    assert len(check_store(rig.store)) == 1
     assert stored(rig) == [(b"0", 1)]
 
 
@@ -95,7 +95,7 @@ def test_a_late_ack_finds_a_job_whose_retry_has_no_row(rig):
 
 
 def test_retries_do_not_pile_up_and_other_groups_go_on(rig, monkeypatch):
-    monkeypatch.setattr("router.core.queues.stored.transactions.MAX_UNCOMMITTED", 10 * 1_024)
+    monkeypatch.setattr("router.core.queues.stored.journal.MAX_UNCOMMITTED", 10 * 1_024)
     worker, other = rig.member(), rig.client()
     other.subscribe(b"q", b"other")
     worker.publish(b"q", *numbered(30))
@@ -114,10 +114,10 @@ def test_a_purge_drops_nothing_of_a_group_that_is_deleted_meanwhile(rig):
     worker.nack(job, 60)
     purger, deleter, rig.commits = rig.client(), rig.client(), False
     purger.write(frames.PURGE.pack(1, 0, b"q", b"g", b"", b""))
-    transactions = rig.broker.engine.transactions
-    outcome = rig.store.run(transactions.begin())
+    journal = rig.broker.engine.journal
+    outcome = rig.store.run(journal.begin())
     deleter.write(frames.DELETE_GROUP.pack(1, 0, b"q", b"g"))
-    transactions.finish(outcome)
+    journal.finish(outcome)
     rig.run()
     discards = rig.status()["discards"]
     assert (discards["group_deleted"], discards["purged"]) == (1, 0)

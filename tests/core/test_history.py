@@ -3,7 +3,7 @@
 import pytest
 
 from router import NewJob
-from router.core.protocol import job_calls
+from router.core.protocol import job_calls, named_commands
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.limits import MAX_RESULT
@@ -119,16 +119,47 @@ def test_a_wait_ends_with_the_job_or_at_its_time_and_holds_up_no_other_question(
     assert [each["result"] for each in waiter.command_answers()] == [b"r"] * 200
     rig.sleep(5.01)
     assert [each["state"] for each in waiter.command_answers()] == ["in_flight"] * 200
-    assert not rig.broker.engine.registry.storage.watchers
+    assert not rig.broker.engine.groups[b"q", b"g"].backlog.watchers
 
 
-def test_waits_are_bounded(monkeypatch):
-    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 2)
+@pytest.mark.parametrize("limit", ["MAX_WAITS", "MAX_JOB_WAITS"])
+def test_waits_are_bounded_and_cost_other_calls_nothing(monkeypatch, limit):
+    monkeypatch.setattr(named_commands, limit, 2)
+    monkeypatch.setattr(job_calls, "MAX_LOOKUPS", 1)
     peer = Rig(groups=["q=g"]).client()
     (id,) = peer.publish_jobs(b"q", "a")
     assert peer.command("job", id=id, wait=61).status == Status.REFUSED
     peer.start_command("job", id=id, wait=1), peer.start_command("job", id=id, wait=1)
-    assert peer.command("job", id=id)[:2] == (Status.REFUSED, Code.LIMIT)
+    assert peer.command("job", id=id, wait=1)[:2] == (Status.REFUSED, Code.LIMIT)
+    assert peer.state(id) == "waiting"
+    peer.crash()
+    heir = peer.rig.client()
+    heir.start_command("job", id=id, wait=9), heir.start_command("job", id=id, wait=9)
+    assert (heir.command_answers(), peer.rig.client().command("cancel", id=id)) == ([], True)
+    assert [each["state"] for each in heir.command_answers()] == ["cancelled"] * 2
+
+
+def test_a_wait_makes_no_query_until_its_job_ends(rig):
+    worker, waiter = rig.member(), rig.client()
+    (id,) = worker.publish_jobs(b"q", "a")
+    waiter.start_command("job", id=id, wait=30, with_payload=False)
+    rig.store.reads.by_id = rig.store.reads._select = None
+    rig.sleep(3)
+    worker.nack(*worker.jobs())
+    worker.ack_with(*worker.jobs(), b"r")
+    assert [each["result"] for each in waiter.command_answers()] == [b"r"]
+
+
+def test_of_groups_with_one_name_the_copy_that_has_got_furthest_answers(rig):
+    waiter, worker = rig.client(), rig.client()
+    waiter.declare(b"jobs.*", b"g")
+    worker.subscribe(b"jobs.>", b"g")
+    (id,) = waiter.publish_jobs(b"jobs.a", "a")
+    assert waiter.state(id) == "in_flight"
+    waiter.start_command("job", id=id, wait=30)
+    worker.ack_with(*worker.jobs(), b"r")
+    assert [each["result"] for each in waiter.command_answers()] == [b"r"]
+    assert waiter.state(id) == "done"
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -146,7 +177,7 @@ def test_history_lasts_for_keep_and_then_leaves_nothing(rig, crashes):
     rig.sleep(0.2)
     assert ([worker.state(id) for id in ids], find(worker, "done")) == ([None] * 4, [])
     rig.sleep(1.2)
-    assert check_store(rig.store, with_history=True) == 0
+    assert len(check_store(rig.store)) == 0
     assert rig.status()["store"]["history_dropped"] == 0
 
 
@@ -155,27 +186,33 @@ def test_with_a_keep_of_0_nothing_is_remembered(rig):
     worker.declare(keep=0)
     (id,) = worker.publish_jobs(b"q", NewJob("a", key="k"))
     worker.ack_with(*worker.jobs(), b"r")
-    assert (worker.state(id), check_store(rig.store, with_history=True)) == (None, 0)
+    assert worker.state(id) is None
+    rig.sleep(1.1)
+    assert (check_store(rig.store), rig.status()["store"]["used_bytes"]) == ({}, 0)
+    (id,) = worker.publish_jobs(b"q", NewJob("b", delay=9))
+    assert [worker.command("cancel", id=id) for _ in range(2)] == [True, False]
 
 
-def test_past_an_eighth_of_the_store_results_go_first_then_the_oldest_and_keys_stay():
-    rig = Rig(groups=["q=g"], store_size=2**20)
-    worker = rig.member(window=1_024)
+def test_past_an_eighth_of_the_store_the_group_with_most_loses_its_oldest_and_keys_stay():
+    rig = Rig(groups=["q=g", "quiet=g"], store_size=2**20)
+    worker, other = rig.member(window=1_024), rig.client()
+    other.subscribe(b"quiet", b"g")
+    (quiet,) = other.publish_jobs(b"quiet", "x")
+    other.ack_with(*other.jobs(), b"the oldest of all")
     ids = worker.publish_jobs(b"q", NewJob("a", key="k"), "b", "c", "d")
     for job in worker.jobs():
         worker.ack_with(job, bytes(MAX_RESULT))
-        rig.sleep(0.3)
-    rig.sleep(1)
-    found = [worker.command("job", id=id) for id in ids]
-    assert [(job["state"], job["has_lost_result"]) for job in found] == [
-        ("done", n < 2) for n in range(4)
-    ]
-    for _ in range(35):
+        rig.sleep(1.1)
+        assert rig.status()["store"]["history_bytes"] <= 2**17
+    assert [worker.state(id) for id in ids] == [None, None, "done", "done"]
+    for _ in range(100):
         *_, newest = worker.publish_jobs(b"q", *[b""] * 1_024)
         worker.write(ack_frame(worker.jobs()[0], 1_024))
         rig.sleep(0.1)
     rig.sleep(1)
-    assert [worker.state(id) for id in (*ids, newest)] == ["done", None, None, None, "done"]
+    assert [worker.state(id) for id in (*ids, newest)] == [None] * 4 + ["done"]
+    assert other.command("job", id=quiet)["result"] == b"the oldest of all"
+    assert worker.publish_jobs(b"q", NewJob("again", key="k")) == ids[:1]
     store = rig.status()["store"]
     assert 2**17 - 5_000 < store["history_bytes"] <= 2**17
     assert store["results_dropped"] == 4
@@ -191,12 +228,11 @@ def test_on_a_full_disk_acks_and_cancels_commit_without_history_but_a_key_stays_
     worker.ack_with(first, b"r"), worker.ack_with(second, b"r")
     assert worker.command("cancel", id=waiting) is True
     rig.sleep(0.3)
-    assert [worker.state(id) for id in (plain, keyed, waiting)] == [None, "done", None]
+    assert [worker.state(id) for id in (plain, keyed, waiting)] == [None, None, None]
     store = rig.status()["store"]
-    assert (store["history_dropped"], store["results_dropped"]) == (2, 2)
-    rig.store.disk.is_full = False
-    rig.sleep(0.3)
+    assert (store["history_dropped"], store["results_dropped"]) == (3, 2)
     rig.restart()
+    rig.store.disk.is_full = False
     worker = rig.member()
     assert worker.publish_jobs(b"q", NewJob("again", key="k"), "new")[0] == keyed
     rig.sleep(2.1)
@@ -209,7 +245,7 @@ def test_results_that_wait_for_a_slow_disk_are_bounded(rig):
     jobs, rig.commits = worker.jobs(), False
     for job in jobs:
         worker.ack_with(job, bytes(MAX_RESULT))
-    assert 2**23 <= rig.broker.engine.registry.storage.ledger.new_bodies < 2**23 + MAX_RESULT
+    assert 2**23 <= rig.broker.engine.journal.next.size < 2**23 + MAX_RESULT
     rig.commits = True
     rig.sleep(0.2)
     assert rig.row()["acked"] == 400

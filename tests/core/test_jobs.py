@@ -74,8 +74,9 @@ def test_a_member_holds_one_suspect_beside_its_other_jobs(rig, publisher):
     assert attempts == {b"s1": 2, b"s2": 1, b"0": 1, b"1": 1, b"2": 1}
 
 
-def test_one_failure_in_a_hundred_slows_nothing(rig, publisher):
-    worker, done = rig.member(window=128), 0
+def test_one_failure_in_a_hundred_slows_nothing():
+    rig = Rig(store_size=2**24)
+    publisher, worker, done = rig.client(), rig.member(window=128), 0
     for _ in range(20):
         publisher.publish(b"q", *numbered(1_000))
     while jobs := worker.jobs():

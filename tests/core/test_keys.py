@@ -7,7 +7,7 @@ from router.wire import frames
 from router.wire.frames import Resend
 from router.wire.options import Ids
 from router.wire.vocabulary import Status, Sweep
-from soak.invariants import check_store
+from soak.invariants import check_store, unfinished
 from tests.core.rig import Rig, payloads
 from tests.support import questions
 
@@ -189,16 +189,16 @@ def test_of_two_that_replace_the_same_job_by_its_id_one_wins(rig):
     assert (peer.state(old), join(rig).work_off()) == ("cancelled", [b"wins"])
 
 
-def test_a_cancel_waits_for_an_ack_that_a_full_disk_keeps_in_memory(rig):
+def test_a_cancel_waits_for_an_ack_that_is_only_in_memory(rig):
     worker, other = join(rig), rig.client()
     other.declare(b"q", b"other")
     (id,) = worker.publish_jobs(b"q", keyed("x"))
-    rig.store.disk.is_full = True
+    rig.store.disk.is_stalled = True
     worker.ack(*worker.jobs())
     other.start_command("cancel", id=id)
     rig.sleep(1)
     assert other.command_answers() == []
-    rig.store.disk.is_full = False
+    rig.store.disk.is_stalled = False
     rig.sleep(0.3)
     assert other.command_answers() == [True]
 
@@ -222,5 +222,5 @@ def test_a_plain_subscriptions_dead_letter_does_not_keep_a_key_in_the_store(rig)
     watcher.reject(*watcher.jobs())
     watcher.ask(frames.PURGE, 0, b"*", b"g", b"", b"")
     rig.sleep(1.1)
-    assert check_store(rig.store) == 1
-    assert not list(rig.store.disk.execute("SELECT id FROM keys"))
+    assert len(unfinished(check_store(rig.store))) == 1
+    assert not list(rig.store.disk.execute("SELECT name FROM keys"))

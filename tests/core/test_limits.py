@@ -147,11 +147,11 @@ def test_answers_that_wait_for_the_disk(rig):
 def test_bytes_that_await_a_commit():
     rig = Rig(groups=["q=g"], store_size=2**30)
     peer, rig.commits = rig.client(), False
-    peer.write(b"".join(questions.publish(tag, b"q", LARGEST, stream=tag) for tag in range(127)))
+    peer.write(b"".join(questions.publish(tag, b"q", LARGEST, stream=tag) for tag in range(128)))
     assert peer.publish(b"q", b"", tag=200).detail.startswith("the store is writing as fast")
     rig.commits = True
     rig.run()
-    assert (len(peer.take(frames.ANSWER)), peer.take(frames.ROOM)) == (127, [[200]])
+    assert (len(peer.take(frames.ANSWER)), peer.take(frames.ROOM)) == (128, [[200]])
 
 
 def test_a_lossy_backlog():
@@ -185,7 +185,7 @@ def test_messages_in_flight_in_the_server():
 
 def test_bytes_that_one_publish_copies():
     rig = Rig(queue_memory=200 * PAGE_BYTES, groups=[f"q=g{n}" for n in range(32)])
-    peer, payload = rig.client(), bytes(1_022)
+    peer, payload = rig.client(), bytes(1_024 - 257)
     assert peer.publish(b"q", *[payload] * 32).count == 32
     assert peer.publish(b"q", *[payload] * 33).count == 32
 

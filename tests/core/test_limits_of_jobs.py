@@ -8,9 +8,9 @@ import pytest
 
 from router import NewJob
 from router.core.connections.directory import MAX_KICKED
-from router.core.queues.messages import Result, Serial
-from router.core.queues.stored import leases
-from router.core.queues.stored.receipts import MAX_RECEIPTS, Receipts
+from router.core.queues import subscription
+from router.core.queues.messages import Result
+from router.core.queues.receipts import MAX_RECEIPTS, Receipts
 from router.wire import frames
 from router.wire.policy import pack_changes
 from router.wire.vocabulary import Status
@@ -97,20 +97,17 @@ def test_a_result():
     assert [rig.client().state(id) for id in ids] == ["done", "waiting"]
 
 
-def test_texts_of_progress(monkeypatch):
-    monkeypatch.setattr(leases, "MAX_PROGRESS_TEXTS", 2)
-    worker = Rig().member(window=20)
-    ids, jobs = worker.publish_jobs(b"q", *[NewJob(b"x")] * 20), worker.jobs()
-
-    def told():
-        worker.write(
-            b"".join(frames.PROGRESS.pack(job.subscriber, job.number, b"1") for job in jobs)
-        )
-        return [n for n, id in enumerate(ids) if worker.command("job", id=id)["progress"]]
-
-    assert told() == [0, 1]
-    worker.ack(jobs[0])
-    assert told() == [1, 2]
+def test_what_memory_keeps_of_jobs_in_flight_counts_towards_their_limit(monkeypatch):
+    monkeypatch.setattr(subscription, "MAX_IN_FLIGHT", 20)
+    worker = (rig := Rig()).member(window=20)
+    for size in (0, 5_000, 4_000, 4_000, 4_000, 4_000):
+        worker.publish(b"q", bytes(size))
+    jobs = worker.jobs()
+    assert (len(jobs), rig.broker.counters.in_flight) == (5, 1 + 1 + 3 * 8)
+    worker.write(frames.PROGRESS.pack(worker.subscriber, jobs[0].number, b"half"))
+    assert rig.broker.counters.in_flight == 27
+    worker.ack(*jobs)
+    assert (worker.work_off(), rig.broker.counters.in_flight) == ([bytes(4_000)], 0)
 
 
 def test_receipts():
@@ -118,16 +115,14 @@ def test_receipts():
 
     def add(numbers):
         for n in numbers:
-            receipts.add(
-                Serial(b"client", n, 7), Result(Status.ACCEPTED, 1), now=n + 1, awaits_commit=False
-            )
+            receipts.add((b"client", n), 7, Result(Status.ACCEPTED, 1), now=n + 1)
 
     add(range(MAX_RECEIPTS))
-    assert (receipts.find(Serial(b"client", 0, 7)).accepted, receipts.horizon) == (1, 0)
+    assert (receipts.find((b"client", 0), 7).accepted, receipts.horizon) == (1, 0)
     add([MAX_RECEIPTS])
-    assert (receipts.find(Serial(b"client", 0, 7)), receipts.horizon) == (None, 1_000)
+    assert (receipts.find((b"client", 0), 7), receipts.horizon) == (None, 1_000)
     add(range(MAX_RECEIPTS + 1, 10 * MAX_RECEIPTS))
-    kept = [receipts.find(Serial(b"client", n, 7)) for n in range(10 * MAX_RECEIPTS)]
+    kept = [receipts.find((b"client", n), 7) for n in range(10 * MAX_RECEIPTS)]
     assert sorted(row.id for row in kept if row) == list(range(32_768))
 
 
@@ -156,12 +151,15 @@ def test_a_deleted_group_leaves_nothing_in_memory_or_in_the_store():
     for _ in range(100):
         subscriber = client.subscribe(b"q", b"g")
         client.publish(b"q", b"taken"), client.publish(b"q", b"later", delay=60)
-        groups.update(rig.broker.engine.registry.groups.values())
+        groups.update(rig.broker.engine.groups.values())
         client.ack(*client.jobs())
         client.ask(frames.UNSUBSCRIBE, subscriber)
         client.ask(frames.DELETE_GROUP, 0, b"q", b"g")
     rig.sleep(2)
     gc.collect()
     assert len(groups) == 0
-    assert (len(rig.store.reads.groups()), check_store(rig.store)) == (2, 0)  # those are no groups
-    assert rig.broker.engine.registry.storage.ledger.known == {}
+    assert (list(rig.store.disk.execute("SELECT id FROM groups")), check_store(rig.store)) == (
+        [],
+        {},
+    )
+    assert rig.broker.engine.journal.dirty == {}

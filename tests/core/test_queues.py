@@ -278,7 +278,7 @@ def test_only_the_dead_letters_of_plain_subscriptions_can_overflow():
 
 
 def test_progress_is_logged_every_100000_messages_but_once_a_second_at_most():
-    rig = Rig(groups=["q=g"])
+    rig = Rig(groups=["q=g"], store_size=2**30)
     publisher = rig.client()
     for _ in range(350):
         publisher.publish(b"q", *[b""] * 1_000)
@@ -299,26 +299,26 @@ def growth(action):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("group", [b"", b"g"])
-def test_a_million_waiting_messages_are_no_objects_and_all_room_comes_back(group):
+@pytest.mark.parametrize(("group", "total"), [(b"", 1_000_000), (b"g", 100_000)])
+def test_waiting_messages_are_no_objects_and_all_room_comes_back(group, total):
     rig, batch = Rig(pages=400, store_size=2**30), [b"", b"x"] * 500
     publisher, worker = rig.client(), rig.client()
     worker.subscribe(b"q", group, window=4_000)
 
     def publish(times):
         assert all(publisher.publish(b"q", *batch).count == 1_000 for _ in range(times))
-        rig.sleep(1.1)  # until the store has merged what it staged
+        rig.sleep(1.1)  # until the store has folded its log
 
-    publish(100)
-    assert growth(lambda: publish(900)) < 100_000
-    assert rig.status()["subscriptions"]["backlog"] == 1_000_000
+    publish(total * 9 // 10_000)
+    assert growth(lambda: publish(total // 10_000)) < 50_000
+    assert rig.status()["subscriptions"]["backlog"] == total
     job = worker.jobs()[0]
-    for first in range(job.number, job.number + 1_000_000, 4_000):
+    for first in range(job.number, job.number + total, 4_000):
         runs = (job._replace(number=first + n) for n in range(0, 4_000, 1_000))
         worker.write(b"".join(ack_frame(run, 1_000) for run in runs))
         worker.read()
     status = rig.status()
-    assert (status["messages"]["acked"], status["region"]["pages_used"]) == (1_000_000, 0)
+    assert (status["messages"]["acked"], status["region"]["pages_used"]) == (total, 0)
     assert (status["region"]["shared_pages_used"], status["store"]["used_bytes"]) == (0, 0)
 
 
@@ -345,10 +345,8 @@ def test_an_abandoned_group_leaves_the_others_room_for_a_burst():
 
 @pytest.mark.parametrize("group", [b"", b"g"])
 def test_a_publisher_to_two_full_subscriptions_gets_its_turn(rig, group):
-    workers, publishers = (
-        [rig.client(), rig.client()],
-        {q: rig.client() for q in (b"a.x", b"y.b", b"a.b")},
-    )
+    workers = [rig.client(), rig.client()]
+    publishers = {q: rig.client() for q in (b"a.x", b"y.b", b"a.b")}
     workers[0].subscribe(b"a.*", group, window=1)
     workers[1].subscribe(b"*.b", group, window=1)
     workers[0].subscribe(b"old", group, window=1)

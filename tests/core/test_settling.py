@@ -1,11 +1,10 @@
 """Receipts, and jobs that are settled or reclaimed across connections."""
 
-from dataclasses import replace
-
 import pytest
 
-from router.core.queues.stored import receipts
-from router.store.transaction import Transaction
+from router.core.queues import receipts
+from router.store.records import Changes, Transaction
+from router.store.rows import encode
 from router.wire import frames
 from router.wire.frames import Mode, Resend
 from router.wire.vocabulary import Status, Verdict
@@ -198,8 +197,7 @@ def test_thousands_of_repeated_acks_and_nacks_take_a_few_commits(rig):
 
 def test_numbers_are_not_used_again_after_a_start_that_has_forgotten_some(rig):
     worker(rig).publish(b"q", b"x")
-    forgetful = [replace(group, next_number=0) for group in rig.store.load().groups]
-    rig.store.run(Transaction(forgetful))  # as in an older backup
+    rig.store.run(Transaction(encode(Changes(next_number=0))))  # as in an older backup
     rig.sleep(0.1)
     rig.restart()
     peer = worker(rig)

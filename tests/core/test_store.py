@@ -2,9 +2,11 @@
 
 import pytest
 
+from router import NewJob
 from router.wire import frames
 from router.wire.frames import Mode
 from router.wire.vocabulary import Status, Sweep
+from soak.invariants import check_store, unfinished
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import questions, raw
 from tests.support.raw import LARGEST
@@ -123,28 +125,57 @@ def test_a_groups_dead_letters_count_as_its_own(rig):
     assert (rig.row()["dead"], rig.status()["store"]["used_bytes"]) == (0, 0)
 
 
-@pytest.mark.parametrize("column", ["lengths", "queue", "first_id", "published_at", "body_offset"])
-def test_a_damaged_row_is_set_aside_and_the_rest_are_delivered(column):
+def spoil(column, value):
+    """A store with three rows, of which the second has two jobs and a damaged column."""
     rig = Rig(groups=["q=g"])
-    publisher, execute = rig.client(), rig.store.disk.execute
+    publisher = rig.client()
     for batch in ([b"a"], [b"b", b"c"], [b"d"]):
         publisher.publish(b"q", *batch)
-    keeps_types = rig.store.location.startswith("postgresql")
-    damage = 9 if keeps_types and column not in ("lengths", "queue") else b"XX"
-    execute(f"UPDATE jobs SET {column} = ? WHERE count = 2", (damage,))
+        rig.sleep(1.1)
+    rig.store.disk.execute(f"UPDATE jobs SET {column} = ? WHERE count = 2", (value,))
+    return rig
+
+
+@pytest.mark.parametrize(("column", "value"), [("packed", b"XX"), ("checksum", 9)])
+def test_a_damaged_row_is_set_aside_and_the_rest_are_delivered(column, value):
+    rig = spoil(column, value)
     assert rig.member().work_off() == [b"a", b"d"]
     rig.sleep(0.1)  # until the next commit
     status = rig.status()
     assert (status["discards"]["store_damaged"], status["store"]["used_bytes"]) == (2, 0)
     assert status["trouble"][0].startswith("The store is damaged: 2 jobs of group g on q failed")
-    assert list(execute("SELECT payloads FROM bodies")) == [(b"bc",)]
+    assert list(rig.store.disk.execute("SELECT count FROM jobs WHERE lane = 169")) == [(2,)]
     assert "--copy-to" in rig.log[0]
+
+
+@pytest.mark.parametrize("column", ["group_id", "lane", "due", "turn", "high", "count", "size"])
+def test_a_row_whose_jobs_are_sound_is_mended(column):
+    rig = spoil(column, 9)
+    rig.sleep(1.1)
+    assert rig.member().work_off() == [b"a", b"b", b"c", b"d"]
+    status = rig.status()
+    assert (status["discards"]["store_damaged"], status["store"]["used_bytes"]) == (0, 0)
+    assert status["trouble"][0].startswith("The store is damaged: row")
+
+
+def test_a_fold_that_meets_a_damaged_row_goes_on_and_strands_no_partition():
+    rig = Rig()
+    worker = rig.member()
+    worker.publish_jobs(b"q", *(NewJob(payload, partition="p") for payload in numbered(2)))
+    rig.sleep(1.1)
+    worker.publish_jobs(b"q", NewJob("later", partition="p"))
+    rig.store.disk.execute("UPDATE jobs SET packed = ?", (b"XX",))
+    worker.nack(*worker.jobs(), delay=5)
+    rig.sleep(5.3)
+    assert worker.work_off() == [b"0", b"later"]
+    rig.sleep(1.1)
+    assert (rig.row()["backlog"], rig.status()["store"]["used_bytes"]) == (0, 0)
 
 
 @pytest.mark.parametrize("verdict", ["nack", "reject"])
 def test_damage_that_comes_after_a_delivery_is_not_delivered(rig, verdict):
     worker = rig.member()
-    worker.publish(b"q", b"a")
+    worker.publish(b"q", LARGEST)
     rig.store.disk.execute("UPDATE bodies SET payloads = ?", (b"X",))
     getattr(worker, verdict)(*worker.jobs())
     assert (worker.jobs(), rig.dead_letters()) == ([], [])
@@ -158,7 +189,7 @@ def test_an_ack_that_its_client_would_repeat_waits_for_the_tick_and_no_other_doe
     first, second, _ = worker.jobs()
 
     def stored():
-        return rig.store.reads.value("SELECT max(messages) FROM groups")
+        return len(unfinished(check_store(rig.store)))
 
     worker.write(frames.ACK.pack(first.subscriber, first.number, 1))
     assert stored() == 2
@@ -230,27 +261,19 @@ def test_a_dead_letter_whose_home_is_gone_stays_if_requeued_during_a_shutdown(ri
 
 def test_heads_that_do_not_fit_in_the_cache_together_do_not_keep_dropping_each_other():
     rig = Rig(groups=["q=g"])
-    rig.broker.engine.registry.storage.budget.limit, publisher = 2_000, rig.client()
+    rig.broker.engine.storage.heads.limit, publisher = 2_000, rig.client()
     for priority in (0, 1, 2):
         publisher.publish(b"q", b"%d" % priority * 3_000, priority=priority)
     assert [payload[:1] for payload in rig.member().work_off()] == [b"2", b"1", b"0"]
 
 
-def test_a_committed_job_goes_straight_to_an_idle_member():
+def test_jobs_that_members_keep_up_with_are_never_read_back():
     rig = Rig()
-    member, publisher, budget = (
-        rig.member(),
-        rig.client(),
-        rig.broker.engine.registry.storage.budget,
-    )
-    held = []
-    budget.update = lambda _, size: held.append(size)
+    member, publisher, rig.store.reads.scan = rig.member(), rig.client(), None
     publisher.publish(b"q", b"first")
-    (job,) = member.jobs()
-    assert held == []
-    publisher.publish(b"q", b"second")
-    member.ack(job)
-    assert (member.work_off(), len(held)) == ([b"second"], 2)
+    publisher.publish(b"q", b"second", LARGEST[:5_000])
+    member.nack(*member.jobs())
+    assert member.work_off() == [b"first", b"second", LARGEST[:5_000]]
 
 
 def test_dead_letters_that_are_given_back_come_again_at_their_times(rig):

@@ -1,6 +1,7 @@
 """What the status says is wrong, and how rows are found."""
 
 import pytest
+from msgspec import structs
 
 from router.core.queues.stored.figures import Figures
 from router.wire import frames
@@ -189,14 +190,14 @@ def test_a_commit_that_hangs_is_named_and_logged_until_commits_are_quick_again(r
     member, client = rig.member(), rig.client()
     rig.commits = False
     client.write(questions.publish(9, b"q", b"x"))
-    transaction = rig.broker.engine.transactions.begin()
+    transaction = rig.broker.engine.journal.begin()
     rig.sleep(0.9)
     assert rig.status()["trouble"] == []
     rig.sleep(1.1)
     (line,) = rig.status()["trouble"]
     assert "disk is slow or hangs" in line and "has taken 2.0 s so far" in line
     assert rig.status()["store"]["recent_commit_seconds"] == pytest.approx(2)
-    rig.broker.engine.transactions.finish(rig.store.run(transaction)._replace(commit_seconds=2))
+    rig.broker.engine.journal.finish(structs.replace(rig.store.run(transaction), commit_seconds=2))
     rig.commits = True
     assert "one took 2.0 s" in rig.status()["trouble"][0]
     for _ in range(4):

@@ -74,7 +74,7 @@ def test_jobs_with_a_partition_and_without_take_turns(rig):
 @pytest.mark.parametrize("how", ["cancel", "replace", "purge", "limit", "crash", "full", "many"])
 def test_no_partition_is_stranded(either_rig, how, monkeypatch):
     rig, names = either_rig, [str(n) for n in range(300)]
-    monkeypatch.setattr(partitions, "MAX_TOUCHED", 9 if how == "many" else 999)
+    monkeypatch.setattr(partitions, "MAX_WANTED", 9 if how == "many" else 999)
     peer, expected = rig.client(), [b"1st"] * 300 + [b"2nd"] * 300
     ids = peer.publish_jobs(b"q", *(NewJob("1st", partition=name, key=name) for name in names))
     peer.publish_jobs(b"q", *(NewJob("2nd", partition=name) for name in names))
@@ -427,7 +427,7 @@ def test_a_release_is_checked_as_a_publish_is(rig):
 
 
 def test_a_new_partition_is_noticed_while_memory_has_too_many_to_ask_about(rig, monkeypatch):
-    monkeypatch.setattr(partitions, "MAX_TOUCHED", 4)
+    monkeypatch.setattr(partitions, "MAX_WANTED", 4)
     member = rig.member(window=9)
     member.publish_jobs(b"q", *(NewJob("x", partition=name) for name in "abcd"))
     jobs, rig.commits = member.jobs(), False

@@ -45,7 +45,7 @@ def page(request, spawn, cleanup, tmp_path):
 
 @pytest.fixture
 def server(page, embed):
-    return embed(page.port)
+    return embed(page.port, store_size=2**26)
 
 
 def await_subscribers(server, count):

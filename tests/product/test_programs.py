@@ -372,7 +372,7 @@ def test_a_subscriptions_close_is_safe_in_a_signal_handler(embed, program):
         client.ping()
         print(client.id == id)
     """
-    assert program(embed(groups=["q=g"]), source).finish() == (0, b"True\n", "")
+    assert program(embed(groups=["q=g"], store_size=2**25), source).finish() == (0, b"True\n", "")
 
 
 def test_by_default_jobs_that_hold_the_gil_or_wait_in_a_pool_run_once(embed, program, connect):
@@ -393,10 +393,8 @@ def test_by_default_jobs_that_hold_the_gil_or_wait_in_a_pool_run_once(embed, pro
                 pool.submit(handle, job)
     """
     server = embed(groups=["gil=g", "pool=g"])
-    workers, client = (
-        [program(server, s) for s in (holds_the_gil, holds_the_gil, pool)],
-        connect(server),
-    )
+    workers = [program(server, s) for s in (holds_the_gil, holds_the_gil, pool)]
+    client = connect(server)
     client.publish("gil", "x"), client.publish_many("pool", ["x"] * 10)
     until(lambda: not server.snapshot()["subscriptions"]["backlog"], patience=60)
     for worker in workers:

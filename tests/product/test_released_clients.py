@@ -21,8 +21,9 @@ each_client = pytest.mark.parametrize("kind", ["blocking", "asyncio"])
 
 
 @pytest.fixture(scope="module")
-def release(release):
+def release(releases):
     """A folder with its package `router`, and the programs that use it."""
+    release = releases(1)
     for program in Path(__file__).with_name("released").glob("[a-z]*.py"):
         shutil.copy(program, release)
     return release

@@ -11,41 +11,46 @@ from router.core.accounts import Account
 from router.core.connections.slots import SlotTable
 from router.core.direct.messages import DirectMessages
 from router.core.protocol.subscribing import Subscribing
-from router.core.queues.commands.groups import GroupCommands
-from router.core.queues.commands.jobs import JobCommands
 from router.core.queues.keys import Keys
 from router.core.queues.memory.backlog import PagedBacklog
 from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
-from router.core.queues.stored.backlog import StoredBacklog
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.departures import Departures
-from router.core.queues.stored.dispatch import Dispatcher
+from router.core.queues.stored.backlog import Backlog
 from router.core.queues.stored.group import Group
+from router.core.queues.stored.lane import Lane
 from router.core.queues.stored.limits import Limits
 from router.core.queues.stored.partitions import Partitions
-from router.core.queues.stored.transactions import Transactions
-from router.store.staging import Staged
+from router.core.queues.verbs import lookups, settling
+from router.store.log import Log
+from router.store.store import Store
+from router.store.tables import Edit
 from soak import chaos, crew, damage, fuzz, memory, migration, replicas, restarts, vanishing
 from soak.simulation import STEPS, simulate
 from tests.core.rig import Rig
 
 # Where to look first. If a change to the simulation moves them, the search only takes longer.
 TELLING_SEEDS = {
-    "Group._moved": (8,),
-    "Publishing._publish": (0, 13),
-    "StoredBatch.moved": (10,),
-    "Account.may_use": (32,),
-    "Group.lend": (17,),
-    "Group.rewrite": (66,),
-    "Publishing.finish": (10,),
-    "StoredBacklog.branch": (42,),
-    "Keys._can_decide": (87,),
-    "Partitions._admit": (43,),
-    "Limits.__init__": (247,),
+    "SlotTable.take": (1,),
+    "Plain._peek": (17,),
+    "Group._put_back": (14,),
+    "Group._give_back_all": (4,),
+    "Publishing._publish": (0, 2, 4),
+    "Publishing._finish": (4,),
+    "Backlog._keep_uncommitted": (4,),
+    "Lane.add": (26,),
+    "Backlog.move": (9,),
+    "Store._commit_what_fits": (32,),
+    "Group.awaits_reclaims": (11,),
+    "Keys.plan": (86,),
+    "cancel": (3,),
+    "Partitions.count": (2,),
+    "Partitions._admit": (1,),
     "Limits.allow_one": (3,),
-    "Plain._peek": (3,),
-    "Dispatcher.awaits_reclaims": (71,),
+    "Limits.__init__": (18,),
+    "Account.may_use": (32,),
+    "Group._lend": (16,),
+    "rewrite": (66,),
+    "Log._merge": (2,),
 }
 
 test_fuzz_the_servers_parser = fuzz.server_parser
@@ -64,55 +69,46 @@ def test_the_simulation_finds_no_fault(first):
         (SlotTable.take, "self.generations[slot] += 1", "pass", "wrong holder|never arrived"),
         (PagedBacklog._free, "self._pool.give_back(page)", "pass", "a page is lost"),
         (Plain._peek, "oldest + member.window", "oldest + 1 + member.window", "window is exc"),
-        (Group._moved, "wall + delay", "wall + 1e9", "did not drain"),
-        (Departures._return_some, "ranges(numbers[-RETURNS_PER_TASK:])", "()", "or in none"),
-        (
-            Publishing._publish,
-            "self._registry.route(queue)",
-            "self._registry.route(queue); targets = targets[len(groups) > 1 :]",
-            "never done",
-        ),
+        (Group._put_back, "job.ended_at + delay", "1e10", "did not drain"),
+        (Group._give_back_all, "sorted(member.unacked)", "()", "or in none"),
+        (Publishing._publish, "in groups:", "in groups[len(groups) > 1 :]:", "never done"),
         (DirectMessages._accept, "Status.ACCEPTED, count", "Status.UNAVAILABLE, 0", "refused"),
         # Accepted before its commit; Acks that a full disk loses; a retry that a read has passed.
-        (Publishing.finish, "    if committed:", "    if True:", "never done|add up"),
-        (
-            StoredBatch.note_stored,
-            "size = jobs, 0",
-            "size = self.unsettled, 0",
-            "totals|left|drain",
-        ),
-        (StoredBacklog.branch, "self._transactions.after_commit(", "(", "did not drain"),
-        # On a full disk: a retry that no purge finds; one that is dropped from its old row.
-        (GroupCommands._drop, "if cursor.is_at_start", "if False", "purging made no room"),
-        (StoredBatch.moved, "return jobs", "return 0", "nobody had acked|a body is missing"),
+        (Publishing._finish, "if not is_committed:", "if False:", "never done|add up"),
+        (Backlog._keep_uncommitted, "and kept >= Kept.ENDINGS", "", "left|miscounts|drain|add up"),
+        (Lane.add, "self.rewind(first)", "self.unread = Unread(first.due, 0)", "did not drain"),
+        # On a full disk: a retry that no purge finds; an Ack that takes room; one that is dropped.
+        (Backlog.move, "self.lane(lane_of(state, job.priority))", "Lane(0, None)", "made no room"),
+        (Store._commit_what_fits, "is_lean=True", "is_lean=False", "finishing a job needed room"),
+        (Edit.replace, "jobs[row.group_id] += others", "pass", "has not what it was given|drain"),
         # A receipt that is not stored; an Ack for the wrong job; no time to reclaim.
-        (Transactions.add, "if receipt:", "if False:", "stored twice"),
-        (
-            Subscribing.ack_jobs,
-            "_numbers(first, count)",
-            "_numbers(first + 1, count)",
-            "nobody had",
-        ),
-        (Dispatcher.awaits_reclaims, "self._scheduler.now < self._opens_at", "False", "ran twice"),
+        (Publishing._publish, "journal.next.changes.receipts[receipt.id] = ", "", "stored twice"),
+        (Subscribing.ack_jobs, "_numbers(first,", "_numbers(first + 1,", "nobody had"),
+        (Group.awaits_reclaims, "self._scheduler.now < self._opens_at", "False", "ran twice"),
         # A key that two commits race for; a cancel that does nothing; the limits; a schedule.
-        (Keys._can_decide, "in self.uncommitted", "in ()", "a key has two jobs"),
+        (Keys.plan, "in self.uncommitted", "in ()", "a key has two jobs"),
+        (lookups.cancel, "group.backlog.pull(job)", "job = copy(job)", "after it was c"),
+        (Partitions.count, "self.touch(name)", "pass", "did not drain"),
         (
-            JobCommands.cancel,
-            "each.group.cancel(each.batch, each.numbers)",
-            "pass",
-            "after it was c",
+            Partitions._admit,
+            "in_line < self.limit",
+            "in_line <= self.limit",
+            "too many in the line",
         ),
-        (StoredBacklog.remove, "self.partitions.touch(row.partition)", "pass", "did not drain"),
-        (Partitions._admit, "-= len(numbers)", "+= 1", "too many in the line|out of order"),
         (Limits.allow_one, "in_flight >=", "in_flight >", "concurrency is passed"),
         (Limits.__init__, "self._scheduler.now - ago", "-99", "rate is passed"),
         (Publishing._publish, "if request.schedule:", "if False:", "time has two jobs"),
         # A grant that is not checked; a loan that never ends; an Ack that ends a rewritten job.
         (Account.may_use, "self.is_admin or is_granted", "True", "did what it may not"),
-        (Group.lend, "self._deadlines.note(", "(", "purging made no room|did not drain"),
-        (Group.rewrite, "self.totals.take_numbers(1)", "number", "nobody had acked"),
-        # A staged commit that loses an Ack.
-        (Staged.add, "earlier.before or change.after", "change.after", "totals are wrong"),
+        (Group._lend, "= worker, deadline", "= worker, 1e18", "purging made no room|did not drain"),
+        (settling.rewrite, "journal.take_numbers()", "job.number", "nobody had acked"),
+        # A commit in the log that is not laid over the earlier ones.
+        (
+            Log._merge,
+            ".update(jobs)",
+            ".update(jobs | total.jobs[group])",
+            "has not what|twice|drain",
+        ),
     ],
     ids=lambda value: getattr(value, "__qualname__", ""),
 )
@@ -190,5 +186,6 @@ def test_a_due_time_that_is_later_in_an_index_than_in_its_row_is_noticed():
     assert verdicts.count("reported") >= 2  # for the table, and for the index
 
 
-def test_a_migration_does_not_hold_the_store_in_memory():
-    assert migration.single_jobs(5_000, size=20_000)["MB resident at most"] < 90
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_migration_does_not_hold_the_store_in_memory(format):
+    assert migration.single_jobs(format, 5_000, size=20_000)["MB resident at most"] < 90

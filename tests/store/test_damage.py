@@ -5,18 +5,21 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.processes import free_port, one_line, until
+from router.store.rows import JobRow, unpack
+from router.units import plural
+from tests.support.processes import free_port, one_line
 
 JOBS = [b"job %03d" % n for n in range(200)]
+IN_A_ROW = 20
 PAGE = 8_192
 
 
 @pytest.fixture
 def store(embed, connect, tmp_path):
-    """The folder of a stopped store, in which each job has a row of its own."""
-    with embed(store=tmp_path / "store", groups=["q=g"]) as server, connect(server) as client:
-        for payload in JOBS:
-            client.publish("q", payload)
+    """The folder of a stopped store, whose jobs share rows by the twenty."""
+    for start in range(0, len(JOBS), IN_A_ROW):
+        with embed(store=tmp_path / "store", groups=["q=g"]) as server, connect(server) as client:
+            client.publish_many("q", JOBS[start : start + IN_A_ROW])
     return tmp_path / "store"
 
 
@@ -38,10 +41,22 @@ def ask(store, query):
         return database.execute(query).fetchone()[0]
 
 
+def row_with(store, payload):
+    with closing(sqlite3.connect(store / "store.db")) as database:
+        found = database.execute("SELECT * FROM jobs WHERE instr(packed, ?)", [payload])
+        return JobRow(*found.fetchone())
+
+
 def flip(file, at, bit=0x40):
     data = bytearray(file.read_bytes())
     data[at] ^= bit
     file.write_bytes(data)
+
+
+def spoil(store, text):
+    """Wherever it is, since a free page may have an old copy."""
+    file = store / "store.db"
+    file.write_bytes(file.read_bytes().replace(text, text.upper()))
 
 
 def flip_in(store, tree, wanted):
@@ -63,43 +78,52 @@ def work_off(client, count):
     return [job.payload for job in taken]
 
 
-def test_a_flipped_payload_costs_one_job(store, embed, connect, rescue):
-    flip_in(store, "bodies", JOBS[9])
+def test_a_flipped_payload_costs_the_jobs_of_its_row(store, embed, connect, rescue):
+    lost = [job.message for job in unpack(row_with(store, JOBS[50]))]
+    spoil(store, JOBS[50])
+    sound = [payload for payload in JOBS if payload not in lost]
     with embed(store=store) as server, connect(server) as client:
         with client.subscribe("q", group="g", window=20) as jobs:
-            assert [jobs.receive(30).payload for _ in range(10)] == JOBS[:9] + JOBS[10:11]
-        assert client.stats()["discards"]["store_damaged"] == 1
+            taken = [jobs.receive(30) for _ in range(20)]
+        assert [job.payload for job in taken] == sound[:20]
+        assert client.stats()["discards"]["store_damaged"] == len(lost) <= IN_A_ROW
         assert "--copy-to" in client.stats()["trouble"][0]
     said, client = rescue(store)
-    assert said == ["could not save 1 message, damaged or missing"]
-    assert (waiting(client), client.stats()["trouble"]) == (JOBS[:9] + JOBS[10:], [])
+    assert said == [f"could not save {plural(len(lost), 'message')}, damaged or missing"]
+    assert (sorted(waiting(client)), client.stats()["trouble"]) == (sound, [])
 
 
-def test_a_flipped_column_that_is_indexed_costs_one_job(store, embed, connect):
-    turn, first = (ask(store, f"SELECT {c} FROM jobs LIMIT 1 OFFSET 9") for c in ("turn", "first"))
-    sound, flipped = (turn.to_bytes(8) + number.to_bytes(8) for number in (first, first ^ 2**20))
-    (store / "store.db").write_bytes((store / "store.db").read_bytes().replace(sound, flipped))
+def test_a_flipped_body_costs_one_job(store, embed, connect, rescue):
+    with embed(store=store) as server, connect(server) as client:
+        client.publish_many("q", [b"long" * 2_000, b"wide" * 2_000], priority=1)
+    spoil(store, b"long" * 100)
+    with embed(store=store) as server, connect(server) as client:
+        assert work_off(client, 1) == [b"wide" * 2_000]
+        assert client.stats()["discards"]["store_damaged"] == 1
+    said, client = rescue(store)
+    assert (said, sorted(waiting(client))) == (
+        ["could not save 1 message, damaged or missing"],
+        JOBS,
+    )
+
+
+@pytest.mark.parametrize("column", ["group_id", "lane", "turn", "number", "count", "size"])
+def test_a_flipped_column_costs_nothing_though_no_read_may_meet_it(store, embed, connect, column):
+    row = row_with(store, JOBS[50])
+    with closing(sqlite3.connect(store / "store.db")) as database, database:
+        database.execute(f"UPDATE jobs SET {column} = {column} + 64 WHERE id = {row.id}")
     client = connect(embed(store=store))
-    assert work_off(client, 199) == JOBS[:9] + JOBS[10:]
+    assert "fails its checksum" in client.stats()["trouble"][0]
+    assert work_off(client, 200) == JOBS
     stats = client.stats()
-    assert (stats["discards"]["store_damaged"], stats["subscriptions"]["backlog"]) == (1, 0)
+    assert (stats["discards"]["store_damaged"], stats["subscriptions"]["backlog"]) == (0, 0)
 
 
 def test_a_flipped_index_costs_nothing(store, embed, connect):
-    turn = ask(store, "SELECT turn FROM jobs LIMIT 1 OFFSET 9")
-    flip_in(store, "jobs_in_order", turn.to_bytes(8))
+    flip_in(store, "jobs_in_order", row_with(store, JOBS[50]).turn.to_bytes(8))
     client = connect(embed(store=store))
     assert "the indexes were rebuilt" in client.stats()["trouble"][0]
     assert work_off(client, 200) == JOBS
-
-
-def test_a_job_that_has_lost_its_group_is_reported_though_nothing_reads_it(store, embed, rescue):
-    with closing(sqlite3.connect(store / "store.db")) as database, database:
-        database.execute("UPDATE jobs SET group_id = 5 WHERE id = (SELECT max(id) FROM jobs)")
-    with embed(store=store) as server:
-        assert "fails its checksum" in until(lambda: server.snapshot()["trouble"])[0]
-    said, client = rescue(store)
-    assert (said, waiting(client)) == (["could not save 1 message, damaged or missing"], JOBS[:-1])
 
 
 def test_a_damaged_group_stops_the_start_and_its_jobs_are_saved(store, spawn, rescue):
@@ -131,7 +155,7 @@ def test_commits_that_vanish_from_the_log_are_reported(serve, connect, tmp_path)
         for payload in JOBS[:20]:
             client.publish("q", payload)
     server.end()
-    flip(tmp_path / "store.db-wal", 30 * PAGE)
+    flip(tmp_path / "store.db-wal", 15 * PAGE)
     server = serve("--store", tmp_path)
     with connect(server) as client:
         assert "its last commits were lost" in client.stats()["trouble"][0]

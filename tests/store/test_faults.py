@@ -71,7 +71,7 @@ def newer(folder):
 
 def damaged_group(folder):
     with closing(sqlite3.connect(folder / "store.db")) as database, database:
-        database.execute("UPDATE groups SET size = 7 WHERE id = 0")
+        database.execute("UPDATE groups SET paused = 7")
 
 
 def foreign(folder):
@@ -83,8 +83,8 @@ def foreign(folder):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (newer, "it has format 99, and this version reads formats up to 2"),
-        (damaged_group, "row 0 of its table `groups` fails its checksum"),
+        (newer, "it has format 99, and this version reads formats up to 3"),
+        (damaged_group, "of its table `groups` fails its checksum"),
         (foreign, "store.db is not a Slot Router store"),
         (lambda folder: (folder / "store.db").write_text("text" * 99), "file is not a database"),
         (lambda folder: os.truncate(folder / "store.db", 0), "store.db is empty"),

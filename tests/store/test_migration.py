@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import router
-from router.store import holdings
+from router.store import dump
 from router.store.postgres import lock
 from router.store.schema import FORMAT
-from router.store.writes import Writes
+from router.store.tables import Edit
 from soak.crew import at_work
 from tests.support import release as released
 from tests.support.postgres import as_role, in_database, session
@@ -25,11 +25,21 @@ from tests.support.processes import free_port, one_line, python, until
 SAMPLES = Path(__file__).with_name("samples")
 
 
+@pytest.fixture(params=released.RELEASES, ids="format {}".format)
+def format(request):
+    return request.param
+
+
 @pytest.fixture
-def sample(tmp_path):
-    """A folder with the sample of format 1, whose last commits are staged."""
+def release(releases, format):
+    return releases(format)
+
+
+@pytest.fixture
+def sample(tmp_path, format):
+    """A folder with the sample of that format."""
     (folder := tmp_path / "sample").mkdir()
-    shutil.copy(SAMPLES / "format-1.db", folder / "store.db")
+    shutil.copy(SAMPLES / f"format-{format}.db", folder / "store.db")
     return folder
 
 
@@ -118,7 +128,7 @@ def test_todays_format_has_a_sample_with_the_same_tables(embed, tmp_path):
 
 
 def test_a_server_is_upgraded_under_the_publishers_and_workers_of_the_release(
-    old_client, serve, serve_old, release, store, tmp_path
+    old_client, serve, serve_old, release, format, store
 ):
     fill = """
         with client.subscribe("idle", group="idle", window=3, retries=7) as jobs:
@@ -142,17 +152,17 @@ def test_a_server_is_upgraded_under_the_publishers_and_workers_of_the_release(
         crew.await_flow(time.monotonic)
         assert old_client(port, stock) == before and "waiting=2997" in before
     new.terminate()
-    assert "from format 1 to 2 in " in new.finish()[2]
+    assert f"from format {format} to {FORMAT} in " in new.finish()[2]
     assert figures["jobs that each ran once"] > 10
 
 
-@pytest.mark.parametrize("step", ["put_groups", "delete_unused_bodies"])
+@pytest.mark.parametrize("step", ["write_dump", "delete_unused_bodies"])
 def test_a_kill_during_the_migration_leaves_the_old_store(
     spawn, make_old, serve_old, old_client, embed, connect, store, step
 ):
     source = f"""
-        import os, sys, router.store.writes, router.cli.serve
-        router.store.writes.Writes.{step} = lambda *_: os.kill(os.getpid(), 9)
+        import os, sys, router.store.migrations, router.cli.serve
+        router.store.migrations.{step} = lambda *_: os.kill(os.getpid(), 9)
         router.cli.serve.main()
     """
     killed = spawn(python(source, "--ephemeral", "--store", make_old(store)))
@@ -194,15 +204,17 @@ def test_what_the_release_had_left_half_done_is_carried_over(
     assert (client.purge_dead_letters(), client.purge("q", "paused")) == (2, 1)
     assert client.stats()["store"]["used_bytes"] == 0
     with closing(sqlite3.connect(tmp_path / "store.db")) as database:
-        assert database.execute("SELECT * FROM bodies").fetchall() == []
+        until(lambda: not database.execute("SELECT * FROM bodies").fetchall())
 
 
 def test_a_damaged_job_costs_the_migration_only_that_job(sample, embed, connect):
     file = sample / "store.db"
     file.write_bytes(file.read_bytes().replace(bytes(range(256)), bytes(256), 1))
     client = connect(embed(store=sample))
-    assert "left out 1 damaged or missing job" in client.stats()["trouble"][0]
-    assert sum(group.waiting + group.delayed + group.dead for group in client.groups()) == 6
+    jobs = client.subscribe("jobs.*", group="workers", window=9)
+    assert "jobs.large" not in {jobs.receive(30).queue for _ in range(5)}
+    assert "damaged" in client.stats()["trouble"][0]
+    assert [(group.waiting, group.dead) for group in client.groups() if group.in_flight] == [(0, 1)]
 
 
 def test_an_old_store_that_cannot_be_opened_can_be_copied(sample, spawn, embed, connect, tmp_path):
@@ -218,13 +230,13 @@ def test_a_standby_does_not_take_a_slow_migration_for_silence(
 ):
     def slowly(*arguments):
         time.sleep(0.5)
-        put_jobs(*arguments)
+        write(*arguments)
 
-    put_jobs, url = Writes.put_jobs, make_old(postgres.new_url())
+    write, url = Edit.write, make_old(postgres.new_url())
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(lock, "SILENT_SECONDS", 2)
-    monkeypatch.setattr(holdings, "PAGE_ROWS", 1)
-    monkeypatch.setattr(Writes, "put_jobs", slowly)
+    monkeypatch.setattr(dump, "PAGE_BYTES", 1)
+    monkeypatch.setattr(Edit, "write", slowly)
     leading = background(embed, store=url)
     until(lambda: "migrating" in caplog.text)
     standby = embed(store=url)
@@ -240,7 +252,7 @@ def test_a_migration_waits_for_a_backup_and_works_under_a_publication(
     make_old(own_database)
     postgres.admin("CREATE PUBLICATION p FOR ALL TABLES", "own")
     with session(own_database) as backup:
-        backup.execute("SELECT * FROM batches")
+        backup.execute("SELECT * FROM groups")
         starting = background(embed, store=own_database)
         until(lambda: "another program has locked the store" in caplog.text)
     check_sample(connect(starting.result(30)))
@@ -253,7 +265,42 @@ def test_a_migration_waits_for_a_backup_and_works_under_a_publication(
     assert in_database(own_database, truncated) == [(0,)]
 
 
-def test_a_role_that_could_not_migrate_does_not_start(postgres, make_old, embed):
+def test_a_role_that_could_not_migrate_does_not_start(postgres, make_old, format, embed):
     guest = postgres.new_role("IN ROLE pg_read_all_data, pg_write_all_data")
-    with pytest.raises(OSError, match="it has format 1, and only its tables' owner can migrate it"):
+    with pytest.raises(
+        OSError, match=f"it has format {format}, and only its tables' owner can migrate it"
+    ):
         embed(store=as_role(guest, make_old(postgres.new_url())))
+
+
+@pytest.mark.parametrize("format", [2])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_keys_results_partitions_and_schedules_are_carried_over(
+    serve_old, old_client, embed, connect, store, ending
+):
+    steps = """
+        with client.subscribe("q", group="g", window=1) as jobs:
+            done = client.publish("q", "done", key="done")
+            jobs.receive(30).ack(result=b"its result")
+        cancelled = client.publish("q", "cancelled", key="cancelled")
+        client.cancel(cancelled)
+        client.schedule("q", "tick", name="daily", every=86_400)
+        client.publish("q", "replaced", key="moved", delay=600)
+        client.publish_many("q", [router.NewJob(str(n), partition="p") for n in range(300)])
+        print(done, cancelled, client.publish("q", "new", key="moved", delay=600, replace=True))
+    """
+    old = serve_old(store)
+    done, cancelled, moved = old_client(old.port, steps).split()
+    old.send_signal(ending)
+    old.finish()
+    client = connect(embed(store=store))
+    until(lambda: client.stats()["health"] != "standby")
+    assert (client.result(done), client.job(cancelled).state) == (b"its result", "cancelled")
+    assert [client.publish("q", "again", key=key) for key in ("done", "moved")] == [done, moved]
+    assert [each.name for each in client.schedules()] == ["daily"]
+    with client.subscribe("q", group="g", window=9) as jobs:
+        for n in range(300):
+            with jobs.receive(30) as job:
+                assert (job.payload, job.partition) == (b"%d" % n, "p")
+    (group,) = client.groups()
+    assert (group.waiting, group.delayed, client.stats()["trouble"]) == (0, 1, [])

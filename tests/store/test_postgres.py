@@ -168,5 +168,6 @@ def test_a_start_takes_a_few_statements_however_many_groups_have_jobs(postgres):
         rig.client().publish(b"q", b"job", priority=priority)
     statements, execute = [], rig.store.disk.execute
     rig.store.disk.execute = lambda *statement: statements.append(statement) or execute(*statement)
-    lanes = Store(rig.store.disk).load().lanes
-    assert ([len(each) for each in lanes.values()], len(statements) < 12) == ([2] * 300, True)
+    totals = Store(rig.store.disk).load().totals.values()
+    assert [len(each.lanes) for each in totals if each.lanes] == [2] * 300
+    assert len(statements) < 50

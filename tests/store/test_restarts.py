@@ -4,11 +4,15 @@ import itertools
 import os
 import signal
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import router
+from router.store.location import open_local
+from router.store.store import Store
+from tests.core.rig import Rig
 from tests.support.processes import free_port, until
 from tests.support.slow_disk import SlowDisk
 
@@ -133,18 +137,18 @@ def test_the_files_follow_the_live_data_and_shrink_after_a_burst(embed, connect,
 
 def test_a_purge_that_spans_a_restart_leaves_what_was_published_since(serve, connect, tmp_path):
     def restart_once(so_far):
-        if so_far == 1:
+        if server.poll() is None:
             server.end()
             serve("--store", tmp_path, port=server.port)
             client.publish_many("q", ["new"] * 50)
 
     server = serve("--store", tmp_path, "--group", "q=g", port=free_port())
     client, operator = connect(server), connect(server)
-    client.publish_many("q", [bytes(40_000)] * 10)
+    client.publish_many("q", [bytes(40_000)] * 30)
     with client.subscribe("busy", group="g") as jobs:  # these leave no row to count on from
         for _ in range(20):
             client.publish("busy", "x"), jobs.receive(30).ack()
-    assert operator.purge("q", "g", progress=restart_once) == 10
+    assert operator.purge("q", "g", progress=restart_once) == 30
     assert [job.payload for job in client.peek("q", "g", 99)] == [b"new"] * 50
 
 
@@ -155,3 +159,18 @@ def test_an_embedded_server_on_a_fixed_port_keeps_its_groups(connect):
         with router.start_server(address, config) as server, router.connect(address) as client:
             assert server.snapshot()["subscriptions"]["backlog"] == held
             client.publish("q", "x")
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_after_a_clean_stop_with_no_job_in_flight_a_start_does_not_wait(
+    embed, connect, tmp_path, is_held
+):
+    with embed(store=tmp_path, groups=["q=g"]) as server:
+        client = connect(server, timeout=0.1)
+        client.publish_many("q", ["a", "b"])
+        if is_held:
+            held = client.subscribe("q", group="g")
+            held.receive(30)
+    with closing(Store(open_local(tmp_path, 0))) as store:
+        rig = Rig(store=store)
+        assert len(rig.member().jobs()) == (0 if is_held else 1)

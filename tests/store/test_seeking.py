@@ -3,17 +3,26 @@
 from contextlib import closing
 
 import router
-from router.store.reads import Reads
-from router.store.scrub import Scrub
+from router.store.damage import Scrub
+from router.store.reads import Reads, Scan
+from router.store.records import ADMITTED, BEHIND, lane_of
 from router.store.sqlite.database import SqliteDatabase
 from tests.support.processes import until
 
-QUERIES = {
-    "a partition's next jobs": lambda reads, group, id: reads.read_behind(group, [b"250"], 2),
-    "a job by id": lambda reads, group, id: reads.find_job(id),
-    "a job by key": lambda reads, group, id: reads.find_keys(b"q", [b"key 250"]),
-    "the lanes": lambda reads, group, id: reads.lanes(),
-}
+
+def queries(database, job):
+    reads, behind = Reads(database), Scan(job.group, lane_of(BEHIND), partition=job.partition)
+    return {
+        "a partition's next jobs": lambda: reads.partitions(job.group, [behind]),
+        "the next partitions": lambda: reads.partitions_after(job.group, b"100"),
+        "the next jobs": lambda: reads.scan(Scan(job.group, lane_of(ADMITTED), (0, job.turn))),
+        "a job by id": lambda: reads.by_id([job.id]),
+        "a job by number": lambda: reads.by_number([(job.group, job.number)]),
+        "a job by key": lambda: reads.by_key([(job.queue, job.key)]),
+        "a key in any queue": lambda: reads.with_key_anywhere(job.key, 9),
+        "the rows to fold into": lambda: reads.rows_with({job.group: [job.id]}),
+        "the scrub": lambda: Scrub(database).check_jobs(),
+    }
 
 
 def steps_among(embed, count, folder):
@@ -22,17 +31,17 @@ def steps_among(embed, count, folder):
         jobs = (router.NewJob("", f"key {n}", partition=str(n // 3)) for n in range(count))
         client.publish_many("q", jobs)
         until(lambda: client.groups()[0].waiting == count // 3)  # each partition's first
-        id = int(client.job(queue="q", key="key 250").id, 16)
+        id = bytes.fromhex(client.job(queue="q", key=f"key {count // 2}").id)
     with closing(SqliteDatabase(folder)) as database:
-        reads, steps = Reads(database), {}
-        group = max(each.id for each in reads.groups())
-        for name, query in (QUERIES | {"the scrub": lambda *_: Scrub(database).step()}).items():
+        (job,), steps = Reads(database).by_id([id])[id], {}
+        for name, query in queries(database, job).items():
             steps[name] = taken = []
             database._connection.set_progress_handler(lambda taken=taken: taken.append(1), 1)
-            query(reads, group, id)
+            query()
         return {name: len(taken) for name, taken in steps.items()}
 
 
 def test_five_times_the_jobs_make_no_query_longer(embed, tmp_path):
-    few, many = (steps_among(embed, count, tmp_path / str(count)) for count in (900, 4_500))
-    assert max(many[name] / few[name] for name in few) < 2.5, (few, many)
+    few, many = (steps_among(embed, count, tmp_path / str(count)) for count in (1_800, 9_000))
+    block = 4_000  # steps, for the rows whose ids are near. How many those are varies
+    assert {name: steps for name, steps in many.items() if steps > 2 * few[name] + block} == {}

@@ -1,18 +1,18 @@
-"""Release 0.2.0, taken from git."""
+"""The earlier releases, taken from git."""
 
 import subprocess
 import sys
 
 from tests.support.processes import ROOT, needs, tool
 
-RELEASE = "6071aa8"
+RELEASES = {1: "6071aa8", 2: "1cfeb15"}  # by the format of their stores
 
 
-def unpack(folder):
+def unpack(folder, format):
     """Put its package `router` there. Python imports that in place of today's if it runs there."""
-    command = [tool("git"), "archive", RELEASE, "router"]
+    command = [tool("git"), "archive", RELEASES[format], "router"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    needs(not archive.returncode, f"this copy has no commit {RELEASE}")
+    needs(not archive.returncode, f"this copy has no commit {RELEASES[format]}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 

@@ -1,16 +1,18 @@
 """The real store in either engine, with a disk whose room the test decides."""
 
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
+from router.store import sql
 from router.store.database import DiskFull
 from router.store.postgres.database import PostgresDatabase
 from router.store.postgres.url import PostgresUrl
 from router.store.sqlite.database import SqliteDatabase
 from router.store.store import Store
 
-_IDS = " UNION ALL ".join(
-    f"SELECT '{name}', id FROM {name}" for name in ("jobs", "bodies", "staged")
-)
+_BYTES = """SELECT (SELECT coalesce(sum(length(packed)), 0) FROM jobs)
+    + (SELECT coalesce(sum(length(payloads)), 0) FROM bodies)
+    + (SELECT coalesce(sum(length(changes)), 0) FROM log)"""
+_SPARE_BYTES = 64  # in a page that is not quite full. No job is as small
 
 
 class QuickStore(Store):
@@ -20,15 +22,15 @@ class QuickStore(Store):
         assert not url or self.disk.try_lock()
         super().__init__(self.disk)
 
-    def _write_merged(self):
-        """A real folder has a reserve, so this finds room on a disk that is full for all else."""
+    def _commit_what_fits(self, transaction):
+        """A real folder has a reserve, so a page that splits can never keep a job from ending."""
         with self.disk.reserve():
-            super()._write_merged()
+            super()._commit_what_fits(transaction)
 
 
 class _Disk:
     free = 2**40  # what it claims, whatever the truth
-    is_full = False  # as if no page had room for another row
+    is_full = False  # as if no page had room for another job
     is_stalled = False  # every commit fails
 
     def disk_free(self):
@@ -41,9 +43,11 @@ class _Disk:
     @contextmanager
     def transaction(self, sync):
         with super().transaction(sync):
-            before = self.is_full and set(self.execute(_IDS))
+            before = self.is_full and sql.value(self, _BYTES)
             yield
-            if self.is_stalled or (self.is_full and set(self.execute(_IDS)) - before):
+            if self.is_stalled or (
+                self.is_full and sql.value(self, _BYTES) > before + _SPARE_BYTES
+            ):
                 self.execute("ROLLBACK")
                 raise DiskFull
 
@@ -61,13 +65,12 @@ class _Sqlite(_Disk, SqliteDatabase):
 
     @contextmanager
     def reserve(self):
-        most, was_full, self.is_full = self._pragma("max_page_count"), self.is_full, False
-        self.execute(f"PRAGMA max_page_count = {most + 1_000}")
+        most = self._pragma("max_page_count")
+        self.execute(f"PRAGMA max_page_count = {most + 16}")
         try:
             yield
         finally:
             self.execute(f"PRAGMA max_page_count = {most}")
-            self.is_full = was_full
 
     def resize(self, more_pages):
         self.execute(f"PRAGMA max_page_count = {self._pragma('page_count') + more_pages}")
@@ -77,4 +80,4 @@ class _Sqlite(_Disk, SqliteDatabase):
 
 
 class _Postgres(_Disk, PostgresDatabase):
-    pass
+    reserve = nullcontext

@@ -145,10 +145,8 @@ class ConsumerSession:
 
     def hold(self, max_hold: float) -> None:
         """Keep the buffer from timing out, and each job at work until it has had `max_hold`."""
-        at_work, limit = (
-            (*self.in_loop, *self.in_block, *self._on_request),
-            self._clock() - max_hold,
-        )
+        at_work = (*self.in_loop, *self.in_block, *self._on_request)
+        limit = self._clock() - max_hold
         held = [*self.buffer, *(job for job in at_work if job._held_since > limit)]
         for first, count in ranges(job._number for job in held):
             self._tell(frames.HOLD, first, count)

@@ -51,11 +51,9 @@ def parent_of(task_id: str, queue: str) -> Parent | None:
         task = current_task.app.current_worker_task
         request, properties = task.request, task.request.get("properties") or {}
     elif is_in_loop() and (message := _held.get(task_id)) and message.request:
-        task, request, properties = (
-            message.request.task,
-            message.request._context,
-            message.properties,
-        )
+        task = message.request.task
+        request = message.request._context
+        properties = message.properties
     else:
         return None
     if (held := properties.get(HELD)) is None or held["queue"] != queue:

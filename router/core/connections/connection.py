@@ -17,7 +17,7 @@ from router.wire.vocabulary import Status
 
 MAX_ANSWERS_OWED = 256  # beyond which its input is left unread
 
-_NO_GRANTS = frozenset[WaitQueue]()
+NO_GRANTS = frozenset[WaitQueue]()
 
 
 class Connection:
@@ -79,7 +79,7 @@ class Connection:
         self.cause: Cause | None = None  # set from the moment that it is closing
         self.detail = ""
         self.waiters: dict[int, Waiter] = {}  # for each tag that was answered Busy
-        self.answers_owed = 0
+        self.answers_owed = 0  # `answer` or `refuse` must follow each, at once or after a commit
         self._last_frame = b""
         self._on_answer: Callable[[], None] | None = None
 
@@ -97,9 +97,6 @@ class Connection:
         self.end += count
         self.bytes_in += count
         self.at_eof = not count
-
-    def consume(self, count: int) -> None:
-        self.start += count
 
     def authenticate(self, account: Account, token_hash: str) -> None:
         self.authenticated, self.account, self.token_hash = True, account, token_hash
@@ -125,10 +122,6 @@ class Connection:
 
     def set_cause(self, cause: Cause, detail: str) -> None:
         self.cause, self.detail = cause, detail
-
-    def owe_answer(self) -> None:
-        """Note a question. `answer` or `refuse` must follow, at once or after a commit."""
-        self.answers_owed += 1
 
     def answer(
         self, tag: int, status: Status = Status.ACCEPTED, count: int = 0, detail: bytes = b""
@@ -173,7 +166,7 @@ class Connection:
         queue: WaitQueue,
         need: int,
         fits: Callable[[], bool],
-        grants: frozenset[WaitQueue] = _NO_GRANTS,
+        grants: frozenset[WaitQueue] = NO_GRANTS,
     ) -> None:
         """Have a Room frame sent for `tag` when it is granted room."""
         if len(self.waiters) >= MAX_WAITS:
@@ -184,9 +177,9 @@ class Connection:
     def stop_waiting(self, tag: int) -> frozenset[WaitQueue]:
         """Give up the place of `tag`. Return the wait queues that have granted it room."""
         if (waiter := self.waiters.pop(tag, None)) is None:
-            return _NO_GRANTS
+            return NO_GRANTS
         waiter.leave()
-        return _NO_GRANTS if waiter.granted_at is None else waiter.earlier_grants | {waiter.queue}
+        return NO_GRANTS if waiter.granted_at is None else waiter.earlier_grants | {waiter.queue}
 
     def __str__(self) -> str:
         return f"{self.name.decode()} ({self.id})" if self.name else str(self.id)

@@ -80,7 +80,7 @@ class Inbound:
 
     def _drop(self, source: Connection, tag: int) -> None:
         self.disconnect(source)
-        source.owe_answer()
+        source.answers_owed += 1
         self._busy(source, tag)
 
     def _busy(self, source: Connection, tag: int) -> None:

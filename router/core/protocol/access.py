@@ -12,7 +12,7 @@ from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
 from router.core.connections.output import Output
 from router.core.protocol.handshake import OLD_HELLO
-from router.core.queues.registry import Registry
+from router.core.queues.engine import Engine
 from router.wire import frames
 from router.wire.frames import Layout
 from router.wire.ids import ID_TEXT, RouterId
@@ -26,8 +26,8 @@ _NAMES = {
 
 
 class Access:
-    def __init__(self, directory: Directory, registry: Registry, audit: Audit) -> None:
-        self._directory, self._groups, self._audit = directory, registry.groups_by_id, audit
+    def __init__(self, directory: Directory, engine: Engine, audit: Audit) -> None:
+        self._directory, self._groups, self._audit = directory, engine.groups_by_id, audit
         needs: dict[Check, tuple[Layout, ...]] = {
             _nothing: (
                 *(frames.HELLO, OLD_HELLO, frames.PING, frames.HEARTBEAT, frames.SYNC),

@@ -1,51 +1,67 @@
 """The frames of an operator's commands about groups and dead letters."""
 
-from functools import partial
+import heapq
 
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
+from router.core.counters import Discard
 from router.core.protocol.answers import answer_json, answer_listing
 from router.core.protocol.policies import read_policy, recording_policy
-from router.core.protocol.subscriber import frame_head
-from router.core.queues.commands.dead_letters import LetterFilter, Swept
-from router.core.queues.commands.groups import WaitingJob
+from router.core.protocol.subscriber import letter_head
 from router.core.queues.engine import Engine
+from router.core.queues.verbs import groups, letters
+from router.core.scheduler import Verb
+from router.store.records import Kept
+from router.units import plural
 from router.wire import frames
-from router.wire.errors import BadValue
+from router.wire.errors import BadValue, Code, Refusal
 from router.wire.vocabulary import Sweep
 
 GROUPS_PER_ANSWER = 40  # so that the longest names fit in a frame
+MAX_COUNT = 2**32 - 1  # in an answer
 
 
 class Commands:
-    """A handler for each frame, named after it."""
+    """A handler for each frame, named after it. A change is on disk before it is answered."""
 
     def __init__(self, engine: Engine, audit: Audit) -> None:
-        self._engine, self._audit = engine, audit
+        self._engine, self._journal, self._audit = engine, engine.journal, audit
 
-    def groups(self, source: Connection, tag: int, pattern: bytes, name: bytes) -> None:
-        rows = self._engine.list_groups((pattern, name), GROUPS_PER_ANSWER, source.account)
-        answer_json(source, tag, rows)
+    def groups(self, source: Connection, tag: int, *after: bytes) -> None:
+        known = self._engine.groups
+        keys = (key for key in known if key > after and source.account.may_use(*key))
+        first = heapq.nsmallest(GROUPS_PER_ANSWER, keys)
+        answer_json(source, tag, [groups.describe_group(known[key]) for key in first])
 
     def declare_group(
         self, source: Connection, tag: int, pattern: bytes, name: bytes, policy: memoryview
-    ) -> None:
+    ) -> Verb[None]:
         changes = read_policy(policy)
-        with recording_policy(self._engine, self._audit, source, pattern, name, changes):
-            self._engine.declare_group((pattern, name), changes, partial(source.answer, tag))
+        with recording_policy(self._engine, self._audit, source, (pattern, name), changes):
+            self._engine.declare(source.account, (pattern, name), changes)
+        yield from self._journal.stored(Kept.SETTINGS)
+        source.answer(tag)
 
     def delete_group(
         self, source: Connection, tag: int, if_empty: int, pattern: bytes, name: bytes
-    ) -> None:
-        def deleted(count: int) -> None:
-            self._audit.record(source, "delete_group", count, pattern=pattern, group=name)
-            _answer_count(source, tag, count)
+    ) -> Verb[None]:
+        group = self._engine.find_group((pattern, name))
+        if (held := len(group) + group.backlog.uncommitted) and if_empty:
+            raise Refusal(Code.NOT_EMPTY, f"{group} holds {plural(held, 'message')}")
+        self._engine.delete(group, Discard.GROUP_DELETED)
+        yield from self._journal.stored(Kept.ENDINGS)
+        self._audit.record(source, "delete_group", held, pattern=pattern, group=name)
+        source.answer(tag, count=min(held, MAX_COUNT))
 
-        self._engine.delete_group((pattern, name), bool(if_empty), deleted)
-
-    def pause(self, source: Connection, tag: int, paused: int, pattern: bytes, name: bytes) -> None:
-        self._engine.pause((pattern, name), bool(paused), partial(source.answer, tag))
+    def pause(
+        self, source: Connection, tag: int, paused: int, pattern: bytes, name: bytes
+    ) -> Verb[None]:
+        group = self._engine.find_group((pattern, name))
+        group.row.paused = int(bool(paused))
+        group.save()
         self._audit.record(source, "pause" if paused else "resume", pattern=pattern, group=name)
+        yield from self._journal.stored(Kept.SETTINGS)
+        source.answer(tag)
 
     def peek(
         self,
@@ -55,8 +71,15 @@ class Commands:
         pattern: bytes,
         name: bytes,
         cursor: memoryview,
-    ) -> None:
-        self._engine.peek((pattern, name), limit, bytes(cursor), partial(_answer_peek, source, tag))
+    ) -> Verb[None]:
+        group = self._engine.find_group((pattern, name))
+        jobs, place = yield from groups.peek(self._engine, group, limit, bytes(cursor))
+        listing = [frames.pack_texts(place)]
+        for job in jobs:
+            times = round(job.published_at * 1e6), round(job.due * 1e6)
+            facts = job.attempt, job.priority, job.has_headers, job.queue, job.message
+            listing.append(frames.WAITING.pack(job.id, *times, *facts))
+        answer_listing(source, tag, 0, b"".join(listing))
 
     def purge(
         self,
@@ -67,16 +90,15 @@ class Commands:
         name: bytes,
         queue: bytes,
         cursor: memoryview,
-    ) -> None:
-        def purged(count: int, place: bytes) -> None:
-            if not only_count:
-                what = {"pattern": pattern, "group": name, "queue": queue}
-                self._audit.record_step(
-                    source, "purge", count, not place or bool(source.cause), **what
-                )
-            _answer_count(source, tag, count, place)
-
-        self._engine.purge((pattern, name), queue, bool(only_count), bytes(cursor), purged)
+    ) -> Verb[None]:
+        group = self._engine.find_group((pattern, name))
+        count, place = yield from groups.purge(
+            self._engine, group, queue, bool(only_count), bytes(cursor)
+        )
+        if not only_count:
+            what = {"pattern": pattern, "group": name, "queue": queue}
+            self._audit.record_step(source, "purge", count, not place or bool(source.cause), **what)
+        source.answer(tag, count=count, detail=place)
 
     def sweep_dead(
         self,
@@ -87,36 +109,19 @@ class Commands:
         end: int,
         limit: int,
         *wanted: bytes,
-    ) -> None:
+    ) -> Verb[None]:
         if action > max(Sweep):
             raise BadValue(f"there is no action {action}")
         pattern, group, queue, id = wanted
-
-        def swept(step: Swept) -> None:
-            if action in (Sweep.REQUEUE, Sweep.PURGE):
-                is_last = not step.left or step.done == limit or bool(source.cause)
-                what = {"pattern": pattern, "group": group, "queue": queue, "id": id.hex()}
-                name = f"{Sweep(action).name.lower()}_dead_letters"
-                self._audit.record_step(source, name, step.done, is_last, **what)
-            _answer_sweep(source, tag, step)
-
-        letters = LetterFilter(pattern, group, queue, id, source.account)
-        self._engine.sweep_dead_letters(Sweep(action), letters, range(first, end), limit, swept)
-
-
-def _answer_count(source: Connection, tag: int, count: int, detail: bytes = b"") -> None:
-    source.answer(tag, count=min(count, 2**32 - 1), detail=detail)
-
-
-def _answer_peek(source: Connection, tag: int, jobs: list[WaitingJob], cursor: bytes) -> None:
-    listing = [frames.pack_texts(cursor)]
-    for (queue, id, published_at, priority, has_headers), due, attempt, message in jobs:
-        facts = round(published_at * 1e6), round(due * 1e6), attempt, priority, has_headers
-        listing.append(frames.WAITING.pack(id.to_bytes(16), *facts, queue, message))
-    answer_listing(source, tag, 0, b"".join(listing))
-
-
-def _answer_sweep(source: Connection, tag: int, swept: Swept) -> None:
-    head = frames.SWEPT.pack(swept.left.start, swept.left.stop, swept.homeless, swept.is_full)
-    letters = (frame_head(0, letter) + letter.payloads for letter in swept.listed)
-    answer_listing(source, tag, swept.done, b"".join([head, *letters]))
+        filter = letters.LetterFilter(pattern, group, queue, id, source.account)
+        step = yield from letters.sweep(
+            self._engine, Sweep(action), filter, range(first, end), limit
+        )
+        if action in (Sweep.REQUEUE, Sweep.PURGE):
+            is_last = not step.left or step.done == limit or bool(source.cause)
+            what = {"pattern": pattern, "group": group, "queue": queue, "id": id.hex()}
+            name = f"{Sweep(action).name.lower()}_dead_letters"
+            self._audit.record_step(source, name, step.done, is_last, **what)
+        head = frames.SWEPT.pack(step.left.start, step.left.stop, step.homeless, step.is_full)
+        listed = (letter_head(0, letter) + letter.message for letter in step.listed)
+        answer_listing(source, tag, step.done, b"".join([head, *listed]))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from router.core.connections.inbound import Inbound
 from router.core.direct.messages import DirectMessages
@@ -11,6 +12,7 @@ from router.core.protocol.commands import Commands
 from router.core.protocol.handshake import OLD_HELLO, Handshake
 from router.core.protocol.queries import Queries
 from router.core.protocol.subscribing import Subscribing
+from router.core.scheduler import Verb
 from router.wire import frames
 from router.wire.frames import Layout
 
@@ -24,11 +26,11 @@ MAY_BE_LARGE = {
 }
 
 
-class Handler(NamedTuple):
+class Handler(Struct, frozen=True):
     """Both functions get the connection, and then the frame's fields."""
 
     layout: Layout
-    handle: Callable[..., None]
+    handle: Callable[..., Verb[None] | None]  # if it has to wait, it gives a verb to be run
     needs_flush: Callable[..., bool] | None = None
 
 
@@ -37,10 +39,10 @@ def list_handlers(
     inbound: Inbound,
     direct: DirectMessages,
     replies: Replies,
-    publish: Callable[..., None],
+    publish: Callable[..., Verb[None] | None],
     subscribing: Subscribing,
     commands: Commands,
-    run_command: Callable[..., None],
+    run_command: Callable[..., Verb[None]],
     queries: Queries,
     kick: Callable[..., None],
 ) -> dict[int, Handler]:

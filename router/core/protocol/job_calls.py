@@ -1,18 +1,20 @@
 """Looking up and cancelling a job for a caller, whose right to it shows only once it is found."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from router.core.accounts import Account, Forbidden
+from router.core.accounts import Forbidden
 from router.core.audit import Audit, Caller
 from router.core.queues.engine import Engine
-from router.core.queues.places import Place
+from router.core.queues.keys import Copy
+from router.core.queues.verbs import lookups
+from router.core.queues.verbs.lookups import Facts
+from router.core.scheduler import Alarm, Verb
 from router.core.shares import Shares
+from router.store.records import DEAD
 from router.wire.limits import MAX_WAIT, check_range
 from router.wire.names import Wanted, check_name
 
-MAX_LOOKUPS = 16_384  # with the waits and the cancels, in the whole server
+MAX_LOOKUPS = 16_384  # and cancels, in the whole server. Those that wait have limits of their own
 
 # What an account is shown if it may write to the job's queue, but may not use its group.
 _FOR_PUBLISHERS = {
@@ -26,76 +28,82 @@ _FOR_PUBLISHERS = {
     "has_lost_result",
 }
 
-Then = Callable[[Any], None]  # is given the answer, or else a Forbidden
-
 
 class JobCalls:
     def __init__(self, engine: Engine, audit: Audit) -> None:
         self._engine, self._audit = engine, audit
-        storage = engine.registry.storage
-        self._shares = Shares("lookups", MAX_LOOKUPS, storage.counters, storage.scheduler)
+        self._shares = Shares("lookups", MAX_LOOKUPS, engine.counters, engine.scheduler)
 
     def look_up(
+        self, caller: Caller, wanted: Wanted, group: str | None, with_payload: bool
+    ) -> Verb[Facts | None]:
+        with self._shares.holding(caller.account):
+            copies = yield from self._find(caller, wanted, group)
+            return (yield from self._describe(caller, copies, with_payload))
+
+    def wait_for(
         self,
         caller: Caller,
         wanted: Wanted,
         group: str | None,
-        wait: float,
         with_payload: bool,
-        then: Then,
-    ) -> None:
-        name = None if group is None else check_name(group, "group name")
-        refusals: list[Forbidden] = []
-
-        def choose(places: list[Place]) -> list[Place]:
-            meant = [each for each in places if name in (None, each.group.name)]
-            return _allowed(caller.account, refusals, meant)
-
-        def answer(facts: dict[str, Any] | None) -> None:
-            self._shares.give_back(caller.account)
-            if facts and not caller.account.may_use(
-                facts["pattern"].encode(), facts["group"].encode()
-            ):
-                facts |= dict.fromkeys(facts.keys() - _FOR_PUBLISHERS) | {"headers": {}}
-            then(self._refused(caller, "job", refusals) or facts)
-
+        alarm: Alarm,
+        wait: float,
+    ) -> Verb[Facts | None]:
+        """As `look_up`, once the job has ended, `wait` seconds have passed or `alarm` has rung."""
         check_range("the wait", wait, 0, MAX_WAIT, " s")
-        self._begin(caller)
-        self._engine.look_up(wanted, choose, wait, with_payload, answer)
+        copies = yield from self._find(caller, wanted, group)
+        if copies and copies[0].job.state < DEAD:
+            end = lookups.await_end(copies[0].job.id, [each.group for each in copies], alarm, wait)
+            del copies  # so that a wait keeps no payload
+            copies = (yield from end) or (yield from self._find(caller, wanted, group))
+        return (yield from self._describe(caller, copies, with_payload))
 
-    def cancel(self, caller: Caller, wanted: Wanted, then: Then) -> None:
-        refusals: list[Forbidden] = []
+    def cancel(self, caller: Caller, wanted: Wanted) -> Verb[bool]:
+        with self._shares.holding(caller.account):
+            choose = partial(self._allowed, caller, "cancel")
+            is_cancelled, count = yield from lookups.cancel(self._engine, wanted, choose)
+        if count:
+            id = f"{wanted.id:032x}" if wanted.id else None
+            self._audit.record(caller, "cancel", count, id=id, queue=wanted.queue, key=wanted.key)
+        return is_cancelled
 
-        def answer(is_cancelled: bool, count: int) -> None:
-            self._shares.give_back(caller.account)
-            if count:
-                id = f"{wanted.id:032x}" if wanted.id else None
-                self._audit.record(
-                    caller, "cancel", count, id=id, queue=wanted.queue, key=wanted.key
-                )
-            then(self._refused(caller, "cancel", refusals) or is_cancelled)
+    def _find(self, caller: Caller, wanted: Wanted, group: str | None) -> Verb[list[Copy]]:
+        name = None if group is None else check_name(group, "group name")
+        meant = [
+            it
+            for it in (yield from lookups.find(self._engine, wanted))
+            if name in (None, it.group.name)
+        ]
+        return lookups.answering(self._allowed(caller, "job", meant))
 
-        self._begin(caller)
-        self._engine.cancel(wanted, partial(_allowed, caller.account, refusals), answer)
+    def _describe(
+        self, caller: Caller, copies: list[Copy], with_payload: bool
+    ) -> Verb[Facts | None]:
+        if not copies:
+            return None
+        is_own = caller.account.may_use(copies[0].group.pattern, copies[0].group.name)
+        (facts,) = yield from lookups.describe_all(
+            self._engine, copies[:1], with_payload and is_own
+        )
+        return (
+            facts
+            if is_own
+            else facts | dict.fromkeys(facts.keys() - _FOR_PUBLISHERS) | {"headers": {}}
+        )
 
-    def _begin(self, caller: Caller) -> None:
-        self._engine.registry.check_enabled()
-        self._shares.take(caller.account)
-
-    def _refused(self, caller: Caller, command: str, refusals: list[Forbidden]) -> Forbidden | None:
-        if refusal := next(iter(refusals), None):
-            self._audit.refused(caller, command, refusal)
-        return refusal
-
-
-def _allowed(account: Account, refusals: list[Forbidden], places: list[Place]) -> list[Place]:
-    allowed = [
-        each
-        for each in places
-        if account.write.has(each.batch.row.envelope.queue)
-        or account.may_use(each.group.pattern, each.group.name)
-    ]
-    if places and not allowed:
-        needed = "write for that job's queue, or read and groups for its group"
-        refusals.append(Forbidden(account, needed))
-    return allowed
+    def _allowed(self, caller: Caller, command: str, copies: list[Copy]) -> list[Copy]:
+        account = caller.account
+        allowed = [
+            each
+            for each in copies
+            if account.may_write(each.job.queue)
+            or account.may_use(each.group.pattern, each.group.name)
+        ]
+        if copies and not allowed:
+            error = Forbidden(
+                account, "write for that job's queue, or read and groups for its group"
+            )
+            self._audit.refused(caller, command, error)
+            raise error
+        return allowed

@@ -6,29 +6,26 @@ from contextlib import contextmanager
 from router.core.accounts import Forbidden
 from router.core.audit import Audit, Caller
 from router.core.protocol.access import need_group
-from router.core.queues.engine import Engine
+from router.core.queues.engine import Engine, Key
 from router.wire.errors import BadValue
-from router.wire.names import DEAD_LETTERS
 from router.wire.policy import Changes, check_changes, unpack_changes
 
 
 @contextmanager
 def recording_policy(
-    engine: Engine, audit: Audit, source: Caller, pattern: bytes, group: bytes, changes: Changes
+    engine: Engine, audit: Audit, source: Caller, key: Key, changes: Changes
 ) -> Iterator[None]:
     """Log it if the block makes the group or changes its policy. `into` needs a grant too."""
     try:
         if into := changes.get("into"):
-            need_group(source.account, into.encode(), group)
+            need_group(source.account, into.encode(), key[1])
     except Forbidden as error:
         audit.refused(source, "declare_group", error)
         raise
-    before = engine.policy_of((pattern, group))
-    if before is None and group not in (b"", DEAD_LETTERS):
-        engine.registry.check_room_for_group(source.account)
+    before = engine.groups[key].given if key in engine.groups else None
     yield
-    if (policy := engine.policy_of((pattern, group))) != before:
-        audit.record(source, "declare_group", pattern=pattern, group=group, policy=policy)
+    if (group := engine.groups.get(key)) and group.given != before:
+        audit.record(source, "declare_group", pattern=key[0], group=key[1], policy=group.given)
 
 
 def read_policy(packed: memoryview) -> Changes:

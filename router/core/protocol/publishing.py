@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
-from router.core.connections.connection import Connection
+from router.core.connections.connection import NO_GRANTS, Connection
 from router.core.protocol.access import Access
 from router.core.queues.engine import Engine
-from router.core.queues.messages import Grants, Publish, Result, Serial
+from router.core.queues.messages import Grants, Publish, Result
+from router.core.queues.verbs import settling
+from router.core.scheduler import Verb, reporting
 from router.wire import frames
 from router.wire.batches import Batch, check_message
 from router.wire.errors import BadValue, Malformed, Refusal
 from router.wire.frames import Resend
-from router.wire.limits import MAX_NUMBER
+from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER
 from router.wire.options import HANDLE, Handle, JobOptions
 
 
@@ -29,7 +31,7 @@ def publish(
     flags: int,
     queue: bytes,
     data: memoryview,
-) -> None:
+) -> Verb[None] | None:
     if number > MAX_NUMBER:
         raise BadValue("a serial is at most 2^62")
     batch, has_headers = Batch(data), bool(flags & frames.HAS_HEADERS)
@@ -38,22 +40,32 @@ def publish(
     if flags & frames.HAS_OPTIONS:
         options = batch.take_options(longest)
     else:
-        batch.check(has_headers, longest)
+        if has_headers or len(data) > MAX_BATCH_BYTES or len(batch.lengths) > MAX_BATCH:
+            batch.check(has_headers, longest)
         if has_headers or priority or delay_ms:
             options = [JobOptions(has_headers, priority, delay_ms / 1000)] * len(batch.lengths)
-    serial, grants = Serial(source.client_id, stream, number), source.stop_waiting(tag)
+    grants = source.stop_waiting(tag) if source.waiters else NO_GRANTS
     then = partial(answer_result, source, tag, grants)
     if flags & frames.IS_RELEASE:  # of its first message alone. A repeat does nothing
         message, handle = Handle.split(batch.payloads[: batch.lengths[0]])
         check_message(message, bool(options and options[0].has_headers), max_payload)
         request = Publish(queue, (len(message),), message, options[:1], grants=grants)
-        return engine.rewrite(source, handle, request, then)
-    if resend and engine.recall(serial, queue, sent_after, resend == Resend.AFTER_RESTART, then):
-        return None
-    kind = bool(flags & frames.IS_OPTIONAL), bool(flags & frames.IS_FOLLOW_UP)
-    return engine.publish(
-        Publish(queue, batch.lengths, batch.payloads, options, *kind, serial, grants), then
-    )
+        return reporting(settling.rewrite(engine, source, handle, request), then)
+    name = source.client_id, stream
+    if not (
+        resend
+        and engine.publishing.recall(
+            name, number, queue, sent_after, resend == Resend.AFTER_RESTART, then
+        )
+    ):
+        request = Publish(
+            queue, batch.lengths, batch.payloads, options, False, False, grants, name, number
+        )
+        if flags:
+            request.is_optional = bool(flags & frames.IS_OPTIONAL)
+            request.is_follow_up = bool(flags & frames.IS_FOLLOW_UP)
+        engine.publishing.publish(request, then)
+    return None
 
 
 def recall_large(engine: Engine, access: Access, source: Connection, start: memoryview) -> bool:
@@ -69,18 +81,19 @@ def recall_large(engine: Engine, access: Access, source: Connection, start: memo
     if start[0] != frames.PUBLISH.type or not resend or flags & frames.IS_RELEASE:
         return False
     access.check(source, frames.PUBLISH.type, *fields)
-    serial = Serial(source.client_id, stream, number)
-    then = partial(answer_result, source, tag, frozenset())
-    return engine.recall(serial, queue, sent_after, resend == Resend.AFTER_RESTART, then)
+    then = partial(answer_result, source, tag, NO_GRANTS)
+    is_restarted = resend == Resend.AFTER_RESTART
+    return engine.publishing.recall(
+        (source.client_id, stream), number, queue, sent_after, is_restarted, then
+    )
 
 
 def answer_result(source: Connection, tag: int, grants: Grants, result: Result) -> None:
     """After Busy, the tag waits for its Room."""
-    status, count, why, wait, ids = result
     try:
-        if wait and not source.cause:
-            source.wait(tag, *wait, grants)
+        if result.wait and not source.cause:
+            source.wait(tag, *result.wait, grants)
     except Refusal as refusal:
         source.refuse(tag, refusal)
     else:
-        source.answer(tag, status, count, ids.pack() if ids else why.encode())
+        source.answer(tag, result.status, result.count, result.ids or result.why.encode())

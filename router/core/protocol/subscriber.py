@@ -1,20 +1,26 @@
 """A connection as the engine's consumer: it turns the messages that it is given into frames."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
+from operator import attrgetter
 
 from router.core.connections.connection import Connection
 from router.core.connections.outbound import Outbound
-from router.core.queues.consumer import Consumer, Run
-from router.core.queues.engine import Engine
-from router.core.queues.membership import Terms
+from router.core.queues.engine import Engine, Terms
+from router.core.queues.member import Consumer, Run
+from router.core.queues.stored.dead_letters import origin_of
 from router.core.wait_queue import Waiter
+from router.store.records import DEAD, Job
 from router.wire import frames
 from router.wire.batches import pack_lengths
-from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
+from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_PAYLOAD, MAX_TEXT
 from router.wire.options import join_keys
+from router.wire.vocabulary import Verdict
 
 _OVERHEAD = frames.JOBS.head_size + 1 + MAX_TEXT + 2  # beside each message's length and payload
+_MESSAGE, _KEY = attrgetter("message"), attrgetter("key")
+_SHARED = attrgetter("published_at", "queue", "attempt", "has_headers", "partition")
 
 
 class Subscriber(Consumer):
@@ -44,18 +50,62 @@ class Subscriber(Consumer):
             return 0
         if output.outbox.is_active and output.outbox.has_any_of(self):
             return 0
-        return max(1, output.buffer_room(granted=bool(waiter)) - _OVERHEAD)
+        room = output.buffer_room(waiter is not None) - _OVERHEAD
+        return room if room > 0 else 1
 
     def take(self, run: Run) -> bool:
-        output, head, payloads = (
-            self.client.output,
-            frame_head(self.tag, run, self._is_named),
-            run.payloads,
+        queue, id, published_at, has_headers = run.envelope
+        middle = frames.pack_texts(queue) + pack_lengths(run.lengths)
+        facts = (
+            self.tag,
+            run.first,
+            run.attempt,
+            id.to_bytes(16),
+            round(published_at * 1e6),
+            has_headers,
         )
+        head = frames.JOBS.head(len(middle) + len(run.payloads), *facts)
+        return self._send(run.first, head + middle, run.payloads)
+
+    def take_jobs(self, jobs: Sequence[Job]) -> int:
+        taken, count = 0, len(jobs)
+        while taken < count and (room := self.room()):
+            job = jobs[taken]
+            run = _run_at(jobs, taken, room) if taken + 1 < count else (job,)
+            if job.state == DEAD:
+                is_sent = self._send(job.turn, letter_head(self.tag, job), job.message)
+            else:
+                is_sent = self._send_run(job, run)
+            if not is_sent:
+                break
+            taken += len(run)
+        return taken
+
+    def _send_run(self, job: Job, run: Sequence[Job]) -> bool:
+        """In a Jobs or a NamedJobs frame. `job` is the first."""
+        if len(run) == 1:
+            payloads, lengths = job.message, pack_lengths((len(job.message),))
+        else:
+            messages = list(map(_MESSAGE, run))
+            payloads, lengths = b"".join(messages), pack_lengths(list(map(len, messages)))
+        published_at = round(job.published_at * 1e6)
+        middle = len(job.queue).to_bytes() + job.queue
+        facts = self.tag, job.number, job.attempt, job.id, published_at, job.has_headers
+        if (job.key or job.partition) and self._is_named:
+            keys = join_keys(map(_KEY, run)) if job.key else b""
+            middle += len(job.partition).to_bytes() + job.partition + keys + lengths
+            head = frames.NAMED_JOBS.head(len(middle) + len(payloads), *facts, len(keys))
+        else:
+            middle += lengths
+            head = frames.JOBS.head(len(middle) + len(payloads), *facts)
+        return self._send(job.number, head + middle, payloads)
+
+    def _send(self, number: int, head: bytes, payloads: bytes | memoryview) -> bool:
+        output = self.client.output
         if len(payloads) > MAX_PAYLOAD:
-            return self._take_large(run.first, head, payloads)
+            return self._take_large(number, head, payloads)
         need = len(head) + len(payloads)
-        if need <= output.buffer_room(granted=bool(self._waiter)):
+        if need <= output.buffer_room(self._waiter is not None):
             output.deliver(head, payloads)
             return True
         self.stop_waiting()
@@ -87,31 +137,39 @@ class Subscriber(Consumer):
     def _on_large_end(self, number: int, is_written: bool) -> None:
         subscription, member, *_ = self.membership
         if not (is_written or self.client.output.closed):  # it stalled, and its memory was needed
-            subscription.release(member, number)
+            subscription.settle(member, number, Verdict.RELEASE)
         subscription.offer(member)
 
 
-def frame_head(subscriber: int, run: Run, is_named: bool = False) -> bytes:
-    """All of a Jobs, a NamedJobs or a DeadLetter frame but its payloads."""
-    queue, id, published_at, _, has_headers = run.envelope
-    start, facts = (
-        (subscriber, run.first, run.attempt),
-        (id.to_bytes(16), round(published_at * 1e6)),
+def letter_head(subscriber: int, letter: Job) -> bytes:
+    """All of a DeadLetter frame but its message."""
+    origin = origin_of(letter)
+    middle = frames.pack_texts(letter.queue, origin.pattern, origin.group, letter.reason)
+    names = (
+        subscriber,
+        letter.turn,
+        letter.attempt,
+        origin.subscription,
+        origin.message_id or letter.id,
     )
-    if death := run.death:
-        middle = frames.pack_texts(queue, death.pattern, death.group, death.reason)
-        fields: tuple[int | bytes, ...] = (
-            *start,
-            death.origin,
-            *facts,
-            round(death.died_at * 1e6),
-            has_headers,
-        )
-        return frames.DEAD_LETTER.head(len(middle) + run.lengths[0], *fields) + middle
-    if is_named and (run.keys or run.partition):
-        keys = join_keys(run.keys)
-        middle = frames.pack_texts(queue, run.partition) + keys + pack_lengths(run.lengths)
-        fields = *start, *facts, has_headers, len(keys)
-        return frames.NAMED_JOBS.head(len(middle) + sum(run.lengths), *fields) + middle
-    middle = frames.pack_texts(queue) + pack_lengths(run.lengths)
-    return frames.JOBS.head(len(middle) + sum(run.lengths), *start, *facts, has_headers) + middle
+    times = round(letter.published_at * 1e6), round(letter.ended_at * 1e6)
+    size = len(middle) + len(letter.message)
+    return frames.DEAD_LETTER.head(size, *names, *times, letter.has_headers) + middle
+
+
+def _run_at(jobs: Sequence[Job], start: int, room: int) -> list[Job]:
+    """The jobs from there on that can share a frame, which names only its first. At least one."""
+    first = jobs[start]
+    number = first.number
+    id = int.from_bytes(first.id)
+    shared = _SHARED(first)
+    has_key = bool(first.key)
+    run, room = [], min(room, MAX_BATCH_BYTES) - len(first.partition)
+    for job in islice(jobs, start, start + MAX_BATCH):
+        room -= 3 + len(job.message) + len(job.key)
+        is_next = job.number == number and job.id == id.to_bytes(16) and bool(job.key) is has_key
+        if room < 0 or not is_next or _SHARED(job) != shared:
+            break
+        run.append(job)
+        number, id = number + 1, id + 1
+    return run or [first]

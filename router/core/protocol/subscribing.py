@@ -1,19 +1,21 @@
 """The frames that join a subscription, settle its messages, and leave it."""
 
 import json
-from functools import partial
+from collections import Counter
+from typing import TypeVar
 
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
 from router.core.protocol.policies import read_policy, recording_policy
 from router.core.protocol.publishing import answer_result
 from router.core.protocol.subscriber import Subscriber
-from router.core.queues.engine import Engine
+from router.core.queues.engine import Engine, Membership, Terms
 from router.core.queues.member import Ending
-from router.core.queues.membership import Membership, Terms
-from router.core.queues.messages import Result
-from router.core.queues.settling import Settlement
+from router.core.queues.stored.group import Group
+from router.core.queues.verbs import letters, settling
+from router.core.scheduler import Verb, run
 from router.core.trim import trim
+from router.store.records import Kept
 from router.wire import frames
 from router.wire.batches import ranges
 from router.wire.errors import BadValue, Code, Malformed, Refusal
@@ -28,6 +30,9 @@ from router.wire.limits import (
 )
 from router.wire.vocabulary import Status, Verdict
 
+T = TypeVar("T")
+MAX_SEEKING = 32_768  # statements that wait for the store, beyond which their clients are slowed
+
 
 class Subscribing:
     """A handler for each frame, named after it."""
@@ -35,6 +40,9 @@ class Subscribing:
     def __init__(self, engine: Engine, audit: Audit) -> None:
         self._engine, self._audit = engine, audit
         self._subscribers: dict[Connection, dict[int, Subscriber]] = {}  # by their tags
+        self._groups, self._journal = engine.groups_by_id, engine.journal
+        self._seeking: Counter[Connection] = Counter()  # those statements
+        self._all_seeking = 0
 
     def subscribe(
         self,
@@ -46,63 +54,84 @@ class Subscribing:
         pattern: bytes,
         group: bytes,
         policy: memoryview,
-    ) -> None:
+    ) -> Verb[None]:
         if self._find(source, tag):
             raise BadValue(f"the tag {tag} already belongs to a subscriber")
         mode = Mode(bits)
         kind = Mode.LOSSY in mode, Mode.TAP in mode, Mode.RESUMING in mode
         terms = Terms(pattern, group, window, retry_ms / 1000, read_policy(policy), *kind)
-        with recording_policy(self._engine, self._audit, source, pattern, group, terms.policy):
+        with recording_policy(self._engine, self._audit, source, (pattern, group), terms.policy):
             subscriber = Subscriber(
                 self._engine, source, tag, terms, Mode.NAMED in mode, self._forget
             )
         self._subscribers.setdefault(source, {})[tag] = subscriber
-        accept = partial(_accept, subscriber, is_shut=Mode.SHUT in mode)
-        self._engine.once_stored(subscriber.membership.subscription, accept)
+        subscription, member, window, identity = subscriber.membership
+        if identity and self._journal.has_unsaved(identity):  # it must outlast a crash
+            yield from self._journal.stored(Kept.SETTINGS)
+        agreed: dict[str, object] = {"window": window, "retry_timeout": member.retry_timeout}
+        source.answer(
+            tag,
+            detail=json.dumps(agreed | ({"identity": str(identity)} if identity else {})).encode(),
+        )
+        if identity and subscription.closed:  # while this answer waited
+            source.output.answer(frames.ENDED.pack(tag))
+        if Mode.SHUT not in mode:
+            subscription.resize(member, window)
 
-    def resize(self, source: Connection, tag: int, subscriber: int, window: int) -> None:
+    def resize(self, source: Connection, tag: int, subscriber: int, window: int) -> Verb[None]:
         check_count("the window", window, 0, MAX_WINDOW)
-        if (membership := self._find(source, subscriber)) is None:
+        if (found := self._find(source, subscriber)) is None:
             raise Refusal(Code.NOT_HELD, f"this connection has no subscriber {subscriber}")
-        self._engine.after_lookups(source, partial(_resize, source, tag, membership, window))
+        yield from self._await_statements(source)
+        source.answer(tag)
+        found.subscription.resize(found.member, window)
 
-    def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> None:
-        found = self._subscribers.get(source, {}).get(subscriber)
-        if found:
+    def unsubscribe(self, source: Connection, tag: int, subscriber: int) -> Verb[None] | None:
+        if found := self._subscribers.get(source, {}).get(subscriber):
             self._detach(found, Ending.CLEAN)
         if found and found.is_stored:  # the answer says that its Acks are stored
-            self.sync(source, tag)
-        else:
-            source.answer(tag)
+            return self.sync(source, tag)
+        source.answer(tag)
+        return None
 
-    def sync(self, source: Connection, tag: int) -> None:
-        self._engine.sync(source, partial(source.answer, tag))
+    def sync(self, source: Connection, tag: int) -> Verb[None]:
+        yield from self._await_statements(source)
+        if self._engine.pool.total:
+            yield from self._journal.stored()
+        source.answer(tag)
 
-    def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> None:
+    def requeue(self, source: Connection, tag: int, subscriber: int, number: int) -> Verb[None]:
         found, grants = self._find(source, subscriber), source.stop_waiting(tag)
+        result = yield from letters.requeue(
+            self._engine, found.member if found else None, number, grants
+        )
+        if result.status is Status.ACCEPTED:
+            self._audit.record(source, "requeue_dead_letters", number=number)
+        answer_result(source, tag, grants, result)
 
-        def then(result: Result) -> None:
-            if result.status is Status.ACCEPTED:
-                self._audit.record(source, "requeue_dead_letters", number=number)
-            answer_result(source, tag, grants, result)
+    # These name a group by its identity. One that is no group's is ignored.
 
-        self._engine.requeue(found.member if found else None, number, grants, then)
-
-    # These name a group by its identity.
-
-    def ack_jobs(self, source: Connection, identity: int, first: int, count: int) -> None:
-        if self._engine.ack(source, identity, _numbers(first, count)):
-            self._slow_down(source)
+    def ack_jobs(
+        self, source: Connection, identity: int, first: int, count: int, result: bytes = b""
+    ) -> Verb[None] | None:
+        numbers, group = _numbers(first, count), self._groups.get(identity)
+        if group is not None and (others := group.ack_running(numbers, source.label, result)):
+            return self._seek(
+                source, settling.ack_late(self._engine, group, others, source.label, result)
+            )
+        return None
 
     def ack_result(
         self, source: Connection, identity: int, number: int, result: memoryview
-    ) -> None:
+    ) -> Verb[None]:
         if len(result) > MAX_RESULT:
             raise Malformed(f"a result is over {MAX_RESULT:,} bytes")
-        if self._engine.ack(source, identity, _numbers(number, 1), bytes(result)):
-            self._slow_down(source)
-        if self._engine.transactions.is_behind():
-            self._engine.transactions.after_removals(source.pause())
+        if late := self.ack_jobs(source, identity, number, 1, bytes(result)):
+            run(late)
+        if self._journal.is_behind():
+            resume = source.pause()
+            yield from self._journal.stored(Kept.ENDINGS)
+            resume()
 
     def settle_job(
         self,
@@ -113,22 +142,23 @@ class Subscribing:
         verdict: int,
         delay_ms: int,
         reason: bytes,
-    ) -> None:
+    ) -> Verb[None] | None:
         if verdict > max(Verdict):
             raise Malformed(f"there is no verdict {verdict}")
-        how = Verdict(verdict), _delay(delay_ms), reason
-        if self._engine.settle(source, identity, Settlement(_numbers(number, 1)[0], attempt, *how)):
-            self._slow_down(source)
+        how = _numbers(number, 1)[0], attempt, Verdict(verdict), _delay(delay_ms), reason
+        group = self._groups.get(identity)
+        return self._seek(source, settling.settle(group, source, *how)) if group else None
 
     # These name a subscriber. It may have just ended, and then they do nothing.
 
     def reclaim(
         self, source: Connection, subscriber: int, first: int, count: int, attempt: int
-    ) -> None:
-        numbers, on_lost = _numbers(first, count), partial(_tell_lost, source, subscriber)
-        found = self._find(source, subscriber)
-        if found and self._engine.reclaim(found, numbers, attempt, on_lost):
-            self._slow_down(source)
+    ) -> Verb[None]:
+        numbers, found = _numbers(first, count), self._find(source, subscriber)
+        if found and isinstance(group := found.subscription, Group):
+            reclaim = settling.reclaim(self._engine, group, found.member, numbers, attempt)
+            for lost in ranges((yield from self._seek(source, reclaim))):
+                source.output.answer(frames.LOST.pack(subscriber, *lost))
 
     def hold(self, source: Connection, subscriber: int, first: int, count: int) -> None:
         if found := self._find(source, subscriber):
@@ -148,16 +178,16 @@ class Subscribing:
     ) -> None:
         delay = _delay(delay_ms)
         if found := self._find(source, subscriber):
-            found.subscription.nack(found.member, number, delay, reason)
+            found.subscription.settle(found.member, number, Verdict.NACK, delay, reason)
 
     def release(self, source: Connection, subscriber: int, number: int) -> None:
         if found := self._find(source, subscriber):
-            found.subscription.release(found.member, number)
+            found.subscription.settle(found.member, number, Verdict.RELEASE)
 
     def reject(self, source: Connection, subscriber: int, number: int, reason: bytes) -> None:
         if found := self._find(source, subscriber):
             self._record_letters(source, found, range(number, number + 1))
-            found.subscription.reject(found.member, number, reason)
+            found.subscription.settle(found.member, number, Verdict.REJECT, 0, reason)
 
     def disconnect(self, connection: Connection, ending: Ending) -> None:
         for subscriber in list(self._subscribers.get(connection, {}).values()):
@@ -166,7 +196,7 @@ class Subscribing:
 
     def _record_letters(self, source: Connection, found: Membership, numbers: range) -> None:
         """To settle a dead letter deletes it."""
-        is_letters = found.subscription is self._engine.registry.dead_letters
+        is_letters = found.subscription is self._engine.dead_letters
         if is_letters and (count := len(found.member.unacked.keys() & numbers)):
             self._audit.record(source, "purge_dead_letters", count, number=numbers.start)
 
@@ -183,32 +213,25 @@ class Subscribing:
         trim(self._subscribers[subscriber.client])
         subscriber.stop_waiting()
 
-    def _slow_down(self, source: Connection) -> None:
-        """Count the statement as a question, since a connection that is owed many is not read."""
-        source.owe_answer()
-        self._engine.after_lookups(source, source.end_owed)
+    def _seek(self, source: Connection, verb: Verb[T]) -> Verb[T]:
+        """For a statement whose job may have to be found in the store first."""
+        self._seeking[source] += 1
+        self._all_seeking += 1
+        if is_slowed := self._all_seeking > MAX_SEEKING:
+            source.answers_owed += 1  # a connection that is owed many answers is not read
+        value = yield from verb
+        self._all_seeking -= 1
+        self._seeking[source] -= 1
+        if not self._seeking[source]:
+            del self._seeking[source]
+        if is_slowed:
+            source.end_owed()
+        return value
 
-
-def _accept(subscriber: Subscriber, is_shut: bool) -> None:
-    subscription, member, window, identity = subscriber.membership
-    agreed: dict[str, object] = {"window": window, "retry_timeout": member.retry_timeout}
-    if identity:
-        agreed["identity"] = str(identity)
-    subscriber.client.answer(subscriber.tag, detail=json.dumps(agreed).encode())
-    if identity and subscription.closed:  # while this answer waited
-        subscriber.client.output.answer(frames.ENDED.pack(subscriber.tag))
-    if not is_shut:
-        subscription.resize(member, window)
-
-
-def _resize(source: Connection, tag: int, membership: Membership, window: int) -> None:
-    source.answer(tag)
-    membership.subscription.resize(membership.member, window)
-
-
-def _tell_lost(source: Connection, subscriber: int, numbers: list[int]) -> None:
-    for lost in ranges(numbers):
-        source.output.answer(frames.LOST.pack(subscriber, *lost))
+    def _await_statements(self, source: Connection) -> Verb[None]:
+        """Until all that it has settled or reclaimed has had its effect."""
+        while source in self._seeking:
+            yield from self._journal.ask(lambda _: None)
 
 
 # A statement cannot be Refused, so a value that is out of range is Malformed.

@@ -1,115 +1,112 @@
-"""Finding out which messages of a publish are duplicates, and which jobs it replaces.
+"""Which job has a key. So which messages are duplicates, and which jobs they replace."""
 
-Only the store knows the keys, so such a publish waits for a query. That sees every commit but the
-next one. So memory has the keys of the next commit, and a message with one of those waits its turn.
-"""
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from msgspec import Struct
 
 from router.core.queues.messages import Publish
-from router.core.queues.places import Place, places_of
-from router.core.queues.registry import Registry
-from router.core.queues.stored.storage import Located
-from router.store.queries import KeyQuery
-from router.store.records import Found, State, key_name
+from router.core.queues.stored.group import Group
+from router.core.queues.stored.journal import Journal
+from router.core.scheduler import Alarm, Verb
+from router.store.reads import Name, Named, Reads
+from router.store.records import BEHIND, CANCELLED, DEAD, Job, KeyRow, newness
 from router.wire.options import JobOptions
 
 MAX_DUPLICATES = 16  # among new messages, since their receipt keeps the ids
 
 
-@dataclass(slots=True)
-class Plan:
-    """For the first `count` messages. Both maps are by their places in the batch."""
+class Copy(NamedTuple):
+    """A job, with the group that has it."""
 
-    count: int
-    duplicates: dict[int, int] = field(default_factory=dict)  # the id of each one's original
-    replaced: dict[int, list[Place]] = field(default_factory=dict)
+    group: Group
+    job: Job
+
+    def can_be_cancelled(self) -> bool:
+        return self.job.state <= BEHIND and self.job.number not in self.group.backlog.holders
 
 
-Answers = list[tuple[int, list[Found]]]
+class Plan(Struct):
+    """For the first `count` messages. Its maps are by their places in the publish."""
+
+    count: int = 0
+    duplicates: dict[int, bytes] = {}  # the id of each one's original
+    repeats: dict[int, int] = {}  # the place of each one's original, if that is in this publish
+    replaced: dict[int, list[Copy]] = {}
+    taken: dict[Name, int] = {}  # the keys of the new jobs, each with its place
+
+    def may_add(self, is_duplicate: bool) -> bool:
+        """Any number of duplicates, as long as there is nothing else."""
+        duplicates = len(self.duplicates) + len(self.repeats) + is_duplicate
+        return not MAX_DUPLICATES < duplicates <= self.count
 
 
 class Keys:
-    def __init__(self, registry: Registry) -> None:
-        self._registry, self._storage = registry, registry.storage
-        self.uncommitted: set[bytes] = set()  # by `key_name`
+    def __init__(self, journal: Journal, groups: Mapping[int, Group]) -> None:
+        self._journal, self._groups = journal, groups
+        self.uncommitted: set[Name] = set()  # which no query sees yet
 
-    def plan(self, request: Publish, first_id: int, then: Callable[[Plan], None]) -> None:
-        """The plan is for at least one message, and is good only during `then`."""
-        keys = list(dict.fromkeys(each.key for each in request.options if each.key))
-        found = partial(self._found, request, first_id, keys, then)
-        query = KeyQuery(request.queue, keys)
-        self._storage.transactions.ask(query, found)
+    def find(self, queue: bytes, key: bytes) -> Verb[bytes]:
+        """The id of the job that it names, or nothing."""
+        found = yield from self._journal.ask_together(Reads.by_key, [(queue, key)])
+        return next((entry.id for entry, _ in self._newest(found.get((queue, key), []))), b"")
 
-    def _found(
-        self,
-        request: Publish,
-        first_id: int,
-        keys: list[bytes],
-        then: Callable[[Plan], None],
-        answers: Answers,
-    ) -> None:
-        def decide(_: Located) -> None:
-            holders = {
-                key: self.places(request.queue, key, *answer) if answer[1] else []
-                for key, answer in zip(keys, answers, strict=False)
-            }
-            plan, again = (
-                self._plan(request, first_id, holders),
-                partial(self.plan, request, first_id, then),
-            )
-            if plan.count:
-                then(plan)
-            elif key_name(request.queue, request.options[0].key) in self.uncommitted:
-                again()
-            else:
-                self._storage.scheduler.after_tick(again)
-
-        self._storage.with_known(decide, chain.from_iterable(rows for _, rows in answers))
-
-    def places(self, queue: bytes, key: bytes, id: int, rows: Sequence[Found]) -> list[Place]:
-        """Of the job that a key names. The ledger must know the rows."""
-        batches = [self._storage.ledger.known[found.row.id] for found in rows]
-        places = places_of(id, batches, self._registry.groups_by_id)
-        return [
-            each for each in places if (each.batch.row.envelope.queue, each.key) == (queue, key)
-        ]
-
-    def _plan(self, request: Publish, first_id: int, holders: dict[bytes, list[Place]]) -> Plan:
-        plan, taken = Plan(0), dict[bytes, int]()  # by the earlier messages of this batch
+    def plan(self, request: Publish) -> Verb[Plan]:
+        """It is good until the verb next waits. If it is for no message, ask again."""
+        queue, plan = request.queue, Plan()
+        names = [(queue, options.key) for options in request.options if options.key]
+        found = yield from self._journal.ask_together(Reads.by_key, names)
         for index, options in enumerate(request.options):
-            key, original = options.key, None
-            if key and not self._can_decide(request.queue, options, holders.get(key), taken):
+            if (name := (queue, options.key)) in self.uncommitted:
                 break
-            if key and (options.only or not options.replace):
-                kept = (each.id for each in holders[key] if each.batch.row.state != State.CANCELLED)
-                original = taken.get(key) or next(kept, None)
-                if options.replace and original == options.only:
-                    original = None
-            duplicates = len(plan.duplicates) + bool(original)
-            if MAX_DUPLICATES < duplicates <= index:
+            if name in found or name in plan.taken:
+                if not (yield from self._plan_known(plan, name, options, found.get(name, []))):
+                    break
+            elif not plan.may_add(is_duplicate=False):
                 break
-            if original:
-                plan.duplicates[index] = original
-            elif key:
-                taken[key] = first_id + index
-                if options.replace:
-                    plan.replaced[index] = [
-                        each for each in holders[key] if each.can_be_cancelled()
-                    ]
+            elif options.key:
+                plan.taken[name] = index
             plan.count += 1
         return plan
 
-    def _can_decide(
-        self, queue: bytes, options: JobOptions, places: list[Place] | None, taken: dict[bytes, int]
-    ) -> bool:
-        if places is None or key_name(queue, options.key) in self.uncommitted:
+    def _plan_known(self, plan: Plan, name: Name, options: JobOptions, named: Named) -> Verb[bool]:
+        """For the next message, whose key has been used before. Return False if it has to wait."""
+        named, index, is_repeat = self._newest(named), plan.count, name in plan.taken
+        copies = [Copy(self._groups[job.group], job) for _, job in named if job]
+        if any(self._journal.current(job) is not job for _, job in copies):
+            return False  # its answer would depend on a change that is not committed
+        if options.replace and (is_repeat or awaits_reclaims(copies)):
+            if not index:
+                yield from Alarm(self._journal.scheduler).sleep(0.05)
             return False
-        return not options.replace or not (options.key in taken or awaits_reclaims(places))
+        original = next((entry.id for entry, _ in named if entry.state != CANCELLED), b"")
+        if options.replace and options.only in (0, int.from_bytes(original)):
+            original = b""
+        if not plan.may_add(is_duplicate=bool(original or is_repeat)):
+            return False
+        if is_repeat:
+            plan.repeats[index] = plan.taken[name]
+        elif original:
+            plan.duplicates[index] = original
+        else:
+            plan.taken[name] = index
+            plan.replaced[index] = [
+                it for it in copies if options.replace and it.can_be_cancelled()
+            ]
+        return True
+
+    def _newest(self, named: Named) -> Named:
+        """The entries that still count, of the newest job that has any."""
+        valid = [(entry, job) for entry, job in named if self._counts(entry, job)]
+        newest = max((entry.id for entry, _ in valid), key=newness, default=b"")
+        return [each for each in valid if each[0].id == newest]
+
+    def _counts(self, entry: KeyRow, job: Job | None) -> bool:
+        group = self._groups.get(entry.group)
+        if group is None or (entry.state <= DEAD and job is None):  # damage may have taken it
+            return False
+        return entry.state < DEAD or group.remembers(entry.ended_at)
 
 
-def awaits_reclaims(places: list[Place]) -> bool:
-    return any(each.can_be_cancelled() and each.group.awaits_reclaims() for each in places)
+def awaits_reclaims(copies: list[Copy]) -> bool:
+    return any(each.can_be_cancelled() and each.group.awaits_reclaims() for each in copies)

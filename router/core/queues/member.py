@@ -1,16 +1,88 @@
-"""One consumer's place in one subscription."""
+"""Those who take messages, and what each of them holds."""
 
-import math
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import compress, islice, repeat, takewhile
-from operator import itemgetter
-from typing import Self
+from itertools import islice, takewhile
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
-from router.core.queues.consumer import Client, Consumer
+from msgspec import Struct, structs
+
+from router.core.queues.messages import Envelope
 from router.core.trim import trim
+from router.store.records import SUSPECT, Job
+from router.wire.batches import fitting
+from router.wire.limits import MAX_WINDOW_BYTES
 
 HUNG_SECONDS = 60  # of silence from a client that holds a job
+
+_SIZE = attrgetter("size")
+
+
+class Rights(Protocol):
+    """What a client's account allows."""
+
+    name: str
+    is_admin: bool
+
+    def may_write(self, queue: bytes) -> bool: ...
+
+    def may_use(self, pattern: bytes, group: bytes) -> bool: ...
+
+
+class Client(Protocol):
+    """The program that a consumer belongs to."""
+
+    client_id: bytes  # the same when it comes back after a break
+    bytes_in: int  # rises whenever it is heard from
+    label: bytes  # its name, or else its host and process
+    was_kicked: bool  # before that break, so it can reclaim nothing
+
+    @property
+    def account(self) -> Rights: ...
+
+    @property
+    def id(self) -> object:
+        """Its address, for an operator."""
+
+
+class Run(NamedTuple):
+    """Consecutive messages of a subscription that is not stored, which are handed out together."""
+
+    first: int  # the first one's number
+    attempt: int
+    envelope: Envelope
+    lengths: tuple[int, ...]
+    payloads: bytes | memoryview  # end to end. Unless it is large, it is good only during `take`
+    source: Any  # where its subscription keeps them
+
+
+class Consumer:
+    """Whatever takes messages. As it is, it takes none."""
+
+    __slots__ = ("client", "tag")
+
+    def __init__(self, client: Client, tag: int) -> None:
+        """`tag` tells it from its client's other consumers, and is the same when it comes back."""
+        self.client, self.tag = client, tag
+
+    def room(self) -> int:
+        """The bytes of messages that it can take now. A single message may be larger.
+
+        With 0 it is passed over, until it asks its subscription to `offer` or `serve` it again.
+        """
+        return 0
+
+    def take(self, run: Run) -> bool:
+        """Return False if it cannot take these now."""
+        return False
+
+    def take_jobs(self, jobs: Sequence[Job]) -> int:
+        """Return how many of the first it has taken. They may change once this has returned."""
+        return 0
+
+    def dismiss(self) -> None:
+        """Its group has been deleted."""
 
 
 class Ending(Enum):
@@ -21,16 +93,34 @@ class Ending(Enum):
     REPLACED = auto()  # its client has connected again, and may reclaim what it held
 
 
+class Lease(Struct, gc=False):
+    """That a member holds a job until a deadline. A run of plain messages shares one."""
+
+    job: Job
+    deadline: float
+    size: int  # of its message, which counts towards the member's window
+    weight: int = 0  # towards the server's limit
+    since: float = 0.0
+    is_reclaimed: bool = False
+    progress: bytes = b""
+
+    @property
+    def is_suspect(self) -> bool:
+        """A job that was reclaimed is no suspect: its worker is alive."""
+        return self.job.state == SUSPECT and not self.is_reclaimed
+
+
 class Member:
     """Its window starts at 0, so that no job can overtake the news that it has joined."""
 
     __slots__ = (
         "_heard",
-        "_timed_out",
         "client",
         "consumer",
         "id",
         "retry_timeout",
+        "suspect",
+        "timed_out",
         "unacked",
         "unacked_bytes",
         "window",
@@ -40,68 +130,63 @@ class Member:
         self.id, self.consumer, self.client = id, consumer, consumer.client
         self.retry_timeout = retry_timeout
         self.window = 0
-        # By number, earliest deadline first: that deadline, and the mean size in its run.
-        self.unacked: dict[int, tuple[float, int]] = {}
+        self.unacked: dict[int, Lease] = {}  # by number, earliest deadline first
         self.unacked_bytes = 0
+        self.suspect = -1  # the number of the last that it was given
         # Each is a time, with the bytes that its client had sent by then. Settling a
         # message clears both.
         self._heard: tuple[float, int] | None = None  # the last tick that found new bytes
-        self._timed_out: tuple[float, int] | None = None  # when it last let a message time out
+        self.timed_out: tuple[float, int] | None = None  # when it last let a message time out
 
-    @classmethod
-    def stand_in(cls, id: int, client: Client) -> Self:
-        """To hold a job just while it is settled, for a worker that is no member."""
-        return cls(id, Consumer(client, 0), math.inf)
+    def remove(self, number: int) -> Lease:
+        lease = self.unacked.pop(number)
+        self.unacked_bytes -= lease.size
+        self._heard = self.timed_out = None
+        if not self.unacked:
+            self.unacked.clear()  # which frees its table
+        return lease
 
-    def resize(self, window: int) -> None:
-        self.window = window
-
-    def count_bytes(self, change: int) -> None:
-        """For a lossy subscription, whose messages fill a window without being `unacked`."""
-        self.unacked_bytes += change
-
-    def add(self, numbers: Sequence[int], size: int, now: float) -> None:
-        """`size` is the bytes of them all."""
-        each = size // len(numbers)
-        self.unacked.update(dict.fromkeys(numbers, (now + self.retry_timeout, each)))
-        self.unacked_bytes += each * len(numbers)
-
-    def remove(self, numbers: Sequence[int]) -> Sequence[int]:
-        """Return those of `numbers` that it had."""
-        entries = list(map(self.unacked.pop, numbers, repeat(None)))
+    def remove_all(self, numbers: Sequence[int]) -> None:
+        """At least one. This is much quicker than one by one."""
+        self.unacked_bytes -= sum(map(_SIZE, map(self.unacked.pop, numbers[1:])))
+        self.remove(numbers[0])
         trim(self.unacked)
-        self._heard = self._timed_out = None
-        if entries and (first := entries[0]) and entries.count(first) == len(entries):
-            self.unacked_bytes -= first[1] * len(entries)  # the usual case: they are of one run
-            return numbers
-        self.unacked_bytes -= sum(map(itemgetter(1), filter(None, entries)))
-        return list(compress(numbers, entries))
+
+    def room_for(self, jobs: Sequence[Job]) -> int:
+        """How many of the first fit into its window's bytes. One always does, if it holds none."""
+        sizes, room = [len(job.message) for job in jobs], MAX_WINDOW_BYTES - self.unacked_bytes
+        count = fitting(sizes, room, 0) or int(not self.unacked_bytes)
+        return count if count < len(jobs) else self.window - len(self.unacked)
+
+    def is_silent(self) -> bool:
+        """Whether it has let a job time out, and has not been heard from since."""
+        return self.timed_out is not None and self.timed_out[1] == self.client.bytes_in
 
     def hold(self, numbers: range, now: float) -> None:
         unacked, deadline = self.unacked, now + self.retry_timeout
         for number in numbers:
-            if entry := unacked.pop(number, None):
-                unacked[number] = deadline, entry[1]
+            if lease := unacked.pop(number, None):
+                unacked[number] = structs.replace(lease, deadline=deadline)
 
     def overdue(self, now: float, most: int) -> list[int]:
-        late = takewhile(lambda item: item[1][0] <= now, self.unacked.items())
+        late = takewhile(lambda item: item[1].deadline <= now, self.unacked.items())
         return [number for number, _ in islice(late, most)]
+
+    def has_suspect(self) -> bool:
+        return self.suspect in self.unacked and self.unacked[self.suspect].is_suspect
 
     def tick(self, now: float) -> None:
         """To be called while it holds messages."""
+        trim(self.unacked)
         if not self._heard or self._heard[1] != self.client.bytes_in:
             self._heard = now, self.client.bytes_in
 
     def hung_for(self, now: float) -> float | None:
         """If it is hung, the seconds since it was last seen at work. A long job is not hung."""
-        if self._timed_out:
-            return now - self._timed_out[0] + self.retry_timeout
+        if self.timed_out:
+            return now - self.timed_out[0] + self.retry_timeout
         silence = now - self._heard[0] if self._heard else 0
         return silence if silence >= HUNG_SECONDS else None
 
     def note_timeout(self, now: float) -> None:
-        self._timed_out = now, self.client.bytes_in
-
-    def is_silent(self) -> bool:
-        """Whether it has let a job time out, and its client has not been heard from since."""
-        return self._timed_out is not None and self._timed_out[1] == self.client.bytes_in
+        self.timed_out = now, self.client.bytes_in

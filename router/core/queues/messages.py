@@ -1,55 +1,33 @@
 """A publish on its way down, and its result on the way back."""
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from router.core.wait_queue import WaitQueue
-from router.store.records import NO_BODY, Body, Envelope, ScheduleRow
+from router.store.records import ScheduleRow
 from router.wire.errors import Refusal
-from router.wire.options import Ids, JobOptions
+from router.wire.options import JobOptions
 from router.wire.vocabulary import Status
 
 Grants = frozenset[WaitQueue]  # where a publisher that was told Busy has since been granted room
+Stream = tuple[bytes, int]  # a client's id, and a stream that has one publish outstanding at a time
 
 
-class Serial(NamedTuple):
-    """What a client calls one of its publishes, so that it can ask about it after a break."""
-
-    client_id: bytes
-    stream: int  # has one publish outstanding at a time
-    number: int
-
-
-class Publish(NamedTuple):
+class Publish(Struct):
     queue: bytes
     lengths: tuple[int, ...]
     payloads: memoryview  # end to end. The engine copies them if it needs them for longer
     options: Sequence[JobOptions] = ()  # of each message, or none at all
     is_optional: bool = False  # it is no trouble if nobody takes it
     is_follow_up: bool = False  # a job cannot finish without it, so it may pass a full group
-    serial: Serial | None = None
     grants: Grants = frozenset()
+    # What its client calls it, so that it can ask about it after a break.
+    stream: Stream | None = None
+    serial: int = 0
     schedule: ScheduleRow | None = None  # to be stored in the same commit
-
-    @property
-    def size(self) -> int:
-        """About what it takes in memory."""
-        return len(self.payloads) + 512 * len(self.options)
-
-
-@dataclass(slots=True)
-class Messages:
-    """A part of a publish: consecutive messages that have the same options, but for their keys."""
-
-    envelope: Envelope
-    lengths: tuple[int, ...]
-    payloads: bytes | memoryview
-    due: float = 0.0
-    body: Body = NO_BODY  # where the store has the payloads, if a group is to get them
-    keys: tuple[bytes, ...] = ()
-    partition: bytes = b""
 
 
 class Wait(NamedTuple):
@@ -60,43 +38,56 @@ class Wait(NamedTuple):
     fits: Callable[[], bool]
 
 
-class Result(NamedTuple):
+class Result(Struct):
     status: Status
-    count: int = 0  # type: ignore[assignment]  # of the first messages; or the code of a refusal
+    count: int = 0  # of the first messages; or the code of a refusal
     why: str = ""
     wait: Wait | None = None
-    ids: Ids | None = None
+    ids: bytes = b""  # packed `Ids`
 
     @classmethod
     def refused(cls, refusal: Refusal) -> "Result":
         return cls(Status.REFUSED, refusal.code, str(refusal))
 
 
-Then = Callable[[Result], None]
+Then = Callable[[Result], object]
 
 
-def is_mixed(options: Sequence[JobOptions]) -> bool:
-    return len(set(map(_kind, options))) > 1
+class Envelope(NamedTuple):
+    """What consecutive messages share, outside the store."""
+
+    queue: bytes
+    id: int  # of the first message. Each of the others has the next
+    published_at: float
+    has_headers: bool = False
+
+    def from_index(self, index: int) -> "Envelope":
+        """That of a later message."""
+        return Envelope(self.queue, self.id + index, *self[2:]) if index else self
+
+
+class Messages(NamedTuple):
+    envelope: Envelope
+    lengths: tuple[int, ...]
+    payloads: bytes | memoryview
 
 
 def cut_into_parts(
     whole: Messages, options: Sequence[JobOptions], left_out: Container[int]
 ) -> list[Messages]:
-    (queue, first_id, now, _, _), lengths, payloads = whole.envelope, whole.lengths, whole.payloads
-    count = len(lengths)
+    """For subscriptions that are not stored, which get no message that is delayed."""
+
+    def has_headers(index: int) -> bool | None:
+        is_left_out = index in left_out or options[index].is_delayed
+        return None if is_left_out else options[index].has_headers
+
+    (queue, first_id, now, _), lengths, payloads = whole
     parts, start, at = [], 0, 0
-    for kind, run in groupby(None if n in left_out else _kind(options[n]) for n in range(count)):
+    for kind, run in groupby(map(has_headers, range(len(lengths)))):
         stop = start + len(list(run))
-        size, its = sum(lengths[start:stop]), options[start]
-        if kind:
-            envelope = Envelope(queue, first_id + start, now, its.priority, its.has_headers)
-            due = now + its.delay if its.delay else its.due_at and max(now, its.due_at)
-            keys = tuple([each.key for each in options[start:stop]]) if its.key else ()
-            what = lengths[start:stop], payloads[at : at + size], due, NO_BODY, keys, its.partition
-            parts.append(Messages(envelope, *what))
+        size = sum(lengths[start:stop])
+        if kind is not None:
+            envelope = Envelope(queue, first_id + start, now, kind)
+            parts.append(Messages(envelope, lengths[start:stop], payloads[at : at + size]))
         start, at = stop, at + size
     return parts
-
-
-def _kind(options: JobOptions) -> tuple[object, ...]:
-    return options[:5], not options.key

@@ -1,8 +1,10 @@
 """Putting messages into the subscriptions that match their queue."""
 
 import logging
+from collections.abc import Container, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+
+from msgspec import Struct, structs
 
 from router.core.counters import Refused
 from router.core.large_memory import keep
@@ -10,111 +12,91 @@ from router.core.queues.admission import Admission
 from router.core.queues.keys import Keys, Plan
 from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.messages import (
+    Envelope,
     Messages,
     Publish,
     Result,
-    Serial,
+    Stream,
     Then,
     cut_into_parts,
-    is_mixed,
 )
-from router.core.queues.places import Place
-from router.core.queues.registry import Registry
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.subscription import Claim, Context, Subscription
-from router.store.records import Envelope, ReceiptRow, key_name
+from router.core.queues.receipts import Receipts
+from router.core.queues.routes import Route, Routes
+from router.core.queues.stored.journal import Journal
+from router.core.scheduler import Verb, run
+from router.store.reads import Name
+from router.store.records import BEHIND, DELAYED, INLINE_BYTES, JOB_BYTES, NEW, Job
 from router.wire.errors import Refusal
 from router.wire.limits import MAX_PAYLOAD
-from router.wire.names import check_queue
-from router.wire.options import Ids
+from router.wire.options import Ids, JobOptions
 from router.wire.vocabulary import Status
 
 LOG_EVERY = 100_000
 
+_ACCEPTED = Status.ACCEPTED
 
-class Publication(NamedTuple):
-    """A publish that awaits its commit.
 
-    The targets that are not stored wait for it too, since the result may yet be Busy.
-    """
+class Publication(Struct):
+    """A publish that has yet to be answered."""
 
-    publishing: "Publishing"
-    targets: tuple[Subscription, ...]
-    parts: list[Messages]
-    replaced: list[tuple[Place, StoredBatch]]  # each with the row that says it is cancelled
-    result: Result
-    receipt: ReceiptRow | None
-    then: Then
-
-    def finish(self, committed: bool) -> None:
-        self.publishing.finish(self, committed)
+    request: Publish
+    thens: list[Then]  # its caller's, and those of its resends
+    # What waits for its commit. The subscriptions that are not stored do, since it may yet be Busy.
+    paged: Sequence[PagedSubscription] = ()
+    parts: list[Messages] | None = None
+    names: Sequence[Name] = ()
 
 
 class Publishing:
     def __init__(
-        self, registry: Registry, admission: Admission, keys: Keys, context: Context
+        self, journal: Journal, routes: Routes, keys: Keys, receipts: Receipts, id_base: int
     ) -> None:
-        self._registry, self._admission, self._keys = registry, admission, keys
-        self._transactions, self._receipts = registry.transactions, registry.receipts
-        self._scheduler, self._counters = context.scheduler, context.counters
-        self._ledger = registry.storage.ledger
-        self._id_base = registry.new_id() << 64  # so that no two servers give the same ids
-        # By client and stream: the publish that asks about its keys, and the resends that wait.
-        self._asking: dict[tuple[bytes, int], tuple[Serial, list[Then]]] = {}
-        self._logged = 0
-        self._logged_at = -1.0
+        """`id_base` is random, so that no two servers give the same ids."""
+        self._journal, self._routes, self._keys, self.receipts = journal, routes, keys, receipts
+        self._scheduler, self._counters = journal.scheduler, journal.counters
+        self._id_base, self.admission = id_base << 64, Admission(journal)
+        self._unanswered: dict[Stream | None, Publication] = {}  # the latest of each stream
+        self._logged, self._logged_at = 0, -1.0
 
     def publish(self, request: Publish, then: Then) -> None:
-        """Give as many of the first messages as fit to every subscription that matches."""
-        check_queue(request.queue)
+        """Give as many of the first messages as fit to every subscription that matches.
+
+        If it raises Refusal, it has changed nothing. Otherwise `then` is called once.
+        """
+        route, has_keys = self._routes[request.queue], False
         for options in request.options:
             options.check(self._scheduler.wall)
-        first_id = self._id_base | self._ledger.new_id(len(request.lengths))
-        if self._asking and request.serial:
-            self._asking.pop(request.serial[:2], None)
-        has_keys = request.options and any(each.key for each in request.options)
-        if not (has_keys and self._registry.has_group(request.queue)):
-            self._publish(request, first_id, None, then)
-        elif refusal := self._admission.refuse_commit():
-            then(refusal)
-        else:
-            request, thens = request._replace(payloads=keep(request.payloads)), [then]
-            if request.serial:
-                self._asking[request.serial[:2]] = request.serial, thens
-            self._transactions.hold(request.size)
-            self._keys.plan(request, first_id, partial(self._planned, request, first_id, thens))
-
-    def finish(self, publication: Publication, committed: bool) -> None:
-        _, targets, parts, replaced, result, receipt, then = publication
-        for target in targets:
-            (target.commit if committed else target.roll_back)(parts)
-        for part in parts if self._keys.uncommitted else ():
-            self._keys.uncommitted -= {key_name(part.envelope.queue, key) for key in part.keys}
-        if committed:
-            self._admission.count_accepted(result)
-        else:
-            result = self._admission.blocked()
-            for place, cancelled in replaced:
-                place.group.uncancel(place.batch, place.numbers, cancelled)
-        then(result)
-        if receipt:
-            self._receipts.finish(receipt, result)
+            has_keys |= bool(options.key)
+        publication = self._unanswered[request.stream] = Publication(request, [then])
+        if has_keys and route.groups:
+            return run(self._publish_with_keys(publication))
+        try:
+            return self._publish(publication, route)
+        except Refusal:
+            del self._unanswered[request.stream]
+            raise
 
     def recall(
-        self, serial: Serial, queue: bytes, sent_after: int, since_restarted: bool, then: Then
+        self,
+        stream: Stream,
+        serial: int,
+        queue: bytes,
+        sent_after: int,
+        is_restarted: bool,
+        then: Then,
     ) -> bool:
         """For a publish that is sent again: give `then` its first result, or that this is unknown.
 
         Return False instead if it was never accepted, and so is to be published now. `sent_after`
         is a time in milliseconds, before which it was not sent.
         """
-        if thens := self._waiting_for(serial):
-            thens.append(then)
-        elif receipt := self._receipts.find(serial):
-            self._receipts.tell(receipt, then)
-        elif sent_after <= self._receipts.horizon:
+        if (first := self._unanswered.get(stream)) and first.request.serial == serial:
+            first.thens.append(then)
+        elif receipt := self.receipts.find(stream, serial):
+            then(Result(_ACCEPTED, receipt.accepted, ids=receipt.ids or bytes(16)))
+        elif sent_after <= self.receipts.horizon:
             then(Result(Status.UNKNOWN, why="its receipt may have expired"))
-        elif since_restarted and not self._registry.has_group(queue):
+        elif is_restarted and not self._routes[queue].groups:
             why = "the server has restarted, and keeps no record of a queue that has no group"
             then(Result(Status.UNKNOWN, why=why))
         else:
@@ -128,93 +110,183 @@ class Publishing:
             self._logged, self._logged_at = published, self._scheduler.now
             self._counters.log(logging.INFO, f"published {published:,} messages so far")
 
-    def _waiting_for(self, serial: Serial) -> list[Then] | None:
-        """Who awaits that publish, if it is its stream's latest and is asking about its keys."""
-        latest, thens = self._asking.get(serial[:2], (None, None))
-        return thens if latest == serial else None
-
-    def _planned(self, request: Publish, first_id: int, thens: list[Then], plan: Plan) -> None:
-        def then(result: Result) -> None:
-            for each in thens:
-                each(result)
-
-        self._transactions.hold(-request.size)
-        if (serial := request.serial) and self._waiting_for(serial):
-            del self._asking[serial[:2]]
-        else:  # its client has given it up, and the stream's receipt is a later publish's
-            request = request._replace(serial=None)
+    def _publish_with_keys(self, publication: Publication) -> Verb[None]:
+        request, plan = publication.request, Plan()
+        request.payloads = keep(request.payloads)
+        size = len(request.payloads) + 512 * len(request.options)
+        while not plan.count:
+            if refusal := self.admission.refuse_commit():
+                return self._answer(publication, refusal)
+            self._journal.held += size
+            plan = yield from self._keys.plan(request)
+            self._journal.held -= size
         if len(plan.duplicates) == plan.count:
-            result = Result(Status.ACCEPTED, plan.count, ids=Ids(first_id, plan.duplicates))
-            return then(self._admission.count_accepted(result))
+            ids = Ids(0, {index: int.from_bytes(id) for index, id in plan.duplicates.items()})
+            return self._answer(publication, Result(_ACCEPTED, plan.count, ids=ids.pack()))
         try:
-            return self._publish(request, first_id, plan, then)
-        except Refusal as refusal:
-            self._counters.note_refusal(Refused.RULE, self._scheduler.now, refusal)
-            return then(Result.refused(refusal))
+            return self._publish(publication, self._routes[request.queue], plan)
+        except Refusal as error:
+            self._counters.note_refusal(Refused.RULE, self._scheduler.now, error)
+            return self._answer(publication, Result.refused(error))
 
-    def _publish(self, request: Publish, first_id: int, plan: Plan | None, then: Then) -> None:
-        queue, lengths, payloads, options = request[:4]
-        targets, groups, taps = self._registry.route(queue)
-        if plan:
-            lengths, options = lengths[: plan.count], options[: plan.count]
-        if not targets or (options and not groups and options[0].needs_group):
-            return then(self._unavailable(request, has_targets=bool(targets)))
-        if options and not groups:
-            lengths = lengths[: next((n for n, its in enumerate(options) if its.needs_group), None)]
-        if options and all(each.is_delayed for each in options):
-            targets, taps = groups, ()
-        large = lengths[0] if lengths[0] > MAX_PAYLOAD else 0
-        others = len(targets) - len(groups)
-        mixed = len(options) > 1 and (is_mixed(options) or bool(plan and plan.duplicates))
-        claim = Claim(len(groups), others, bool(groups), large, request.is_follow_up, mixed)
-        count = self._admission.admit(queue, lengths, targets, claim, request.grants)
+    def _publish(self, publication: Publication, route: Route, plan: Plan | None = None) -> None:
+        request, journal = publication.request, self._journal
+        lengths = request.lengths[: plan.count] if plan else request.lengths
+        if request.options:
+            lengths, route = _narrow(lengths, request.options, route)
+        groups = route.groups
+        if not (lengths and (groups or route.paged)):
+            return self._answer(publication, self._unavailable(request, route))
+        count = self.admission.admit(request, lengths, route)
         if isinstance(count, Result):
-            return then(count)
-
-        payloads, now = payloads[: sum(lengths[:count])], self._scheduler.wall
-        duplicates = {n: id for n, id in plan.duplicates.items() if n < count} if plan else {}
-        result = Result(Status.ACCEPTED, count, "", None, Ids(first_id, duplicates))
-        if len(duplicates) == count:
-            return then(self._admission.count_accepted(result))
-        messages = Messages(
-            Envelope(queue, first_id, now),
-            lengths[:count],
-            keep(payloads) if groups or large else payloads,
-        )
-        parts = cut_into_parts(messages, options, duplicates) if options else [messages]
-        receipt = request.serial and self._receipts.add(request.serial, result, now, bool(groups))
+            return self._answer(publication, count)
+        lengths, first = lengths[:count], journal.take_numbers(count)
+        result = Result(_ACCEPTED, count, "", None, (self._id_base | first).to_bytes(16))
+        duplicates: Container[int] = ()
+        if plan and (plan.duplicates or plan.repeats):
+            duplicates = originals = self._duplicates(plan, count, first)
+            result.ids = Ids(self._id_base | first, originals).pack()
+        if request.stream and self._unanswered.get(request.stream) is publication:
+            receipt = self.receipts.add(
+                request.stream, request.serial, result, self._scheduler.wall
+            )
+            if groups:
+                journal.next.changes.receipts[receipt.id] = receipt
+        if route.paged or route.taps:
+            self._prepare_paged(publication, route, lengths, first, duplicates)
         if not groups:
-            for paged in cast(tuple[PagedSubscription, ...], targets + taps):
-                paged.extend(parts)
-            return then(self._admission.count_accepted(result))
-        for part in parts:
-            part.body = self._transactions.insert_body(part.payloads)
-        replaced = self._take_keys(parts, plan, count) if plan else []
-        for target in targets + taps:
-            target.prepare(parts)
+            for subscription in publication.paged:
+                subscription.extend(publication.parts or [])
+            return self._answer(publication, result)
+        if plan:
+            self._take_keys(publication, plan, count)
+        jobs = self._make_jobs(request, groups[0].id, lengths, first, duplicates)
+        for group in groups:
+            group.backlog.add(jobs if group is groups[0] else _copies(jobs, group.id))
         if request.schedule:
-            self._transactions.put_schedule(request.schedule)
-        publication = Publication(self, targets + taps, parts, replaced, result, receipt, then)
-        return self._transactions.add(publication, receipt)
+            journal.next.changes.schedules[request.schedule.id] = request.schedule
+        return journal.add_operation(partial(self._finish, publication, result))
 
-    def _take_keys(
-        self, parts: list[Messages], plan: Plan, count: int
-    ) -> list[tuple[Place, StoredBatch]]:
-        for part in parts:
-            for id, key in enumerate(part.keys, part.envelope.id):
-                self._keys.uncommitted.add(name := key_name(part.envelope.queue, key))
-                self._transactions.put_key(name, id)
-        places = [each for n, places in plan.replaced.items() if n < count for each in places]
-        cancelled = (each.group.cancel(each.batch, each.numbers, is_needed=True) for each in places)
-        return [(each, row) for each, row in zip(places, cancelled, strict=True) if row]
+    def _make_jobs(
+        self,
+        request: Publish,
+        group: int,
+        lengths: Sequence[int],
+        number: int,
+        left_out: Container[int],
+    ) -> list[Job]:
+        """`number` is the first one's."""
+        queue, options, now, jobs = request.queue, request.options, self._scheduler.wall, []
+        payloads, size, first, at = request.payloads.tobytes(), JOB_BYTES + len(queue), number, 0
+        for length in lengths:
+            id, message = (self._id_base | number).to_bytes(16), payloads[at : (at := at + length)]
+            job = Job(group, id, number, number, NEW, queue, now, size + length, message)
+            if options:
+                _apply(options[number - first], job)
+            if number - first not in left_out:
+                jobs.append(job)
+                if length > INLINE_BYTES:
+                    job.body, job.message = self._journal.add_body(number, message), b""
+            number += 1
+        return jobs
 
-    def _unavailable(self, request: Publish, has_targets: bool) -> Result:
+    def _duplicates(self, plan: Plan, count: int, first: int) -> dict[int, int]:
+        ids = {index: int.from_bytes(id) for index, id in plan.duplicates.items()}
+        ids |= {index: self._id_base | first + place for index, place in plan.repeats.items()}
+        return {index: id for index, id in sorted(ids.items()) if index < count}
+
+    def _take_keys(self, publication: Publication, plan: Plan, count: int) -> None:
+        publication.names = [name for name, index in plan.taken.items() if index < count]
+        self._keys.uncommitted.update(publication.names)
+        for index, copies in plan.replaced.items():
+            for group, job in copies if index < count else ():
+                group.backlog.replace(job)
+        self._count_keys(publication.request.queue, len(publication.names))
+
+    def _count_keys(self, queue: bytes, change: int) -> None:
+        """An estimate, until a fold has counted them."""
+        for group in self._routes[queue].groups:
+            group.backlog.count_keys(max(0, group.backlog.keys + change))
+
+    def _prepare_paged(
+        self,
+        publication: Publication,
+        route: Route,
+        lengths: tuple[int, ...],
+        first: int,
+        duplicates: Container[int],
+    ) -> None:
+        request = publication.request
+        payloads = request.payloads[: sum(lengths)]
+        if route.groups or len(payloads) > MAX_PAYLOAD:
+            payloads = keep(payloads)
+        envelope = Envelope(request.queue, self._id_base | first, self._scheduler.wall)
+        whole = Messages(envelope, lengths, payloads)
+        parts = cut_into_parts(whole, request.options, duplicates) if request.options else [whole]
+        if parts:
+            publication.paged, publication.parts = route.paged + route.taps, parts
+        for subscription in publication.paged if route.groups else ():
+            subscription.prepare(parts)
+
+    def _finish(self, publication: Publication, result: Result, is_committed: bool) -> None:
+        for subscription in publication.paged:
+            (subscription.commit if is_committed else subscription.roll_back)(
+                publication.parts or []
+            )
+        if publication.names:
+            self._keys.uncommitted.difference_update(publication.names)
+        if not is_committed:
+            result, request = self.admission.blocked(), publication.request
+            self._count_keys(request.queue, -len(publication.names))
+            if request.stream:
+                self.receipts.withdraw(request.stream, request.serial)
+        self._answer(publication, result)
+
+    def _answer(self, publication: Publication, result: Result) -> None:
+        stream, counters = publication.request.stream, self._counters
+        if self._unanswered.get(stream) is publication:
+            del self._unanswered[stream]
+        if result.status is _ACCEPTED:
+            count = result.count
+            if len(result.ids) > 16:
+                count -= len(Ids.unpack(result.ids).duplicates)
+                counters.duplicates += result.count - count
+            counters.accepted += count
+            counters.published += count
+        for then in publication.thens:
+            then(result)
+
+    def _unavailable(self, request: Publish, route: Route) -> Result:
         """If some subscription takes the queue, the count says how many messages are meant."""
         if not request.is_optional:
-            cause = Refused.NO_GROUP if has_targets else Refused.NO_SUBSCRIPTION
+            cause = Refused.NO_GROUP if route.paged else Refused.NO_SUBSCRIPTION
             self._counters.note_refusal(cause, self._scheduler.now, request.queue.decode())
         wanting = [each.needs_group for each in request.options] + [""]
         why = f"no group takes it, and {wanting[0]} needs one"
         why = why if wanting[0] else "no subscription takes it"
-        count = wanting.index("") if has_targets else 0
-        return self._admission.unavailable(why, count, request.is_optional)
+        count = wanting.index("") if route.paged else 0
+        return self.admission.unavailable(why, count, request.is_optional)
+
+
+def _narrow(
+    lengths: tuple[int, ...], options: Sequence[JobOptions], route: Route
+) -> tuple[tuple[int, ...], Route]:
+    """Only groups get a delayed message. With no group, a publish ends at one that needs any."""
+    if not route.groups:
+        return lengths[: next((n for n, it in enumerate(options) if it.needs_group), None)], route
+    if (route.paged or route.taps) and all(each.is_delayed for each in options):
+        return lengths, Route(route.groups, (), ())
+    return lengths, route
+
+
+def _copies(jobs: list[Job], group: int) -> list[Job]:
+    return [structs.replace(job, group=group) for job in jobs]
+
+
+def _apply(options: JobOptions, job: Job) -> None:
+    job.has_headers, job.priority, delay, due_at, job.partition, job.key, _, _ = options
+    job.size += len(job.key) + len(job.partition)
+    if job.partition:
+        job.state = BEHIND
+    elif delay or due_at:
+        job.state, job.due = DELAYED, options.due(job.published_at)

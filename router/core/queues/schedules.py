@@ -2,23 +2,23 @@
 
 import heapq
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
 import msgpack
 
-from router.core.queues.admission import Admission
-from router.core.queues.consumer import Rights
-from router.core.queues.messages import Publish, Result, Then
+from router.core.queues.member import Rights
+from router.core.queues.messages import Grants, Publish, Result
 from router.core.queues.publishing import Publishing
-from router.core.queues.registry import Registry
+from router.core.queues.routes import Routes
+from router.core.queues.stored.journal import Journal
+from router.core.scheduler import Verb, run
 from router.core.shares import Shares
-from router.store.records import ScheduleRow
+from router.core.wait_queue import Waiter
+from router.store.records import Kept, ScheduleRow
 from router.wire.errors import Refusal
 from router.wire.headers import pack_headers
-from router.wire.limits import MAX_RESULT, check_payload
 from router.wire.options import JobOptions
 from router.wire.timetable import Timetable
 from router.wire.vocabulary import Status
@@ -27,6 +27,7 @@ MAX_SCHEDULES = 10_000
 MAX_BYTES = 16 * 2**20  # in all their definitions
 RETRY_SECONDS = 1.0
 SKEW_SECONDS = 60  # if the clock goes back by less, a schedule waits for it
+CATCH_UP_SECONDS = 5  # times that are later than this make one job between them
 DUE_PER_TASK = 8
 
 Key = tuple[bytes, bytes]  # a queue and a name
@@ -63,6 +64,8 @@ class Schedule:
     next_at: float | None = None  # until it has been worked out, which is slow for many at once
     problem: str = ""  # why its last publish was not accepted
     is_unreadable: bool = False  # then it is late for good, and publishes nothing
+    commits: int = 0  # that its row awaits
+    waiter: Waiter | None = None  # its place among those who wait for room
 
     def next_time(self) -> float:
         if self.next_at is None and (fault := self.timetable.fault()):
@@ -89,92 +92,73 @@ class Schedule:
         self.row, self.next_at, self.problem = row, None, ""
 
 
-class _Save(NamedTuple):
-    finish: Callable[[bool], None]
-
-
 class Schedules:
     def __init__(
-        self,
-        registry: Registry,
-        publishing: Publishing,
-        admission: Admission,
-        stored: list[ScheduleRow],
+        self, journal: Journal, routes: Routes, publishing: Publishing, stored: list[ScheduleRow]
     ) -> None:
-        self._registry, self._publishing, self._admission = registry, publishing, admission
-        self._transactions, self._scheduler = registry.transactions, registry.storage.scheduler
+        self._journal, self._routes, self._publishing = journal, routes, publishing
+        self._scheduler, self._started_at = journal.scheduler, journal.scheduler.wall
         self.by_key = {
             (row.queue, row.name): Schedule(row, Definition.unpack(row.definition).timetable)
             for row in stored
         }
         self._bytes = sum(len(row.definition) for row in stored)
-        reporting = registry.storage.counters, self._scheduler
+        reporting = journal.counters, journal.scheduler
         self._shares = Shares("schedules", MAX_SCHEDULES, *reporting)
         self._byte_shares = Shares("bytes of schedules", MAX_BYTES, *reporting)
-        self._changing: set[Key] = set()  # whose rows await a commit
+        self._being_set: set[Key] = set()
         self._to_check: list[Key] = []
         self._soonest = self._checked_at = -math.inf
-        self._stopped = False
+        self._is_stopped = False
 
-    def set(self, account: Rights, key: Key, definition: Definition, then: Then) -> None:
+    def set(self, account: Rights, key: Key, definition: Definition) -> Verb[Result]:
         """It begins from now, unless its times are as they were. The count is 1 for a change."""
-        self._registry.check_enabled()
-        check_payload(len(definition.payload), MAX_RESULT)
-        definition.job(key[1], 0.001)[0].check(0)
-        packed, old = (
-            msgpack.packb(definition._replace(headers=dict(sorted(definition.headers.items())))),
-            self.by_key.get(key),
+        packed = msgpack.packb(
+            definition._replace(headers=dict(sorted(definition.headers.items())))
         )
+        old = yield from self._settled(key)
+        if old and old.row.definition == packed:
+            return Result(Status.ACCEPTED)
         growth = len(packed) - (len(old.row.definition) if old else 0)
         if not old:
-            count = len(self.by_key) + len(self._changing - self.by_key.keys()) + 1
+            count = len(self.by_key) + len(self._being_set - self.by_key.keys()) + 1
             self._shares.check(account, count, lambda: len(self._sizes_of(account)))
         if growth > 0:
             total = self._bytes + growth
             self._byte_shares.check(account, total, lambda: sum(self._sizes_of(account)))
-        if key in self._changing:
-            return self._transactions.after_removals(
-                partial(self._set_later, account, key, definition, then)
-            )
-        if old and old.row.definition == packed:
-            return then(Result(Status.ACCEPTED))
-        if refusal := self._admission.refuse_commit():
-            return then(refusal)
-        row = (
-            old.row
-            if old
-            else ScheduleRow(self._registry.storage.ledger.new_id(), *key, b"", 0.0, 0.0)
-        )
-        is_as_before = old and old.timetable == definition.timetable
-        row = row._replace(
-            definition=packed, since=row.since if is_as_before else self._scheduler.wall
+        if refusal := self._publishing.admission.refuse_commit():
+            return refusal
+        row = old.row if old else ScheduleRow(self._journal.take_numbers(), *key, b"", 0.0, 0.0)
+        since = row.since if old and old.timetable == definition.timetable else self._scheduler.wall
+        self._journal.next.changes.schedules[row.id] = row = row._replace(
+            definition=packed, since=since
         )
         self._bytes += growth
-        return self._save(
-            row, partial(self._was_set, Schedule(row, definition.timetable), growth, then)
-        )
+        self._being_set.add(key)
+        is_committed = yield from self._journal.tried()
+        self._being_set.remove(key)
+        self._soonest = -math.inf
+        if not is_committed:
+            self._bytes -= growth
+            return self._publishing.admission.blocked()
+        self.by_key[key] = Schedule(row, definition.timetable)
+        return Result(Status.ACCEPTED, 1)
 
-    def remove(self, key: Key, then: Callable[[bool], None]) -> None:
-        """`then` is given whether there was one."""
-        if key in self._changing:
-            self._transactions.after_removals(partial(self.remove, key, then))
-        elif schedule := self.by_key.pop(key, None):
+    def remove(self, key: Key) -> Verb[bool]:
+        """Return whether there was one."""
+        if schedule := (yield from self._settled(key)):
+            del self.by_key[key]
             self._bytes -= len(schedule.row.definition)
-            self._transactions.delete_schedule(schedule.row.id)
-            self._transactions.after_removals(partial(then, True))
-        else:
-            then(False)
+            self._journal.next.changes.unscheduled.add(schedule.row.id)
+            yield from self._journal.stored(Kept.ENDINGS)
+        return bool(schedule)
 
-    def describe(
-        self, after: Key, limit: int, accepts: Callable[[bytes], bool]
-    ) -> list[dict[str, object]]:
-        keys = heapq.nsmallest(
-            limit, (key for key in self.by_key if key > after and accepts(key[0]))
-        )
-        return [_describe(self.by_key[key], self._registry) for key in keys]
+    def describe(self, after: Key, limit: int, account: Rights) -> list[dict[str, object]]:
+        keys = (key for key in self.by_key if key > after and account.may_write(key[0]))
+        return [self._describe(self.by_key[key]) for key in heapq.nsmallest(limit, keys)]
 
     def stop(self) -> None:
-        self._stopped = True
+        self._is_stopped = True
 
     def tick(self) -> None:
         wall = self._scheduler.wall
@@ -183,6 +167,12 @@ class Schedules:
             self._scheduler.defer(self._check_some)
         self._checked_at = wall
 
+    def _settled(self, key: Key) -> Verb[Schedule | None]:
+        """The schedule, once no commit is changing it."""
+        while key in self._being_set or (key in self.by_key and self.by_key[key].commits):
+            yield from self._journal.stored(Kept.NOTHING)
+        return self.by_key.get(key)
+
     def _sizes_of(self, account: Rights) -> list[int]:
         """An account holds every schedule that it may write, whoever set it."""
         rows = (each.row for each in self.by_key.values())
@@ -190,75 +180,75 @@ class Schedules:
 
     def _check_some(self) -> None:
         wall, work = self._scheduler.wall, 0
-        while self._to_check and work < DUE_PER_TASK and not self._stopped:
-            schedule = self.by_key.get(key := self._to_check.pop())
-            if schedule and key not in self._changing:
+        while self._to_check and work < DUE_PER_TASK:
+            if (schedule := self.by_key.get(self._to_check.pop())) and not schedule.waiter:
                 if schedule.row.since > wall + SKEW_SECONDS:  # the clock was wrong
                     schedule.move_to(schedule.row._replace(since=wall))
                 work += schedule.next_at is None or schedule.next_at <= wall
                 if schedule.next_time() > wall:
                     self._soonest = min(self._soonest, schedule.next_time())
-                elif not schedule.is_unreadable:
-                    self._fire(schedule, wall)
+                else:
+                    self._fire(schedule)
         if work == DUE_PER_TASK:
             self._scheduler.defer(self._check_some)
 
-    def _fire(self, schedule: Schedule, wall: float) -> None:
-        time = schedule.timetable.latest(schedule.next_time(), wall)
-        row = schedule.row._replace(last_at=time, since=time)
-        options, message = Definition.unpack(row.definition).job(row.name, time)
-        request = Publish(
-            row.queue, (len(message),), memoryview(message), [options], True, schedule=row
-        )
-        self._changing.add((row.queue, row.name))
-        try:
-            self._publishing.publish(request, partial(self._fired, schedule, row))
-        except Refusal as refusal:
-            self._fired(schedule, row, Result(Status.REFUSED, why=str(refusal)))
-
-    def _fired(self, schedule: Schedule, row: ScheduleRow, result: Result) -> None:
-        self._changing.remove((row.queue, row.name))
-        if result.status is not Status.ACCEPTED:
-            schedule.problem = result.why
-            self._soonest = min(self._soonest, self._scheduler.wall + RETRY_SECONDS)
+    def _fire(self, schedule: Schedule, grants: Grants = frozenset()) -> None:
+        """Times that passed with no router, or while its queue took nothing, make one job."""
+        wall, time, row = self._scheduler.wall, schedule.next_time(), schedule.row
+        is_current = self.by_key.get(key := (row.queue, row.name)) is schedule
+        if not is_current or key in self._being_set or schedule.commits:
             return
-        schedule.move_to(row)
-        self._soonest = min(self._soonest, schedule.next_time())
-        if not self._registry.has_group(row.queue):  # so the publish had no commit
-            self._save(row, lambda _: None)
+        definition, was_stopped = Definition.unpack(row.definition), time < self._started_at
+        if was_stopped or schedule.problem or definition.replace or time < wall - CATCH_UP_SECONDS:
+            time = time if schedule.is_unreadable else schedule.timetable.latest(time, wall)
+        while time <= wall and not (self._is_stopped or schedule.is_unreadable):
+            row = row._replace(last_at=time, since=time)
+            options, message = definition.job(row.name, time)
+            request = Publish(row.queue, (len(message),), memoryview(message), [options], True)
+            request.grants, request.schedule = grants, row
+            schedule.commits += 1
+            try:
+                self._publishing.publish(request, partial(self._fired, schedule, request))
+            except Refusal as refusal:
+                self._fired(schedule, request, Result.refused(refusal))
+            time = math.inf if schedule.problem else schedule.timetable.after(time)
 
-    def _save(self, row: ScheduleRow, then: Callable[[bool], None]) -> None:
-        def finish(committed: bool) -> None:
-            self._changing.remove((row.queue, row.name))
-            self._soonest = -math.inf
-            then(committed)
+    def _fired(self, schedule: Schedule, request: Publish, result: Result) -> None:
+        schedule.commits -= 1
+        if result.status is Status.ACCEPTED and request.schedule:
+            schedule.move_to(request.schedule)
+            self._soonest = min(self._soonest, schedule.next_time())
+            if not self._routes[request.queue].groups:  # so the publish had no commit
+                run(self._save(schedule))
+            return
+        schedule.problem = result.why
+        self._soonest = min(self._soonest, self._scheduler.wall + RETRY_SECONDS)
+        if result.wait and not schedule.waiter:
+            (queue, need, fits), turn = result.wait, partial(self._take_turn, schedule)
+            schedule.waiter = queue.join(
+                need, fits, partial(self._scheduler.defer, turn), request.grants
+            )
 
-        self._changing.add((row.queue, row.name))
-        self._transactions.put_schedule(row)
-        self._transactions.add(_Save(finish))
+    def _take_turn(self, schedule: Schedule) -> None:
+        waiter, schedule.waiter, self._soonest = schedule.waiter, None, -math.inf
+        if waiter:
+            waiter.leave()
+            self._fire(schedule, waiter.earlier_grants | {waiter.queue})
 
-    def _set_later(self, account: Rights, key: Key, definition: Definition, then: Then) -> None:
-        try:
-            self.set(account, key, definition, then)
-        except Refusal as refusal:
-            then(Result.refused(refusal))
+    def _save(self, schedule: Schedule) -> Verb[None]:
+        self._journal.next.changes.schedules[schedule.row.id] = schedule.row
+        schedule.commits += 1
+        yield from self._journal.tried()
+        schedule.commits, self._soonest = schedule.commits - 1, -math.inf
 
-    def _was_set(self, schedule: Schedule, growth: int, then: Then, committed: bool) -> None:
-        if committed:
-            self.by_key[schedule.row.queue, schedule.row.name] = schedule
-        else:
-            self._bytes -= growth
-        then(Result(Status.ACCEPTED, 1) if committed else self._admission.blocked())
-
-
-def _describe(schedule: Schedule, registry: Registry) -> dict[str, object]:
-    definition = Definition.unpack(schedule.row.definition)
-    is_taken = registry.route(schedule.row.queue).targets
-    return schedule.outline() | {
-        "problem": schedule.problem or (None if is_taken else "no subscription takes it"),
-        "priority": definition.priority,
-        "partition": definition.partition.decode() or None,
-        "replace": definition.replace,
-        "headers": definition.headers,
-        "payload": definition.payload,
-    }
+    def _describe(self, schedule: Schedule) -> dict[str, object]:
+        definition = Definition.unpack(schedule.row.definition)
+        is_taken = self._routes.is_taken(schedule.row.queue)
+        return schedule.outline() | {
+            "problem": schedule.problem or (None if is_taken else "no subscription takes it"),
+            "priority": definition.priority,
+            "partition": definition.partition.decode() or None,
+            "replace": definition.replace,
+            "headers": definition.headers,
+            "payload": definition.payload,
+        }

@@ -1,25 +1,26 @@
-"""What every subscription does: it shares its messages among its members, within their windows."""
+"""What every kind of subscription has: members, publishers that wait, and figures."""
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from router.core.counters import Counters, Discard
 from router.core.large_memory import LargeMemory
-from router.core.queues.consumer import Run
 from router.core.queues.member import Ending, Member
-from router.core.queues.messages import Messages
 from router.core.scheduler import Scheduler
 from router.core.trim import trim
 from router.core.wait_queue import WaitQueue
-from router.wire.limits import MAX_WINDOW_BYTES
 from router.wire.policy import Policy
+from router.wire.vocabulary import Verdict
 
-MAX_IN_FLIGHT = 262_144  # in the whole server; beyond it, one for each subscription
-RUNS_PER_TASK = 32
+MAX_IN_FLIGHT = 262_144  # in the whole server, by weight
+WEIGHT_BYTES = 512  # a message weighs 1, and 1 more for each of these that memory keeps of it
+RUNS_PER_TASK = 64
+TIMED_OUT = b"timed out"
 TIMEOUTS_PER_TASK = 64
 
 
@@ -33,17 +34,13 @@ class Context:
     policy: Policy  # the default
 
 
-class Claim(NamedTuple):
+class Claim(Struct):
     """How a publish asks for room."""
 
     groups: int  # that it goes to, which all draw on what is free in the store
     others: int  # the other subscriptions, which all draw on the free pages
-    waits_for_commit: bool
     large: int = 0  # the size of its one message, if that travels in parts
     is_follow_up: bool = False
-    is_mixed: bool = False  # its messages have different options, and so take more room
-    granted: bool = False  # it has waited here, and there was room for it then
-    has_room: bool = False  # what it brings is counted here already
 
 
 class BusyAnswer(NamedTuple):
@@ -73,18 +70,9 @@ class Subscription:
 
     # Publishing.
 
-    def room(self, claim: Claim) -> int:
-        """The bytes that it can take now, counting two for each message's length."""
+    def room(self, claim: Claim, granted: bool = False) -> int:
+        """The bytes that it can take now. It has `granted` them to a publisher that waited."""
         return 0
-
-    def prepare(self, parts: list[Messages]) -> None:
-        """Keep room for messages that await a commit. One of the next two methods will follow."""
-
-    def commit(self, parts: list[Messages]) -> None:
-        """Take them."""
-
-    def roll_back(self, parts: list[Messages]) -> None:
-        """Free that room."""
 
     def note_busy(self, queue: bytes, need: int) -> str:
         """Return what to tell the publisher."""
@@ -97,7 +85,7 @@ class Subscription:
         self.members[member] = None
 
     def resize(self, member: Member, window: int) -> None:
-        member.resize(window)
+        member.window = window
         self.offer(member)
 
     def leave(self, member: Member, ending: Ending) -> None:
@@ -110,12 +98,12 @@ class Subscription:
         """`member` may have room for more."""
         if member in self.members:
             self._idle[member] = None
-        self._wake()
+        self.wake()
 
     def serve(self, member: Member) -> None:
         """Hand out to `member` now, since room is being kept for it."""
-        self._serve(member, member.window, partial(self._peek, member))
-        self._wake()
+        self._serve(member, member.window)
+        self.wake()
 
     def close(self, reason: Discard) -> None:
         """Discard everything. The members have left."""
@@ -132,17 +120,13 @@ class Subscription:
     @abstractmethod
     def ack(self, member: Member, numbers: range) -> None: ...
 
-    def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
-        """Have it sent again after `delay`, at the cost of a retry."""
-
-    def release(self, member: Member, number: int) -> None:
-        """Have it sent again, at no cost."""
+    def settle(
+        self, member: Member, number: int, verdict: Verdict, delay: float = 0, reason: bytes = b""
+    ) -> None:
+        """With anything but an Ack."""
 
     def report_progress(self, member: Member, number: int, text: bytes) -> None:
         """Keep it for as long as the job is in flight."""
-
-    def reject(self, member: Member, number: int, reason: bytes) -> None:
-        """Make it a dead letter."""
 
     # For the status.
 
@@ -182,21 +166,26 @@ class Subscription:
 
     # Handing out.
 
-    @abstractmethod
-    def _peek(self, member: Member, most: int, room: int) -> Run | None:
-        """What `member` should get next: up to `most` messages in `room` bytes.
+    def _serve(self, member: Member, share: int) -> int:
+        """Give it up to `share` messages, and return how many. If it has room left, it is idle."""
+        return 0
 
-        If the first message alone is larger than that, it is given all the same.
-        """
+    def _dispatch(self) -> None:
+        """Go round the idle members, giving each an equal share of what waits."""
+        idle, waiting, served = self._idle, self.waiting(), 0
+        for others in reversed(range(len(idle))):
+            if served == RUNS_PER_TASK or not self._may_have_more():
+                break
+            count = self._serve(idle.popitem(last=False)[0], max(0, waiting) // (others + 1) + 1)
+            waiting, served = waiting - count, served + bool(count)
+        if served and idle and self._may_have_more():
+            self._scheduler.defer(self._dispatch)
 
-    @abstractmethod
-    def _hand_out(self, member: Member, run: Run) -> None:
-        """Note that what `_peek` gave has been taken."""
+    def _may_have_more(self) -> bool:
+        """False if no member could be given anything now."""
+        return False
 
-    def _window_room(self, member: Member) -> int:
-        return member.window - len(member.unacked)
-
-    def _wake(self) -> None:
+    def wake(self) -> None:
         """There may be something to hand out."""
         if self.members and len(self):
             self._scheduler.repeat(self._tick)
@@ -206,52 +195,29 @@ class Subscription:
     def _tick(self) -> None:
         """Time out what is overdue, and hand out whatever was only waiting for time to pass."""
         if not (self.members and len(self)):
-            return self._scheduler.stop_repeating(self._tick)
+            self._scheduler.stop_repeating(self._tick)
+        elif self._time_out(self.members):
+            self.wake()
+
+    def _time_out(self, members: Iterable[Member]) -> bool:
+        """Return False if there are more, for which `_tick` will be called again."""
         most, now = TIMEOUTS_PER_TASK, self._scheduler.now
-        for member in self.members:
+        for member in members:
             if member.unacked:
                 member.tick(now)
                 for number in member.overdue(now, most):
-                    self.nack(member, number, 0, b"timed out")
+                    self.settle(member, number, Verdict.NACK, 0, TIMED_OUT)
                     member.note_timeout(now)
                     most -= 1
                 if not most:
-                    return self._scheduler.defer(self._tick)
-        return self._wake()
+                    self._scheduler.defer(self._tick)
+                    return False
+        return True
 
-    def _dispatch(self) -> None:
-        """Go round the idle members, giving each an equal share of what waits."""
-        runs = 0
-        for others in reversed(range(len(self._idle))):
-            if runs >= RUNS_PER_TASK or not self._may_have_more():
-                break
-            member, _ = self._idle.popitem(last=False)
-            share = self.waiting() // (others + 1) + 1
-            runs += self._serve(member, share, partial(self._peek, member))
-        if runs and self._idle and self._may_have_more():
-            self._scheduler.defer(self._dispatch)
-
-    @abstractmethod
-    def _may_have_more(self) -> bool:
-        """False if no member could be given anything now."""
-
-    def _serve(self, member: Member, share: int, peek: Callable[[int, int], Run | None]) -> int:
-        """Give `member` up to `share` messages from `peek`. Return in how many runs."""
-        consumer, runs, most = member.consumer, 0, self._window_room(member)
-        while share > 0 and most > 0 and runs < RUNS_PER_TASK and (room := consumer.room()):
-            allowed = MAX_IN_FLIGHT - self._counters.in_flight
-            if allowed <= 0 and self.in_flight():
-                break
-            run, held = peek(min(most, share, max(allowed, 1)), room), member.unacked_bytes
-            if run is None or (held and held + len(run.payloads) > MAX_WINDOW_BYTES):
-                break
-            if not consumer.take(run):
-                break
-            self._hand_out(member, run)
-            share, most, runs = share - len(run.lengths), most - len(run.lengths), runs + 1
-        if most > 0 and consumer.room():
-            self._idle[member] = None
-        return runs
+    def _may_send(self) -> int:
+        """How many more the server's limit allows. Beyond it, each subscription may have one."""
+        allowed = MAX_IN_FLIGHT - self._counters.in_flight
+        return allowed if allowed > 0 else int(not self.in_flight())
 
     def _discard(self, reason: Discard, count: int) -> None:
         self._counters.discard(reason, count, self._scheduler.now, self.pattern)

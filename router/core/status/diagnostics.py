@@ -9,6 +9,7 @@ from router.core.broker import Broker
 from router.core.connections.output import Output
 from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Claim, Subscription
+from router.store.records import JOB_BYTES
 from router.wire.limits import MAX_BATCH_BYTES
 
 RECENT_SECONDS = 5  # what caused a refusal this lately is still named
@@ -46,8 +47,13 @@ def group_name(subscription: Subscription) -> str | None:
 
 def is_full(broker: Broker, subscription: Subscription) -> bool:
     """Whether it lacks room for what it last refused, or has only just made that."""
-    at, _, need = subscription.last_busy or (-RECENT_SECONDS, b"", 2)
-    has_room = subscription.room(Claim(1, 1, False, need if need > MAX_BATCH_BYTES else 0)) >= need
+    at, _, need = subscription.last_busy or (
+        -RECENT_SECONDS,
+        b"",
+        JOB_BYTES if isinstance(subscription, Group) else 2,
+    )
+    is_group = isinstance(subscription, Group)
+    has_room = subscription.room(Claim(is_group, 1, need if need > MAX_BATCH_BYTES else 0)) >= need
     return not has_room or (broker.scheduler.now - at < RECENT_SECONDS and len(subscription) > 0)
 
 
@@ -65,14 +71,14 @@ def conditions_of(broker: Broker, subscription: Subscription) -> tuple[Condition
         subscription.is_paused(),
         has_members and subscription.is_failing(),
         has_members and subscription.hung_members(),
-        isinstance(subscription, Group) and subscription.totals.dead,
+        isinstance(subscription, Group) and subscription.dead(),
         not subscription.is_attended(),
     )
     return tuple(compress(_CONDITIONS, apply)) or (Condition.OK,)
 
 
 def survey(broker: Broker, pace: Pace) -> Conditions:
-    subscriptions = list(broker.engine.registry.subscriptions.values())
+    subscriptions = list(broker.engine.subscriptions.values())
     return {each: conditions_of(broker, each) for each in pace(subscriptions)}
 
 
@@ -105,5 +111,5 @@ def describe(subscription: Subscription, conditions: tuple[Condition, ...]) -> F
         "acked": subscription.acked,
         "retries": subscription.retries,
         "died": subscription.died,
-        "dead": subscription.totals.dead if isinstance(subscription, Group) else subscription.died,
+        "dead": subscription.dead() if isinstance(subscription, Group) else subscription.died,
     }

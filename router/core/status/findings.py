@@ -57,10 +57,10 @@ def find_trouble(broker: Broker, conditions: Conditions, pace: Pace) -> Facts:
                 hung += [(each, member) for member in each.hung_members()]
 
     engine, counters, now = broker.engine, broker.counters, broker.scheduler.now
-    registry, transactions = engine.registry, engine.transactions
+    room, health = engine.room, engine.journal.health
     subscription, client = partial(_subscription, conditions), partial(_client, broker)
     largest = partial(worst, facts_of=subscription, key=lambda each: each.size())
-    full, free = by_state[Condition.FULL], transactions.free()
+    full, free = by_state[Condition.FULL], room.free()
     full_groups = [each for each in full if isinstance(each, Group)]
     # A small group that is refused because others have taken the room is not the cause.
     hoarding = [each for each in pace(full) if not isinstance(each, Group) or _hoards(each, free)]
@@ -70,17 +70,17 @@ def find_trouble(broker: Broker, conditions: Conditions, pace: Pace) -> Facts:
         for each, calls in broker.requests.abandoned.items()
         if next(iter(calls.values())).at < now - UNRESPONSIVE_SECONDS
     ]
-    is_disk_low = bool(registry.groups) and transactions.disk_free < LOW_DISK
+    is_disk_low = bool(engine.groups) and room.disk_free < LOW_DISK
     return {
         "draining": broker.draining,
-        "blocked": transactions.health.obstacle() or str(DiskFull()) * is_disk_low,
-        "damage": registry.storage.damage,
+        "blocked": health.error() or str(DiskFull()) * is_disk_low,
+        "damage": engine.damage,
         "damaged": counters.discards[Discard.STORE_DAMAGED],
-        "slow_commits": transactions.health.slowness(),
-        "commit_hangs": transactions.health.running_for() >= transactions.health.slowness(),
+        "slow_commits": health.slowness(),
+        "commit_hangs": health.running_for() >= health.slowness(),
         "full": largest(hoarding),
         "refusing": largest(full_groups),
-        "short_of_disk": transactions.is_short_of_disk(),
+        "short_of_disk": room.is_short_of_disk(),
         "refusals": _refusals(broker),
         "limits": [why for at, why in counters.last_limits.values() if at > now - RECENT_SECONDS],
         "schedules": worst([s for s in engine.schedules.by_key.values() if s.problem], _schedule),
@@ -98,8 +98,8 @@ def find_trouble(broker: Broker, conditions: Conditions, pace: Pace) -> Facts:
         "stalled": worst([each for each in pace(clients) if _is_behind(broker, each)], client),
         "crowding": _hosts(pace, clients) if broker.slots.is_full() else [],
         "neglected": largest(neglected),
-        "dead": worst(with_dead, subscription, lambda group: group.totals.dead),
-        "other_dead": max(0, len(registry.dead_letters) - sum(g.totals.dead for g in with_dead)),
+        "dead": worst(with_dead, subscription, lambda group: group.dead()),
+        "other_dead": max(0, len(engine.dead_letters) - sum(g.dead() for g in with_dead)),
     }
 
 
@@ -120,10 +120,10 @@ def _is_behind(broker: Broker, client: Connection) -> bool:
 
 def _refusals(broker: Broker) -> dict[str, str]:
     """The recent ones, but for those of a queue that has gained its subscription since."""
-    registry, since = broker.engine.registry, broker.scheduler.now - RECENT_SECONDS
-    is_mended = {
-        Refused.NO_SUBSCRIPTION: registry.index.match,
-        Refused.NO_GROUP: registry.has_group,
+    routes, since = broker.engine.routes, broker.scheduler.now - RECENT_SECONDS
+    is_mended: dict[Refused, Callable[[bytes], bool]] = {
+        Refused.NO_SUBSCRIPTION: routes.is_taken,
+        Refused.NO_GROUP: lambda queue: bool(routes[queue].groups),
     }
     return {
         cause.value: where
@@ -142,7 +142,7 @@ def _subscription(conditions: Conditions, subscription: Subscription) -> Facts:
     facts = describe(subscription, conditions[subscription]) | {"title": str(subscription)}
     facts["busy_queue"] = (subscription.last_busy or (0, subscription.pattern))[1].decode()
     if isinstance(group := subscription, Group):
-        facts["mostly_dead"] = group.totals.dead_size > group.totals.size
+        facts["mostly_dead"] = group.backlog.dead_size > group.size() / 2
     return facts
 
 

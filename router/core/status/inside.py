@@ -1,119 +1,87 @@
 """Looking inside a group, at one job, or at the schedules. No payload, header or result leaves."""
 
 import heapq
-import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from operator import itemgetter, methodcaller
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
+from router.core.queues.keys import Copy
 from router.core.queues.member import Member
-from router.core.queues.places import Place, places_of
 from router.core.queues.schedules import Schedule
 from router.core.queues.stored.group import Group
-from router.core.queues.stored.storage import Located
+from router.core.queues.verbs import lookups
+from router.core.scheduler import Verb
 from router.core.status.diagnostics import Facts, Pace, conditions_of
 from router.core.status.query import paging, words_of
 from router.core.status.subscriptions import measure
-from router.store.queries import Reader
-from router.store.records import Found, State
+from router.store.reads import Reads
+from router.store.records import BEHIND, DEAD, Job, lane_of, newness
 from router.wire.errors import BadValue
 from router.wire.names import check_job_id
 from router.wire.text import searchable
 
 MOST_MEMBERS, MOST_JOBS, MOST_PARTITIONS, MOST_REASONS = 200, 50, 10, 8
-STEP_BYTES = 32 * 1024
+LETTER_BYTES = 512 * 1024  # of the newest, whose reasons are counted
 
-_OF_A_JOB = (
-    *("id", "queue", "pattern", "group", "state", "attempt", "key", "partition", "priority"),
-    *("published_at", "due_at", "finished_at", "reason", "worker", "progress"),
-)
-
-Then = Callable[[Facts], None]
+_NOT_SHOWN = "headers", "payload", "result", "has_lost_result"
 
 
 def describe_group(broker: Broker, group: Group) -> Facts:
     """All that memory knows, so it does not wait for the store."""
     hung, now = set(group.hung_members()), broker.scheduler.now
     members = heapq.nlargest(MOST_MEMBERS, group.members, hung.__contains__)
-    leases = islice(group.leases.by_number.items(), MOST_JOBS)
+    running = islice(group.backlog.holders.items(), MOST_JOBS)
     return measure(group, conditions_of(broker, group)) | {
         "policy": group.policy._asdict(),
-        "behind": group.totals.behind,
+        "behind": group.backlog.counts[BEHIND],
         "member_rows": [
             _member(each, each.hung_for(now) if each in hung else None) for each in members
         ],
-        "running": [_job(broker, Place(group, its.batch, n, its.batch)) for n, its in leases],
+        "running": [_job(broker, Copy(group, member.unacked[n].job)) for n, member in running],
         "failures": _commonest(group.figures.reasons()),
     }
 
 
-def read_group(broker: Broker, group: Group, then: Then) -> None:
-    """What only the store knows: the jobs that run over HTTP, and why its dead letters died."""
-    storage = broker.engine.registry.storage
-
-    def query(store: Reader) -> tuple[list[Found], list[Found]]:
-        lane = group.id, State.LENT, (0.0, 0), math.inf, STEP_BYTES
-        return store.read_lane(*lane, with_payloads=False)[0], store.newest_letters(group.id)
-
-    def answer(result: tuple[list[Found], list[Found]]) -> None:
-        def known(lent: Located) -> None:
-            places = (Place(group, each, each.row.first, each) for each in lent if each.unsent)
-            then({"lent": [_job(broker, each) for each in places], "deaths": _commonest(deaths)})
-
-        deaths = Counter(row.death.reason for row, _, _ in result[1] if row.death)
-        storage.with_known(known, result[0][:MOST_JOBS])
-
-    storage.transactions.ask(query, answer)
+def count_deaths(group: Group) -> Verb[Facts]:
+    """Why its newest dead letters died."""
+    query = methodcaller("newest", group.id, lane_of(DEAD), (1e18, 0), LETTER_BYTES)
+    letters = (yield from group.journal.ask_tables(query)).jobs if group.dead() else []
+    return {"deaths": _commonest(Counter(letter.reason for letter in letters))}
 
 
-def count_partitions(broker: Broker, group: Group, after: tuple[bytes, int], then: Then) -> None:
+def count_partitions(group: Group, after: tuple[bytes, int]) -> Verb[Facts]:
     """One step through the jobs that wait behind others of their partition.
 
     It gives the largest counts, and those at either end, which other steps may add to.
     """
-
-    def answer(rows: list[tuple[bytes, int, int]]) -> None:
-        kept = *rows[:1], *heapq.nlargest(MOST_PARTITIONS, rows, itemgetter(1)), *rows[-1:]
-        then(
-            {
-                "counts": list({_text(name): count for name, count, _ in kept}.items()),
-                "counted": sum(map(itemgetter(1), rows)),
-                "next": {"after": _text(rows[-1][0]), "number": rows[-1][2]} if rows else None,
-            }
-        )
-
-    query = methodcaller("count_behind", group.id, after)
-    broker.engine.transactions.ask(query, answer)
+    ask = group.journal.ask if after[0] else group.journal.ask_tables
+    rows = yield from ask(methodcaller("count_behind", group.id, after))
+    kept = *rows[:1], *heapq.nlargest(MOST_PARTITIONS, rows, itemgetter(1)), *rows[-1:]
+    return {
+        "counts": list({_text(name): count for name, count, _ in kept}.items()),
+        "counted": sum(map(itemgetter(1), rows)),
+        "next": {"after": _text(rows[-1][0]), "number": rows[-1][2]} if rows else None,
+    }
 
 
-def find_jobs(broker: Broker, text: str, then: Then) -> None:
+def find_jobs(broker: Broker, text: str) -> Verb[Facts]:
     """Those whose id or key is `text`, once for each group that has or remembers them."""
-    registry, id = broker.engine.registry, 0
-    keys = {each.encode(errors="replace") for each in (text, text.strip())}
+    keys, ids = {each.encode(errors="replace") for each in (text, text.strip())}, set[bytes]()
     with suppress(BadValue):
-        id = check_job_id(text)
+        ids.add(check_job_id(text).to_bytes(16))
 
-    def query(store: Reader) -> list[tuple[int, list[Found]]]:
-        by_key = (store.find_key_anywhere(key, MOST_JOBS) for key in keys)
-        return [(id, store.find_job(id)), *chain.from_iterable(by_key)]
+    def query(reads: Reads) -> list[Job]:
+        named = set[bytes]().union(*(reads.with_key_anywhere(key, MOST_JOBS) for key in keys))
+        return list(chain.from_iterable(reads.by_id(sorted(ids | named)).values()))
 
-    def answer(found: list[tuple[int, list[Found]]]) -> None:
-        def known(located: Located) -> None:
-            places = (
-                place
-                for low, _ in found
-                for place in places_of(low, located, registry.groups_by_id)
-                if place.id == id or place.key in keys
-            )
-            then({"jobs": [_job(broker, place) for place in islice(places, MOST_JOBS)]})
-
-        registry.storage.with_known(known, chain.from_iterable(rows for _, rows in found))
-
-    registry.transactions.ask(query, answer)
+    copies = lookups.as_copies(broker.engine, (yield from broker.engine.journal.ask(query)))
+    meant = [each for each in copies if each.job.id in ids or each.job.key in keys]
+    meant.sort(key=lambda each: newness(each.job.id))
+    return {"jobs": [_job(broker, each) for each in meant[:MOST_JOBS]]}
 
 
 def list_schedules(broker: Broker, filter: str, page: int, rows: int, pace: Pace) -> Facts:
@@ -144,12 +112,11 @@ def _member(member: Member, hung_for: float | None) -> Facts:
     return facts | {"account": client.account.name or None, "hung_for": hung_for}
 
 
-def _job(broker: Broker, place: Place) -> Facts:
-    facts, row = place.describe(None, broker.scheduler.wall), place.batch.row
-    seconds = place.group.lent_for(row) if row.state == State.LENT else None
-    if facts["state"] == "in_flight" and (lease := place.group.leases.by_number.get(place.number)):
-        seconds = broker.scheduler.now - lease.since
-    return {name: facts[name] for name in _OF_A_JOB} | {"running_for": seconds}
+def _job(broker: Broker, copy: Copy) -> Facts:
+    facts = lookups.describe(copy, broker.scheduler.wall)
+    lease = copy.group.lease_of(copy.job.number)
+    shown = {name: value for name, value in facts.items() if name not in _NOT_SHOWN}
+    return shown | {"running_for": broker.scheduler.now - lease.since if lease else None}
 
 
 def _commonest(reasons: Mapping[bytes, int]) -> list[tuple[str, int]]:

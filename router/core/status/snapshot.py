@@ -11,8 +11,8 @@ from router.core.status.subscriptions import list_subscriptions
 
 def snapshot(broker: Broker, conditions: Conditions, query: Query, pace: Pace = iter) -> Facts:
     """Its `findings` are for `router_admin.trouble` to put into words."""
-    counters, registry, now = broker.counters, broker.engine.registry, broker.scheduler.now
-    pool, letters = registry.pool, registry.dead_letters
+    counters, engine, now = broker.counters, broker.engine, broker.scheduler.now
+    pool, letters = engine.pool, engine.dead_letters
     findings = find_trouble(broker, conditions, pace)
     return {
         "findings": findings,
@@ -64,16 +64,16 @@ def snapshot(broker: Broker, conditions: Conditions, query: Query, pace: Pace = 
 
 
 def _store(broker: Broker) -> Facts:
-    transactions, health = broker.engine.transactions, broker.engine.transactions.health
+    room, health = broker.engine.room, broker.engine.journal.health
     buckets, seconds = health.commits.read()
     return {
-        "used_bytes": transactions.used,
-        "limit_bytes": transactions.limit,
-        "history_bytes": broker.engine.registry.storage.ledger.history,
+        "used_bytes": room.used,
+        "limit_bytes": room.limit,
+        "history_bytes": room.history,
         "history_dropped": broker.counters.history_dropped,
         "results_dropped": broker.counters.results_dropped,
-        "disk_free_bytes": transactions.disk_free,
-        "read_ahead_bytes": broker.engine.registry.storage.budget.used,
+        "disk_free_bytes": room.disk_free,
+        "read_ahead_bytes": broker.engine.storage.heads.used,
         "commits": buckets["inf"],
         "commit_seconds": seconds,
         "commit_buckets": buckets,

@@ -39,8 +39,8 @@ def list_subscriptions(broker: Broker, conditions: Conditions, query: Query, pac
     chosen = heapq.nsmallest(rows.stop, pace(found), place)[rows]
     return {
         "total": len(conditions),
-        "limit": broker.engine.registry.pool.owned + MAX_GROUPS,
-        "subscribers": broker.engine.memberships.members.used,
+        "limit": broker.engine.pool.owned + MAX_GROUPS,
+        "subscribers": broker.engine.members.used,
         "full": counts[Condition.FULL],
         "states": {condition.value: counts[condition] for condition in Condition},
         "backlog": sum(map(len, pace(conditions))),
@@ -64,7 +64,7 @@ def measure_groups(conditions: Conditions, most: int, pace: Pace) -> list[Facts]
 
 def measure(group: Group, conditions: tuple[Condition, ...]) -> Facts:
     return describe(group, conditions) | {
-        "published": group.figures.published,
+        "published": group.backlog.published,
         "failed": group.retries + group.died,
         "waits": group.figures.waits.read(),
         "runs": group.figures.runs.read(),
@@ -74,7 +74,7 @@ def measure(group: Group, conditions: tuple[Condition, ...]) -> Facts:
 def _takers(broker: Broker, filter: str, word: str) -> set[Subscription]:
     """Those whose patterns match the word as a queue's name, as typed or in small letters."""
     names = {word, *(typed for typed in filter.split() if searchable(typed) == word)}
-    match = broker.engine.registry.index.match
+    match = broker.engine.routes.index.match
     return {each for name in names for each in match(name.encode(errors="replace"))}
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import gevent
 
-from router.core.broker import MORE, Broker, Step
+from router.core.broker import MORE, READ, Broker, Step
 from router.core.connections.connection import Connection
 from router.core.connections.output import Output
-from router.store.transaction import Outcome, Transaction
+from router.store.records import Outcome, Transaction
 
 # The core does one small thing a call. This budget alone decides how many go into a pass, and so
 # how long the other connections wait.
@@ -32,13 +32,15 @@ class Flusher:
         Once `may_write` says no, nothing more leaves.
         """
         self._may_write = may_write
-        self.broker, self._transactions, self._commit = broker, broker.engine.transactions, commit
+        self.broker, self._journal, self._commit = broker, broker.engine.journal, commit
         self._writers: dict[Output, Callable[[], None]] = {}
         self._tasks = broker.scheduler.tasks
         self._dirty, self._unhurried = broker.dirty, broker.unhurried
         self._next_turn = gevent.get_hub().loop.timer(0)
         self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._alarm, self._alarm_at = gevent.get_hub().loop.timer(0), math.inf
+        self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=-1)
+        self._flush_by = math.inf  # while a flush waits for the end of the turn
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
     def add(self, output: Output, write: Callable[[], None]) -> None:
@@ -48,21 +50,32 @@ class Flusher:
         del self._writers[output]
 
     def advance(self, connection: Connection) -> Step:
-        """Handle a pass of the connection's input, and flush."""
+        """Handle a pass of the connection's input.
+
+        If that was all of it, the flush waits until all ready sockets have been read.
+        One commit, and one write to each socket, then serves for them all.
+        """
         advance, now = self.broker.advance, monotonic()
         deadline = now + PASS_SECONDS
         while (step := advance(connection, now)) is MORE and (now := monotonic()) < deadline:
             pass
-        self.flush()
+        if step is not READ or now > self._flush_by:
+            self.flush()
+        elif self._flush_by == math.inf:
+            self._flush_by = deadline
+            self._end_of_turn.start(self.flush)
         return step
 
     def flush(self) -> None:
         """Do a pass of deferred tasks, and write once to each socket that has something new."""
+        if self._flush_by < math.inf:
+            self._flush_by = math.inf
+            self._end_of_turn.stop()
         if self._tasks and not self._behind:
             self._run_tasks()
         if self._write():
-            if self._transactions.ready:
-                self._commit(self._transactions.begin())
+            if self._journal.ready:
+                self._commit(self._journal.begin())
             if self._tasks or self._dirty:
                 self._next_turn.start(self._go_on)
             if self._unhurried and not self._soon.active:
@@ -71,10 +84,11 @@ class Flusher:
                 self._set_alarm()
 
     def committed(self, outcome: Outcome) -> None:
-        self._transactions.finish(outcome)
+        self._journal.finish(outcome)
         self.flush()
 
     def close(self) -> None:
+        self._end_of_turn.close()
         self._next_turn.close()
         self._soon.close()
         self._alarm.close()

@@ -93,6 +93,7 @@ class Transport:
             step = advance(connection)
             while step is not CLOSE:
                 if step is READ and not self._has_input():
+                    self._flusher.flush()  # a greenlet may run when the turn has ended already
                     waiter: Waiter[Step] = Waiter()
                     readable.start(self._on_readable, waiter)
                     step = waiter.get()

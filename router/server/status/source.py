@@ -3,14 +3,13 @@
 import ipaddress
 import os
 import time
-from collections.abc import Callable
-from functools import partial
 from importlib.metadata import version
 from typing import Any, Protocol
 
 from gevent.event import AsyncResult
 
 from router.core.queues.stored.group import Group
+from router.core.scheduler import Verb, reporting, run
 from router.core.status import inside
 from router.core.status.diagnostics import Conditions, Facts, survey
 from router.core.status.query import Query
@@ -63,30 +62,32 @@ class Status:
         conditions = survey(runtime.broker, self.pace)
         return self._snapshot(runtime, conditions, Query(rows=0)) | {
             "groups": measure_groups(conditions, most, self.pace),
-            "all_groups": len(runtime.broker.engine.registry.groups),
+            "all_groups": len(runtime.broker.engine.groups),
             "late_schedules": inside.late_schedules(runtime.broker, most, self.pace),
         }
 
     def group(self, pattern: str, name: str) -> Facts:
         runtime, group = self._leader(), self._find(pattern, name)
         try:
-            stored = self._ask(partial(inside.read_group, runtime.broker, group))
+            deaths = self._ask(inside.count_deaths(group))["deaths"]
         except NotNow:
-            stored = {"lent": [], "deaths": None}
+            deaths = None
         facts = inside.describe_group(runtime.broker, group)
-        running = sorted(facts["running"] + stored["lent"], key=lambda job: -job["running_for"])
+        running = sorted(facts["running"], key=lambda job: -job["running_for"])
         history = runtime.history.of_group(group)
-        return facts | {"running": running, "deaths": stored["deaths"], "history": history}
+        return facts | {"running": running, "deaths": deaths, "history": history}
 
     def partitions(self, pattern: str, name: str, after: str, number: int) -> Facts:
-        place = self._leader().broker, self._find(pattern, name), (after.encode(), number)
-        return self._ask(partial(inside.count_partitions, *place))
+        self._leader()
+        return self._ask(
+            inside.count_partitions(self._find(pattern, name), (after.encode(), number))
+        )
 
     def jobs(self, text: str) -> Facts:
         broker = self._leader().broker
-        if not broker.engine.registry.groups:
+        if not broker.engine.groups:
             return {"jobs": []}
-        return self._ask(partial(inside.find_jobs, broker, text))
+        return self._ask(inside.find_jobs(broker, text))
 
     def schedules(self, filter: str = "", page: int = 1, rows: int = 100) -> Facts:
         return inside.list_schedules(self._leader().broker, filter, page, rows, self.pace)
@@ -141,17 +142,17 @@ class Status:
         return self._host.runtime
 
     def _find(self, pattern: str, name: str) -> Group:
-        groups = self._host.runtime.broker.engine.registry.groups
+        groups = self._host.runtime.broker.engine.groups
         if (group := groups.get((pattern.encode(), name.encode()))) is None:
             raise NotFound(f"There is no group {name} on {pattern}.")
         return group
 
-    def _ask(self, begin: Callable[[Callable[[Facts], None]], None]) -> Facts:
+    def _ask(self, verb: Verb[Facts]) -> Facts:
         """A store that hangs is asked nothing more, so that questions cannot pile up."""
         runtime = self._host.runtime
         outcome: AsyncResult[Facts] = AsyncResult()
-        if runtime.broker.engine.transactions.health.running_for() < STORE_SECONDS:
-            begin(outcome.set)
+        if runtime.broker.engine.journal.health.running_for() < STORE_SECONDS:
+            run(reporting(verb, outcome.set))
             runtime.flusher.flush()
             if facts := outcome.wait(STORE_SECONDS):
                 return facts

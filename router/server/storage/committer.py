@@ -6,8 +6,8 @@ import gevent
 
 from router.server.native import new_queue, start_thread
 from router.store.database import StoreError
+from router.store.records import Outcome, Transaction
 from router.store.store import Store
-from router.store.transaction import Outcome, Transaction
 
 
 class Committer:

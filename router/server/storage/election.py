@@ -12,8 +12,8 @@ import gevent
 from router.core.counters import Log
 from router.server.native import new_queue, start_thread
 from router.store.database import SessionLost, SharedDatabase
+from router.store.records import Contents
 from router.store.store import Store
-from router.store.transaction import Contents
 
 POLL_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5

@@ -114,12 +114,20 @@ class PostgresDatabase:
             except tuple(_BLOCKS) as error:
                 self._script("ROLLBACK")
                 raise _BLOCKS[type(error)]() from error
-        if self._warning:  # such as that someone cancelled its wait for the replica
-            raise SessionLost(f"a commit to the store {self.location} is in doubt: {self._warning}")
+        self._check_warning()
 
     def commit(self, statement: str, values: Sequence[Any], sync: bool) -> None:
-        with self.transaction(sync):
-            self.execute(statement, values)
+        if not sync:
+            with self.transaction(sync):
+                self.execute(statement, values)
+            return
+        with self._failing_as("write to"):
+            self._warning = None
+            try:
+                self.execute(statement, values)
+            except tuple(_BLOCKS) as error:
+                raise _BLOCKS[type(error)]() from error
+        self._check_warning()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -153,6 +161,10 @@ class PostgresDatabase:
         self._connection.close()
         self.interrupt()  # a forked child may have the socket too, and would keep the lock
         self._socket.close()
+
+    def _check_warning(self) -> None:
+        if self._warning:  # such as that someone cancelled a commit's wait for the replica
+            raise SessionLost(f"a commit to the store {self.location} is in doubt: {self._warning}")
 
     def _connect(self, **changes: str) -> session.Connection:
         parameters: dict[str, Any] = _DEFAULTS | self._url.parameters | changes

@@ -109,8 +109,7 @@ class SqliteDatabase:
 
     def disk_free(self) -> int:
         with self.reading():
-            pages = self._pragma("page_count") if self._is_durable else 0
-        return self._folder.free(pages * PAGE_BYTES - self._folder.size_of(FILE))
+            return self._folder.free(self._file_size())
 
     def shrink(self) -> bool:
         """Only while half of the file is unused, or the disk needs it: it moves live pages."""
@@ -132,6 +131,7 @@ class SqliteDatabase:
             self._check("quick_check(1)")
             self.execute("REINDEX")
             self._check("integrity_check(jobs)")
+            self._check("integrity_check(keys)")
             return True
         return False
 
@@ -160,6 +160,10 @@ class SqliteDatabase:
         unused, total = self._pragma("freelist_count"), self._pragma("page_count")
         return unused * PAGE_BYTES > min(free, max(SLACK_BYTES, total * PAGE_BYTES // 2))
 
+    def _file_size(self) -> int:
+        """Once it has all that is in the log."""
+        return self._pragma("page_count") * PAGE_BYTES
+
     def _pragma(self, name: str) -> int:
         return int(self.execute(f"PRAGMA {name}").fetchall()[0][0])
 
@@ -181,7 +185,7 @@ class SqliteDatabase:
         if check_format(self.execute("SELECT max(format) FROM store").fetchall()[0][0]) == FORMAT:
             tables = [table.create(SQLITE) for table in TABLES if table not in (STORE, BODIES)]
             wanted = {sql.encode() for sql in (*tables, *INDEXES)}
-            has_key = f"id {SQLITE.key},".encode() in (schema.get(b"bodies") or b"")
+            has_key = f"id {SQLITE.key}".encode() in (schema.get(b"bodies") or b"")
             if not (has_key and wanted <= set(schema.values())):
                 raise Damaged(f"its tables are not those of format {FORMAT}")
 
@@ -204,10 +208,9 @@ class SqliteDatabase:
         with suppress(sqlite3.OperationalError):
             if not self._checkpoint():
                 return  # the log would only swallow the reserve, which is for when the reader ends
-        self._folder.give_up_reserve()
+        self._folder.give_up_reserve(self._file_size())
         with suppress(sqlite3.OperationalError):
             self._checkpoint()
-        self._folder.lengthen_log()
 
     @contextmanager
     def _failing_as(self, verb: str) -> Iterator[None]:

@@ -23,8 +23,8 @@ _MARK = struct.Struct(">qqq")  # with its checksum
 class Folder:
     """It is locked for as long as it is open.
 
-    On a full disk SQLite cannot even delete, because its log must grow first, or be copied into the
-    file. So the folder has a reserve file, which is given up when the rest of the disk is taken.
+    On a full disk SQLite cannot even delete, because its log must grow first. So the folder has a
+    reserve file, which is given up when the rest of the disk is taken.
     """
 
     def __init__(self, path: Path) -> None:
@@ -41,24 +41,27 @@ class Folder:
         disk = os.fstatvfs(self._descriptor)
         self._least = min(MAX_RESERVE, disk.f_blocks * disk.f_frsize // 8)  # of the reserve
         self.least_log = self._least // 2  # on a full disk, it keeps this much room
-        self._reserve = self._mark = -1
+        self._file = self._reserve = self._mark = -1
         self._refill_at = 0.0
 
     def open_files(self) -> None:
+        """They stay open until SQLite has closed its file, or it would lose its locks on that."""
+        self._file = os.open(self.path / FILE, os.O_WRONLY | os.O_APPEND)
         self._reserve = os.open(self.path / "reserve", os.O_WRONLY | os.O_CREAT, 0o600)
         self._mark = os.open(self.path / "mark", os.O_WRONLY | os.O_CREAT, 0o600)
 
-    def free(self, growth: int) -> int:
-        """What new messages may take, with the file due to grow by `growth` at a checkpoint.
+    def free(self, file_size: int) -> int:
+        """What new messages may take, with the file due to have that size after a checkpoint.
 
-        The reserve covers that, and as much again as its least is left for the log.
+        It takes that room now. SQLite ignores zeros at the end of its file.
         """
-        wanted, reserved = max(self._least, growth + self._least // 2), self._reserved()
-        if reserved > wanted + MAX_RESERVE:
-            os.ftruncate(self._reserve, wanted)
-        elif reserved < wanted and self._available() > wanted - reserved + self._least:
-            self._fill_reserve(wanted)
-        return max(0, self._available() - self._least) if self._reserved() >= wanted else 0
+        with suppress(OSError):
+            _lengthen(self._file, file_size)
+        if (
+            missing := self._least - self._reserved()
+        ) > 0 and self._available() > missing + self._least:
+            self._fill_reserve(self._least)
+        return max(0, self._available() - self._least) if self._reserved() >= self._least else 0
 
     def size_of(self, name: str) -> int:
         try:
@@ -82,14 +85,14 @@ class Folder:
             with suppress(FileNotFoundError):
                 os.truncate(self.path / "reserve", 0)
 
-    def give_up_reserve(self) -> None:
+    def give_up_reserve(self, file_size: int) -> None:
+        """The file and its log take what they need of it at once, before another program does."""
         os.ftruncate(self._reserve, 0)
         self._refill_at = time.monotonic() + REFILL_SECONDS
-
-    def lengthen_log(self) -> None:
-        """Take room for it before another program does. SQLite ignores zeros at its end."""
-        with suppress(OSError), (self.path / LOG).open("r+b") as log:
-            _lengthen(log.fileno(), self.least_log)
+        with suppress(OSError):
+            _lengthen(self._file, file_size)
+            with (self.path / LOG).open("r+b") as log:
+                _lengthen(log.fileno(), self.least_log)
 
     def read_mark(self) -> Mark | None:
         with suppress(OSError, struct.error):
@@ -112,7 +115,7 @@ class Folder:
                 _close_folder(parent)
 
     def close(self) -> None:
-        for descriptor in (self._reserve, self._mark):
+        for descriptor in (self._file, self._reserve, self._mark):
             if descriptor >= 0:
                 os.close(descriptor)
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked child may have the descriptor too

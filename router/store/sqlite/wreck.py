@@ -19,7 +19,9 @@ from router.store.schema import BODIES, Table
 from router.store.sqlite.folder import FILE, LOG, PAGE_BYTES, Folder
 
 _MAPPED = PAGE_BYTES // 5  # the pages that each page of the pointer map describes, after itself
-_IN_A_TREE, _LEAF_OF_A_TABLE = (1, 5), 13
+_IN_A_TREE = 1, 5
+_LEAF_OF_A_TABLE = 13
+_INNER_INDEX, _LEAF_INDEX = 2, 10  # a table with no rowid is kept as an index is, in pages of both
 _MOST_ON_PAGE, _LEAST_ON_PAGE = PAGE_BYTES - 35, (PAGE_BYTES - 12) * 32 // 255 - 23  # of a row
 _SIZES = 0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0  # of a value, by its type. Beyond these are blobs
 _MIGRATED_BODY = 20  # columns, of which only the first and the last are used
@@ -28,7 +30,7 @@ _UNREADABLE = IndexError, ValueError, struct.error
 
 
 class Wreck:
-    """A `holdings.Source`. It holds the folder's lock, and writes nothing."""
+    """A `dump.Source`. It holds the folder's lock, and writes nothing."""
 
     def __init__(self, path: Path) -> None:
         with ExitStack() as undo:
@@ -39,18 +41,20 @@ class Wreck:
             with suppress(FileNotFoundError):
                 self._log = undo.enter_context((path / LOG).open("rb"))
                 self._read_log()
-            self._leaves: dict[int, array[int]] = defaultdict(lambda: array("I"))  # by width
+            # By whether their rows have rowids, and by how many columns.
+            self._pages: dict[tuple[bool, int], array[int]] = defaultdict(lambda: array("I"))
             for number in self._tree_pages():
+                has_rowids = self._page(number)[:1] == _LEAF_OF_A_TABLE.to_bytes()
                 for width in {len(values) for values in self._records(number, are_whole=False)}:
-                    self._leaves[width].append(number)
+                    self._pages[has_rowids, width].append(number)
             self.close = undo.pop_all().close
 
     def rows(self, table: Table) -> Iterator[Row]:
-        times = [index for index, type in enumerate(table.types.values()) if type == "DOUBLE"]
+        times = [index for index, its in enumerate(table.types.values()) if its == "{time}"]
         for width in (len(table.types), *[_MIGRATED_BODY] * (table is BODIES)):
-            for number in self._leaves[width]:
+            for number in self._pages[table.key == "id", width]:
                 for values in self._records(number, are_whole=True):
-                    if len(values) == width and isinstance(values[0], int):
+                    if len(values) == width and (table.key != "id" or type(values[0]) is int):
                         for index in times:  # a whole number is stored as an integer
                             if isinstance(values[index], int):
                                 values[index] = float(values[index])
@@ -83,12 +87,13 @@ class Wreck:
     def _records(self, number: int, are_whole: bool) -> Iterator[list[Any]]:
         """Unless they `are_whole`, long values are cut short, which is quicker."""
         page = self._page(number)
-        if len(page) == PAGE_BYTES and page[0] == _LEAF_OF_A_TABLE:
-            count = min(int.from_bytes(page[3:5]), PAGE_BYTES // 2 - 4)
-            for at in struct.unpack_from(f">{count}H", page, 8):
+        if len(page) == PAGE_BYTES and page[0] in (_LEAF_OF_A_TABLE, _INNER_INDEX, _LEAF_INDEX):
+            child = 4 * (page[0] == _INNER_INDEX)  # the bytes of a pointer to one
+            count = min(int.from_bytes(page[3:5]), PAGE_BYTES // 2 - 6)
+            for at in struct.unpack_from(f">{count}H", page, 8 + child):
                 with suppress(*_UNREADABLE):
-                    size, at = _varint(page, at)
-                    id, at = _varint(page, at)
+                    size, at = _varint(page, at + child)
+                    id, at = _varint(page, at) if page[0] == _LEAF_OF_A_TABLE else (0, at)
                     values = _values(self._gather(page, at, size, are_whole))
                     yield [id if values[0] is None else values[0], *values[1:]]
 

@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from router.core.large_memory import LargeMemory
-from router.core.queues.consumer import Run
+from router.core.queues.member import Run
 from router.core.queues.memory.pages import Page, Pool
-from router.core.queues.messages import Messages
+from router.core.queues.messages import Envelope, Messages
 from router.core.trim import trim
-from router.store.records import Envelope
 from router.wire.batches import fitting, halfwords
 from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
 
@@ -36,7 +35,7 @@ class PageRun(NamedTuple):
 
     def run(self) -> Run:
         payloads = self.large or self.page.memory[self.start : self.start + sum(self.lengths)]
-        return Run(self.first, self.attempt, self.envelope, self.lengths, payloads, None, self)
+        return Run(self.first, self.attempt, self.envelope, self.lengths, payloads, self)
 
     def only(self, number: int) -> "PageRun":
         """The run of just one of its messages."""
@@ -77,7 +76,7 @@ class PagedBacklog:
 
     def append(self, messages: Messages) -> None:
         """The caller has checked that they fit the tail, or that it may have another page."""
-        envelope, lengths, payloads = messages.envelope, messages.lengths, messages.payloads
+        envelope, lengths, payloads = messages
         if len(payloads) > MAX_PAYLOAD:
             self._memory.hold(payloads)
             self.large[self.next_number + self.waiting] = payloads
@@ -107,7 +106,7 @@ class PagedBacklog:
         count = min(most, total - self._index)
         lengths = halfwords(count).unpack_from(page.memory, table + 2 * self._index)
         start = table + 2 * total + self._skip
-        envelope = Envelope(queue, int.from_bytes(id) + self._index, published_at, 0, has_headers)
+        envelope = Envelope(queue, int.from_bytes(id) + self._index, published_at, has_headers)
         first, large = self.next_number, self.large.get(self.next_number)
         lengths = (len(large),) if large else lengths[: fitting(lengths, room) or 1]
         return PageRun(page, envelope, first, lengths, start, large)
@@ -166,7 +165,7 @@ class PagedBacklog:
     ) -> None:
         page, count = self._tail, len(lengths)
         assert page is not None
-        queue, id, published_at, _, has_headers = envelope
+        queue, id, published_at, has_headers = envelope
         head = _RECORD.pack(count, id.to_bytes(16), published_at, has_headers, len(queue))
         page.write(head + queue + halfwords(count).pack(*lengths), payloads, count)
         self.waiting += count

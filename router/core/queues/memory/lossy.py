@@ -4,8 +4,7 @@ from collections import deque
 from itertools import repeat
 
 from router.core.counters import Discard
-from router.core.queues.consumer import Run
-from router.core.queues.member import Member
+from router.core.queues.member import Member, Run
 from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.memory.pages import Pool
 from router.core.queues.messages import Messages
@@ -29,7 +28,7 @@ class Lossy(PagedSubscription):
     def __len__(self) -> int:
         return self.backlog.waiting
 
-    def room(self, claim: Claim) -> int:
+    def room(self, claim: Claim, granted: bool = False) -> int:
         return PAGE_BYTES + claim.large
 
     def append(self, messages: Messages) -> None:
@@ -47,7 +46,7 @@ class Lossy(PagedSubscription):
 
     def ack(self, member: Member, numbers: range) -> None:
         for _ in numbers[: len(self._buffered)]:
-            member.count_bytes(-self._buffered.popleft())
+            member.unacked_bytes -= self._buffered.popleft()
         self.offer(member)
 
     def in_flight(self) -> int:
@@ -84,7 +83,7 @@ class Lossy(PagedSubscription):
         count = len(run.lengths)
         each = sum(run.lengths) // count
         self._buffered.extend(repeat(each, count))
-        member.count_bytes(each * count)
+        member.unacked_bytes += each * count
         self._count_acks(count)
         self.backlog.take(run.source)
         self.backlog.forget_large([run.first])

@@ -1,11 +1,15 @@
 """What plain and lossy subscriptions have in common: one member, and a backlog in pages."""
 
+from abc import abstractmethod
+
 from router.core.counters import Discard
+from router.core.queues.member import Member, Run
 from router.core.queues.memory.backlog import PagedBacklog
 from router.core.queues.memory.pages import Pool
 from router.core.queues.messages import Messages
-from router.core.queues.subscription import Context, Subscription
+from router.core.queues.subscription import RUNS_PER_TASK, Context, Subscription
 from router.core.region import PAGE_BYTES
+from router.wire.limits import MAX_WINDOW_BYTES
 
 
 class PagedSubscription(Subscription):
@@ -25,12 +29,17 @@ class PagedSubscription(Subscription):
             self._discard(Discard.SUBSCRIPTION_ENDED, len(messages.lengths))
         else:
             self.backlog.append(messages)
-            self._wake()
+            self.wake()
 
     def extend(self, parts: list[Messages]) -> None:
         for part in parts:
-            if not part.due:
-                self.append(part)
+            self.append(part)
+
+    def prepare(self, parts: list[Messages]) -> None:
+        """Keep room for messages that await a commit. One of the next two methods will follow."""
+
+    def roll_back(self, parts: list[Messages]) -> None:
+        """Free that room."""
 
     def commit(self, parts: list[Messages]) -> None:
         self.roll_back(parts)  # which frees just the room that it needs
@@ -39,6 +48,36 @@ class PagedSubscription(Subscription):
     def close(self, reason: Discard) -> None:
         super().close(reason)
         self.backlog.clear()
+
+    def _serve(self, member: Member, share: int) -> int:
+        consumer, most, given = member.consumer, self._window_room(member), 0
+        for _ in range(RUNS_PER_TASK):
+            count, room = min(min(most, share) - given, self._may_send()), consumer.room()
+            run = self._peek(member, count, room) if count > 0 and room else None
+            held = member.unacked_bytes
+            if run is None or (held and held + len(run.payloads) > MAX_WINDOW_BYTES):
+                break
+            if not consumer.take(run):
+                break
+            self._hand_out(member, run)
+            given += len(run.lengths)
+        if given < most and consumer.room():
+            self._idle[member] = None
+        return given
+
+    def _window_room(self, member: Member) -> int:
+        return member.window - len(member.unacked)
+
+    @abstractmethod
+    def _peek(self, member: Member, most: int, room: int) -> Run | None:
+        """What `member` should get next: up to `most` messages in `room` bytes.
+
+        If the first message alone is larger than that, it is given all the same.
+        """
+
+    @abstractmethod
+    def _hand_out(self, member: Member, run: Run) -> None:
+        """Note that what `_peek` gave has been taken."""
 
     def size(self) -> int:
         return len(self.backlog.pages) * PAGE_BYTES + self.backlog.large_bytes

@@ -4,10 +4,10 @@ import heapq
 from bisect import insort
 from collections.abc import Sequence
 from itertools import groupby
+from typing import cast
 
 from router.core.counters import Discard
-from router.core.queues.consumer import Run
-from router.core.queues.member import Member
+from router.core.queues.member import Lease, Member, Run
 from router.core.queues.memory.backlog import PageRun
 from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.memory.pages import Pool
@@ -16,7 +16,9 @@ from router.core.queues.stored.dead_letters import DeadLetters
 from router.core.queues.subscription import Claim, Context
 from router.core.region import PAGE_BYTES
 from router.core.trim import trim
+from router.store.records import Job
 from router.wire.limits import MAX_PAYLOAD
+from router.wire.vocabulary import Verdict
 
 MAX_PENDING_RETRIES = 128  # with this many waiting to go out again, nothing new is handed out
 
@@ -40,13 +42,13 @@ class Plain(PagedSubscription):
     def __len__(self) -> int:
         return self.backlog.waiting + len(self.unacked)
 
-    def room(self, claim: Claim) -> int:
+    def room(self, claim: Claim, granted: bool = False) -> int:
         held, free = self.backlog.held, self._pool.shared_free
         if claim.large and not self._memory.may_hold(claim.large, self.backlog.large_bytes):
             return 0
-        if not held or (free >= claim.others and (held < free or claim.granted)):
+        if not held or (free >= claim.others and (held < free or granted)):
             return PAGE_BYTES + claim.large
-        room = 0 if claim.waits_for_commit else self.backlog.tail_room()
+        room = 0 if claim.groups else self.backlog.tail_room()
         return room + claim.large if room >= 2 else 0
 
     def prepare(self, parts: list[Messages]) -> None:
@@ -66,31 +68,29 @@ class Plain(PagedSubscription):
         self.unacked, self.redeliveries, self.delays = {}, [], []
 
     def ack(self, member: Member, numbers: range) -> None:
-        if acked := member.remove(list(numbers)):  # a list is quicker to read twice
+        if acked := list(filter(member.unacked.__contains__, numbers)):
+            member.remove_all(acked)
             self._count_acks(len(acked))
             self._settle(acked)
             self.offer(member)
 
-    def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
+    def settle(
+        self, member: Member, number: int, verdict: Verdict, delay: float = 0, reason: bytes = b""
+    ) -> None:
         if number not in member.unacked:
             return
+        member.remove(number)
         run = self.unacked[number].only(number)
-        if run.attempt > self._default_policy.retries:
-            self.reject(member, number, reason)
+        if verdict is Verdict.RELEASE:
+            self._put_back(run, 0)
+        elif verdict is Verdict.REJECT or run.attempt > self._default_policy.retries:
+            self._count_death()
+            self._dead_letters.add_from_plain(self, run.run(), reason)
+            self._settle([number])
         else:
             self._count_retry()
-            self._put_back(member, run._replace(attempt=run.attempt + 1), delay)
-
-    def release(self, member: Member, number: int) -> None:
-        if number in member.unacked:
-            self._put_back(member, self.unacked[number].only(number), 0)
-
-    def reject(self, member: Member, number: int, reason: bytes) -> None:
-        if member.remove([number]):
-            self._count_death()
-            self._dead_letters.add_from_plain(self, self.unacked[number].only(number).run(), reason)
-            self._settle([number])
-            self.offer(member)
+            self._put_back(run._replace(attempt=run.attempt + 1), delay)
+        self.offer(member)
 
     def in_flight(self) -> int:
         return len(self.unacked) - len(self.redeliveries) - len(self.delays)
@@ -125,7 +125,10 @@ class Plain(PagedSubscription):
 
     def _hand_out(self, member: Member, run: Run) -> None:
         numbers = list(range(run.first, run.first + len(run.lengths)))
-        member.add(numbers, sum(run.lengths), self._scheduler.now)
+        deadline = self._scheduler.now + member.retry_timeout
+        each = sum(run.lengths) // len(numbers)
+        member.unacked.update(dict.fromkeys(numbers, Lease(cast(Job, None), deadline, each)))
+        member.unacked_bytes += each * len(numbers)
         if run.first in self.unacked:
             del self.redeliveries[0]
         else:
@@ -133,14 +136,12 @@ class Plain(PagedSubscription):
             self.unacked.update(dict.fromkeys(numbers, run.source))
             self._counters.in_flight += len(numbers)
 
-    def _put_back(self, member: Member, run: PageRun, delay: float) -> None:
-        member.remove([run.first])
+    def _put_back(self, run: PageRun, delay: float) -> None:
         self.unacked[run.first] = run
         if delay:
             heapq.heappush(self.delays, (self._scheduler.now + delay, run.first))
         else:
             insort(self.redeliveries, run.first)
-        self.offer(member)
 
     def _settle(self, numbers: Sequence[int]) -> None:
         for run, settled in groupby(map(self.unacked.pop, numbers)):

@@ -1,256 +1,454 @@
-"""A group's jobs in the store: changing their states, and reading ahead."""
+"""One group's jobs. Their states change only here, which also keeps the counts.
 
-from collections.abc import Callable
-from functools import partial
+A job that has changed stays in `changed` until that is committed, and only then joins its new lane.
+"""
 
-from router.core.queues.messages import Messages
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.delayed import DelayedCount
-from router.core.queues.stored.lane import Lane
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import structs
+
+from router.core.counters import Discard
+from router.core.queues.member import Member
+from router.core.queues.stored.journal import CHANGE_BYTES, Journal
+from router.core.queues.stored.lane import Lane, ReadAhead
 from router.core.queues.stored.partitions import Partitions
-from router.core.queues.stored.storage import Located, Storage
-from router.core.queues.stored.transactions import Read
-from router.store.queries import Query
-from router.store.records import Found, GroupRow, JobRow, Position, State, Unread
-from router.wire.policy import Changes, Policy, pack_changes, unpack_changes
+from router.core.scheduler import Verb, run
+from router.store.reads import Scan, Unread
+from router.store.records import (
+    ADMITTED,
+    BEHIND,
+    CANCELLED,
+    DAMAGED,
+    DEAD,
+    DELAYED,
+    DONE,
+    GONE,
+    KEY_BYTES,
+    NEW,
+    PLAIN,
+    RETURNED,
+    START,
+    SUSPECT,
+    Changes,
+    Job,
+    Kept,
+    Position,
+    State,
+    Totals,
+    lane_of,
+    position,
+    state_of,
+)
+
+COUNTED_BYTES = 512 * 1024  # of delayed jobs, in one step
+
+Watcher = Callable[[Job | None], None]  # is given a job that has ended, or None if its group has
+
+_LANE, _SIZE = attrgetter("state", "priority"), attrgetter("size")
 
 
-class StoredBacklog:
+class Storage(NamedTuple):
+    """What all backlogs share."""
+
+    journal: Journal
+    heads: ReadAhead
+    partitions: ReadAhead
+    on_deaths: Callable[[list[Job]], None]  # that have been committed
+    on_damage: Callable[[str], None]
+
+
+class Backlog:
     def __init__(
         self,
         storage: Storage,
-        group: GroupRow,
-        on_change: Callable[[], None],
-        on_room: Callable[[], None],
-        default: Policy,
+        id: int,
+        wake: Callable[[], None] = lambda: None,
+        on_room: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_change` is called when there may be more to hand out."""
-        self._storage, self._on_change, self._on_room = storage, on_change, on_room
-        self._transactions, self._ledger = storage.transactions, storage.ledger
-        self.id, self.totals, self._default = group.id, group, default
-        self.given = unpack_changes(group.policy)  # the values of its policy that are not defaults
-        self.policy = default.changed(self.given)
-        self.partitions = Partitions(storage, self)
-        self.incoming = 0  # of its messages: published, and not yet committed
-        self.unstored = 0  # rows for changes of state that are not yet committed
-        self.delayed = DelayedCount(group, storage.transactions, storage.scheduler)
+        """`wake` is called when there may be more to hand out."""
+        self._storage, self.id, self._wake, self._on_room = storage, id, wake, on_room
+        self._journal, self._room = storage.journal, storage.journal.room
+        self._scheduler = storage.journal.scheduler
+        self.counts = [0] * (max(State) + 1)  # by state. Only those up to DEAD mean anything
+        self.size = self.dead_size = self.keys = 0  # the first includes the others' bytes
+        self.delayed = 0  # that are not known to be due
         self.lanes: list[Lane] = []  # highest first
-        self._reads: dict[int, Read] = {}  # one for each lane, so that it is asked for once
+        self.partitions = Partitions(storage.journal, storage.partitions, self)
+        self.holders: dict[int, Member] = {}  # of the jobs in flight, by number
+        self.sought: Counter[int] = Counter()  # numbers that must not be handed out just now
+        self.watchers: dict[bytes, dict[Watcher, None]] = {}  # by id
+        self.changed: dict[bytes, Job] = {}
+        # These two belong to operations, and so are undone if their commit fails.
+        self.incoming: dict[bytes, Job] = {}
+        self.replaced: dict[bytes, Job] = {}
+        self.published = self.uncommitted = 0  # jobs
+        self.is_attended = self.is_deleted = False
+        self.is_stuck = False  # the last commit could not take all its changes
+        self._committing: tuple[dict[bytes, Job], dict[bytes, Job]] = {}, {}
+        self._lanes: dict[int, Lane] = {}
+        # For each lane of delayed jobs: how far they are known to be due, and when the next is.
+        self._counted: dict[int, Position] = {}
+        self._next_due: dict[int, float] = {}
+
+    def __len__(self) -> int:
+        return max(0, sum(self.counts[:DEAD]))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def is_empty(self) -> bool:
+        return not (self.uncommitted or len(self))
+
+    def recount(self, totals: Totals) -> None:
+        """Take the store's counts: at a start, and after damage."""
+        counts, sizes = [0] * len(self.counts), [0] * len(self.counts)
+        for lane, (count, size) in totals.lanes.items():
+            counts[state_of(lane)] += count
+            sizes[state_of(lane)] += size
+            if state_of(lane) <= SUSPECT:
+                self.lane(lane)
+        self._grow(sum(sizes[:DAMAGED]) + KEY_BYTES * self.keys - self.size)
+        self._count_dead(counts[DEAD] - self.counts[DEAD], sizes[DEAD] - self.dead_size)
+        self.delayed += counts[DELAYED] - self.counts[DELAYED]
+        self.counts = counts
+        self.count_keys(totals.keys)
+
+    def count_keys(self, count: int) -> None:
+        self._grow(KEY_BYTES * (count - self.keys))
+        self.keys = count
+        self._on_room()
+
+    def start_over(self) -> None:
+        """Read it all from the beginning."""
+        self.delayed = self.counts[DELAYED]
+        for lane in self.lanes:
+            lane.start_over(self._scheduler.wall)
+            self.look(lane)
+            if lane.state == DELAYED:
+                self._counted[lane.id] = START
+                self._note_due(lane.id, 0.0)
+        self.partitions.start_over()
+
+    # Changing jobs.
+
+    def add(self, jobs: list[Job]) -> None:
+        """New ones. They take their room now, and count once they are committed."""
+        size, journal = 0, self._journal
+        for job in jobs:
+            self.incoming[job.id] = job
+            size += job.size
+        self.uncommitted += len(jobs)
+        self.size += size
+        self._room.used += size
+        self._room.unwritten += size
+        journal.next.size += size
+        journal.dirty[self.id] = self
+
+    def replace(self, job: Job) -> None:
+        """Have it end if the next commit succeeds. Until then, nothing else may touch it."""
+        self.replaced[job.id] = job
+        self.sought[job.number] += 1
+        self._journal.dirty[self.id] = self
+
+    def move(self, job: Job, state: State, due: float = 0, size: int | None = None) -> None:
+        """Put it at the back of that state's lane. It is in no head."""
+        journal = self._journal
+        self._count(job, -1)
+        if size is not None:
+            self._grow(size - job.size)
+            job.size = size
+        job.state, job.turn, job.due = state, journal.take_numbers(), due
+        job.message = b"" if job.body else job.message
+        self._count(job, 1)
+        if state <= SUSPECT:
+            lane = self.lane(lane_of(state, job.priority))
+            if state >= RETURNED:  # so that it goes ahead of newer jobs
+                lane.awaited = journal.begun + 1
+        self.note_change(job)
+
+    def note_change(self, job: Job) -> None:
+        """It is in no head."""
+        journal = self._journal
+        self.changed[job.id], journal.dirty[self.id] = job, self
+        journal.next.size += CHANGE_BYTES + len(job.message)
+        journal.want()
+
+    def end(self, jobs: Sequence[Job], state: State, result: bytes = b"") -> None:
+        """They are in no head. Nobody but a watcher waits for this to be committed."""
+        changed, counts, now, size = self.changed, self.counts, self._scheduler.wall, 0
+        for job in jobs:
+            if job.state == NEW:
+                counts[NEW] -= 1
+            else:
+                self._count(job, -1)
+            size += job.size
+            job.state, job.ended_at, job.message, job.body, job.size = state, now, result, None, 0
+            changed[job.id] = job
+        self.size -= size
+        self._room.used -= size
+        self._journal.next.size += len(result)
+        self._journal.dirty[self.id] = self
+        if self.watchers and any(job.id in self.watchers for job in jobs):
+            self._journal.want()
+        self._on_room()
+
+    def pull(self, job: Job) -> None:
+        """Take a job that nobody holds out of its turn. It is then to be leased, moved or ended."""
+        if job.state == BEHIND:
+            self.partitions.remove(job)
+        elif job.state <= SUSPECT:
+            lane = self.lane(lane_of(job.state, job.priority))
+            lane.remove(job)
+            if not lane.head:  # or its age would stay the group's oldest
+                self.look(lane)
+
+    def set_aside(self, job: Job) -> None:
+        """Its body is damaged."""
+        self.move(job, DAMAGED)
+        self._grow(-job.size)
+        self._journal.counters.discards[Discard.STORE_DAMAGED] += 1
+        self._storage.on_damage(f"the message of job {job.id.hex()} fails its checksum")
+
+    def seek(self, numbers: Iterable[int], change: int) -> None:
+        for number in numbers:
+            self.sought[number] += change
+            if not self.sought[number]:
+                del self.sought[number]
 
     def delete(self) -> None:
-        self.drop_heads()
-        self.lanes = []
-        self._ledger.delete_group(self.totals)
-        self._transactions.commit()
+        """The store sweeps its jobs away. Its dead letters stay."""
+        self.is_deleted, self.is_attended = True, False
+        self.end([job for job in self.changed.values() if job.state < DEAD], GONE)
+        for lane in self.lanes:
+            lane.evict()
+        self.lanes, self.counts[:DEAD], self.delayed = [], [0] * DEAD, 0
+        self.partitions.start_over()
+        self._room.used -= self.size - self.dead_size
+        self.size, self.keys = self.dead_size, 0
+        for watchers in list(self.watchers.values()):
+            for watcher in watchers:
+                watcher(None)
 
-    def set_policy(self, given: Changes) -> None:
-        before, self.policy = self.policy, self._default.changed(given)
-        self.given, self.totals.policy = given, pack_changes(given)
-        self._ledger.save_group(self.totals)
-        if self.policy.per_partition > before.per_partition:
-            self.partitions.touch_all()
-        self._on_change()
+    def _count(self, job: Job, change: int) -> None:
+        state = job.state
+        self.counts[state] += change
+        if state == DELAYED:
+            self.delayed += change * (
+                position(job) > self._counted.get(lane_of(state, job.priority), START)
+            )
+        elif state == DEAD:
+            self._count_dead(change, change * job.size)
+        if job.partition and state < BEHIND:
+            self.partitions.count(job.partition, change)
 
-    def set_paused(self, paused: bool) -> None:
-        self.totals.paused = int(paused)
-        self._ledger.save_group(self.totals)
-        self._on_change()
+    def _count_dead(self, count: int, size: int) -> None:
+        self.dead_size += size
+        self._room.dead += count
+        self._room.dead_size += size
 
-    # Writing.
+    def _grow(self, size: int) -> None:
+        self.size += size
+        self._room.used += size
 
-    def insert(self, messages: Messages) -> JobRow:
-        """Put them at the end of the line. They are `incoming`, until `commit` or `roll_back`."""
-        lengths, due, partition = messages.lengths, messages.due, messages.partition
-        state = State.BEHIND if partition else State.DELAYED if due else State.NEW
-        id, first = self._ledger.new_id(), self.totals.take_numbers(len(lengths))
-        envelope, body, keys = messages.envelope, messages.body, messages.keys
-        row = JobRow(
-            id, self.id, state, due, first, envelope, lengths, body, keys=keys, partition=partition
-        )
-        self._transactions.insert(row)
-        if partition:
-            self.partitions.touch(partition)
-        self.incoming += len(lengths)
-        if due:
-            self.delayed.note(due, len(lengths))
-        return row
+    # Committing.
 
-    def commit(self, row: JobRow, is_wanted: bool) -> StoredBatch | None:
-        """If it `is_wanted` soon and need not be read back, return it. `load` must then follow."""
-        self.incoming -= len(row.lengths)
-        if is_wanted and not row.partition and self._lane(row.lane).skip_read(row):
-            return self._ledger.know(Found(row, row.everything))
-        self._announce(row)
-        return None
+    def begin_commit(self, changes: Changes) -> None:
+        if self.changed:
+            changes.jobs[self.id], self.changed = self.changed, {}
+        if self.incoming or self.replaced:
+            changes.published[self.id] = published = dict(self.incoming)
+            now = self._scheduler.wall
+            for id, job in self.replaced.items():
+                ended = {"ended_at": now, "message": b"", "body": None, "size": 0}
+                published[id] = structs.replace(job, state=_when_replaced(job), **ended)
+            self._committing, self.incoming, self.replaced = (self.incoming, self.replaced), {}, {}
 
-    def roll_back(self, row: JobRow) -> None:
-        self.incoming -= len(row.lengths)
-        self._transactions.take_back(row)
-        if row.due:
-            self.delayed.note(row.due, -len(row.lengths))
+    def end_commit(self, changes: Changes, kept: Kept, bodies: dict[int, bytes]) -> bool:
+        (incoming, replaced), self._committing = self._committing, ({}, {})
+        committed, is_whole = changes.jobs.get(self.id, {}), kept == Kept.ALL
+        if not is_whole:
+            committed = self._keep_uncommitted(committed, kept)
+        self.is_stuck = not is_whole and len(committed) < len(changes.jobs.get(self.id, ()))
+        for job in replaced.values():
+            self._end_replacing(job, is_whole)
+        if incoming:
+            self._end_publishing(list(incoming.values()), is_whole, bodies)
+        if self.watchers:
+            self._tell_watchers(committed)
+        newer, holders = self.changed, self.holders
+        if moved := [job for job in committed.values() if job.state <= DEAD]:
+            moved = [job for job in moved if job.id not in newer and job.number not in holders]
+            self._enter(sorted(moved, key=lambda job: (_LANE(job), position(job))), bodies)
+        self._wake()
+        return bool(self.changed or self.incoming or self.replaced)
 
-    def branch(self, source: StoredBatch, row: JobRow, body: bytes = b"") -> None:
-        """Add `row` for jobs that are changing state. They have yet to be removed from `source`."""
-        self._ledger.branch(source, row, row.everything, body=body)
-        if row.state == State.DELAYED:
-            self.delayed.note(row.due, len(row.lengths))
-        if row.state == State.BEHIND:
-            self.partitions.touch(row.partition)
-        # Announced now, newer jobs wait for it. But if the disk is full, a read can pass its place
-        # before it is written, so it is announced again after the commit.
-        self._announce(row)
-        self.unstored += 1
-        self._transactions.after_commit(partial(self._stored, row))
+    def _keep_uncommitted(self, jobs: dict[bytes, Job], kept: Kept) -> dict[bytes, Job]:
+        """Return those that have been committed all the same."""
+        ended = {id: job for id, job in jobs.items() if job.state >= DONE and kept >= Kept.ENDINGS}
+        self.changed = {id: job for id, job in jobs.items() if id not in ended} | self.changed
+        if self.is_deleted:  # the rows that the store has of these are being swept away
+            for job in [job for job in self.changed.values() if job.state < DONE]:
+                if job.state == DEAD:
+                    self.end([job], GONE)
+                job.state, job.message, job.body = GONE, b"", None
+        return ended
 
-    def branch_off(
-        self, source: StoredBatch, row: JobRow, is_needed: bool, result: bytes = b""
-    ) -> StoredBatch:
-        """As `branch`, for a row of history. It goes with the next commit, and starts none."""
-        if is_needed and self._transactions.obstacle:
-            self.unstored += 1
-            self._transactions.after_commit(partial(self._stored, row))
-        return self._ledger.branch(source, row, row.everything, is_needed, result)
+    def _end_replacing(self, job: Job, is_committed: bool) -> None:
+        self.seek([job.number], -1)
+        if job.state == BEHIND:
+            self.partitions.touch(job.partition)
+        if is_committed and (job.state == DEAD or not self.is_deleted):
+            self._journal.counters.discards[Discard.CANCELLED] += job.state != DEAD
+            self.pull(job)
+            self.end([job], _when_replaced(job))
 
-    def remove(self, batch: StoredBatch, jobs: int, stays_in_line: bool = False) -> None:
-        """Jobs that stay in the line keep their partition's turn."""
-        row = batch.row
-        self._ledger.remove(batch, jobs)
-        if row.state == State.DELAYED:
-            self.delayed.note(row.due, -jobs.bit_count())
-        if row.partition and row.state < State.DAMAGED and not stays_in_line:
-            self.partitions.touch(row.partition)
-        if self._storage.watchers:
-            self._storage.tell_watchers(row, jobs)
-        if batch.payloads is not None:
-            self.leave_head_if_sent(batch)
-        if not batch.unsettled:
-            self._on_room()
+    def _end_publishing(
+        self, jobs: list[Job], is_committed: bool, bodies: dict[int, bytes]
+    ) -> None:
+        size, counters = sum(map(_SIZE, jobs)), self._journal.counters
+        self._room.unwritten -= size
+        self.uncommitted -= len(jobs)
+        counters.copies += len(jobs) * (is_committed and self.id != PLAIN)
+        if self.is_deleted:
+            counters.discards[Discard.GROUP_DELETED] += len(jobs) * is_committed
+        elif is_committed:
+            self.published += len(jobs)
+            self._enter(jobs, bodies, are_new=True)
+        else:
+            self._grow(-size)
 
-    def restore(self, batch: StoredBatch, jobs: int) -> None:
-        """Undo a `remove` that was not committed."""
-        self._ledger.restore(batch, jobs)
-        if batch.row.due:
-            self.delayed.note(batch.row.due, jobs.bit_count())
-        if batch.row.partition:
-            self.partitions.touch(batch.row.partition)
-        self._announce(batch.row)
+    def _enter(self, jobs: list[Job], bodies: dict[int, bytes], are_new: bool = False) -> None:
+        """Put jobs that have been committed into their lanes."""
+        for (state, priority), alike in groupby(jobs, _LANE):
+            some, is_loaded = list(alike), True
+            if are_new and state == NEW:
+                self.counts[NEW] += len(some)
+            elif are_new:
+                for job in some:
+                    self._count(job, 1)
+            if bodies or not are_new:
+                for job in some:
+                    job.message = bodies.get(job.body.id, b"") if job.body else job.message
+                    is_loaded &= bool(job.message or not job.body)
+            if state == DEAD:
+                self._storage.on_deaths(some)
+            elif self.is_deleted:
+                continue
+            elif state == BEHIND:
+                self.partitions.add(some)
+            elif state <= SUSPECT:
+                lane = self._lanes.get(priority * 16 + state) or self.lane(lane_of(state, priority))
+                if state == DELAYED:
+                    some.sort(key=position)
+                    self._note_due(lane.id, some[0].due)
+                lane.add(some, self._scheduler.wall, is_loaded and self.is_attended)
 
-    def set_aside(self, batch: StoredBatch) -> None:
-        """A damaged row may not even say which partition is to move up."""
-        self.remove(batch, self._storage.set_aside(batch))
-        self.partitions.touch_all()
-
-    def abandon(self, batch: StoredBatch) -> None:
-        """For the jobs in flight of a group that is being deleted."""
-        batch.put_back(batch.unsettled)
-        self._ledger.release(batch)
+    def _tell_watchers(self, committed: dict[bytes, Job]) -> None:
+        for id in self.watchers.keys() & committed.keys():
+            if committed[id].state >= DEAD and id not in self.changed:
+                for watcher in self.watchers[id]:
+                    watcher(committed[id])
 
     # Reading.
 
-    def start_reading(self, lanes: dict[int, Unread]) -> None:
-        """Read these from their beginnings."""
-        for id, unread in lanes.items():
-            if id & 15 < State.LENT:
-                self._lane(id).start_over(unread)
-        self.partitions.touch_all()
-        self._on_change()
+    def lane(self, id: int) -> Lane:
+        if id not in self._lanes:
+            self._lanes[id] = lane = Lane(id, self._storage.heads)
+            self.lanes = sorted([*self.lanes, lane], key=_rank, reverse=True)
+        return self._lanes[id]
 
-    def has_due(self) -> bool:
-        """Whether any lane has a message to hand out now."""
-        now = self._storage.scheduler.wall
-        for lane in self.lanes:  # noqa: SIM110  # this is on every job's path
-            if lane.head or (lane.unread and lane.has_unread(now)):
-                return True
-        return False
-
-    def pass_turn(self, row: JobRow) -> None:
+    def pass_turn(self, lane: Lane) -> None:
         """Within a priority, new jobs with a partition and those without take turns."""
-        if len(self.lanes) > 1 and row.state <= State.ADMITTED:
-            self.lanes.sort(key=lambda lane: (-_rank(lane), lane.id == row.lane))
+        self.lanes.sort(key=lambda each: (-_rank(each), each is lane))
 
-    def load(self, batch: StoredBatch, payloads: bytes | memoryview) -> None:
-        """Put a batch with unsent messages at the end of its lane's head."""
-        batch.load(payloads, self._storage.scheduler.now)
-        self._lane(batch.row.lane).append(batch)
-
-    def leave_head_if_sent(self, batch: StoredBatch) -> None:
-        if not batch.unsent:
-            self._lane(batch.row.lane).remove(batch)
-
-    def read_ahead(self, is_awaited: bool) -> bool:
-        """Return whether any lane has a head already.
-
-        A member waits for one lane only. Reading a lower one too could drop that one's head.
-        """
-        has_head = False
+    def read_ahead(self) -> None:
+        """Into spare memory. Only a read that a member awaits may drop another head."""
+        heads, now = self._storage.heads, self._scheduler.wall
         for lane in self.lanes:
-            if lane.unread and lane.wants_read(self._storage.scheduler.wall, is_awaited):
+            is_due = lane.unread and lane.unread.due <= now
+            if is_due and lane.size < heads.share() and heads.has_room():
                 self.read(lane)
-                is_awaited &= bool(lane.head)
-            has_head |= lane.size > 0
-        return has_head
 
     def read(self, lane: Lane) -> None:
-        self._transactions.read(self._reads[lane.id])
+        if not lane.is_reading:
+            run(self._read(lane))
 
-    def locate(self, begin: Callable[[], Query], then: Callable[[Located], None]) -> None:
-        """As `Storage.locate`. If the group has been deleted meanwhile, it finds nothing."""
-        self._storage.locate(begin, partial(self._located, then))
+    def look(self, lane: Lane) -> None:
+        """Find out what is next in it, without reading that."""
+        if lane.unread and not lane.is_reading:
+            run(self._look(lane))
 
     def drop_heads(self) -> None:
         for lane in self.lanes:
             lane.evict()
 
-    def _located(self, then: Callable[[Located], None], located: Located) -> None:
-        then({} if self.totals.deleted else located)
-        # What a lane was to read next may be gone. Its age would otherwise stay the group's oldest.
-        emptied = {batch.row.lane for batch in located if not batch.unsettled}
-        for lane in self.lanes:
-            if lane.unread and lane.id in emptied:
-                begin = partial(self._begin_read, lane, only_looks=True)
-                self._transactions.read(Read(begin, partial(self._end_read, lane)))
-        self._on_change()
+    def _read(self, lane: Lane) -> Verb[None]:
+        size, now = max(1, self._storage.heads.share()), self._scheduler.wall
+        lane.is_reading, scan = True, Scan(self.id, lane.id, lane.cursor, size, now)
+        page = yield from self._journal.scan(scan)
+        lane.is_reading = False
+        if lane.cursor == scan.after and self.is_attended:
+            jobs = self._unclaimed(page.jobs)
+            damaged = [job for job in jobs if job.body and not job.message]
+            lane.load(
+                [job for job in jobs if job.message or not job.body] if damaged else jobs, page
+            )
+            for job in damaged:
+                self.set_aside(job)
+        self._wake()
 
-    def _begin_read(self, lane: Lane, only_looks: bool = False) -> Query:
-        after, now = lane.begin_read(), self._storage.scheduler.wall
-        share = self._storage.budget.share()
-        size = 0 if only_looks or lane.size >= share else share
-        return lambda store: (after, *store.read_lane(self.id, lane.id, after, now, size))
+    def _look(self, lane: Lane) -> Verb[None]:
+        lane.is_reading = True
+        while lane.unread and lane.unread.due <= self._scheduler.wall and not self.is_deleted:
+            scan = Scan(self.id, lane.id, lane.cursor, 1, self._scheduler.wall)
+            page = yield from self._journal.scan(scan, with_bodies=False)
+            if lane.cursor == scan.after:
+                if first := next(iter(self._unclaimed(page.jobs)), None):
+                    lane.unread = Unread(first.due, first.published_at)
+                    break
+                lane.load([], page)
+        lane.is_reading = False
+        self._wake()
 
-    def _end_read(self, lane: Lane, result: tuple[Position, list[Found], Unread | None]) -> None:
-        after, rows, unread = result
-        if lane.cursor == after and not self.totals.deleted:  # a rewind makes the result stale
-            for found in rows:
-                batch = self._ledger.know(found)
-                lane.advance(found.row)
-                if not batch.unsent:
-                    self._ledger.release(batch)
-                elif found.payloads is None:
-                    self.set_aside(batch)
-                else:
-                    self.load(batch, found.payloads)
-            lane.end_read(unread)
-        self._on_change()
+    def _unclaimed(self, jobs: list[Job]) -> list[Job]:
+        """The others will join a lane by themselves, if they are to."""
+        changed, holders = self.changed, self.holders
+        return [job for job in jobs if job.id not in changed and job.number not in holders]
 
-    def _stored(self, row: JobRow) -> None:
-        self.unstored -= 1
-        self._announce(row)
+    # Delayed jobs fall due without any event to count, so they are counted from the store.
 
-    def _announce(self, row: JobRow) -> None:
-        if not self.totals.deleted:
-            if row.state < State.LENT:
-                self._lane(row.lane).announce(row)
-            self._on_change()
+    def _note_due(self, lane: int, due: float) -> None:
+        self._next_due[lane] = min(due, self._next_due.get(lane, math.inf))
+        self._scheduler.repeat(self._tick)
 
-    def _lane(self, id: int) -> Lane:
-        for lane in self.lanes:
-            if lane.id == id:
-                return lane
-        self.lanes.append(lane := Lane(id, self._storage.budget, self._ledger.release))
-        self._reads[id] = Read(partial(self._begin_read, lane), partial(self._end_read, lane))
-        self.lanes.sort(key=lambda lane: -_rank(lane))
-        return lane
+    def _tick(self) -> None:
+        if self.is_deleted or not self._next_due:
+            return self._scheduler.stop_repeating(self._tick)
+        for lane in [id for id, due in self._next_due.items() if due <= self._scheduler.wall]:
+            run(self._count_due(lane))
+        return None
+
+    def _count_due(self, lane: int) -> Verb[None]:
+        while not self.is_deleted and self._next_due.get(lane, math.inf) <= self._scheduler.wall:
+            del self._next_due[lane]
+            after = self._counted.get(lane, START)
+            scan = Scan(self.id, lane, after, COUNTED_BYTES, self._scheduler.wall)
+            page = yield from self._journal.scan(scan, with_bodies=False)
+            if self._counted.get(lane, START) == after and not self.is_deleted:
+                self._counted[lane], self.delayed = page.end, self.delayed - len(page.jobs)
+            if page.unread:
+                self._note_due(lane, page.unread.due)
 
 
 def _rank(lane: Lane) -> int:
-    return lane.id + (lane.id & 15 == State.NEW)
+    return lane.id - NEW + ADMITTED if lane.state == NEW else lane.id
+
+
+def _when_replaced(job: Job) -> State:
+    """A dead letter is replaced when it is requeued into another group."""
+    return GONE if job.state == DEAD else CANCELLED

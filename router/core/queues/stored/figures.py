@@ -7,10 +7,9 @@ MAX_REASONS, REASON_BYTES = 8, 128
 
 
 class Figures:
-    __slots__ = ("_reasons", "published", "runs", "waits")
+    __slots__ = ("_reasons", "runs", "waits")
 
     def __init__(self) -> None:
-        self.published = 0
         self.waits, self.runs = Histogram(JOB_BOUNDS), Histogram(JOB_BOUNDS)
         self._reasons: dict[bytes, tuple[int, int]] = {}  # a rank, and the times that it was seen
 

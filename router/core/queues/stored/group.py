@@ -1,94 +1,139 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from router.core.counters import Discard
-from router.core.queues.consumer import Absent
-from router.core.queues.member import Ending, Member
-from router.core.queues.messages import Messages
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.dead_letters import DeadLetters
-from router.core.queues.stored.deadlines import Deadlines
-from router.core.queues.stored.dispatch import Dispatcher
-from router.core.queues.stored.history import Forgetting, History
-from router.core.queues.stored.leases import Lease
-from router.core.queues.stored.storage import Located, Storage
-from router.core.queues.subscription import Claim, Context
-from router.store.records import NO_BODY, ROW_BYTES, Body, Death, GroupRow, JobRow, State
-from router.wire.limits import MAX_RETRIES, MAX_TEXT
-from router.wire.policy import Policy
+from router.core.queues.member import Consumer, Ending, Lease, Member
+from router.core.queues.stored.backlog import Backlog, Storage
+from router.core.queues.stored.figures import Figures
+from router.core.queues.stored.lane import Lane
+from router.core.queues.stored.limits import Limits
+from router.core.queues.subscription import (
+    RUNS_PER_TASK,
+    TIMED_OUT,
+    WEIGHT_BYTES,
+    Claim,
+    Context,
+    Subscription,
+)
+from router.core.trim import trim
+from router.store.records import (
+    ADMITTED,
+    BEHIND,
+    CANCELLED,
+    DEAD,
+    DELAYED,
+    DONE,
+    LENT,
+    RETURNED,
+    SUSPECT,
+    GroupRow,
+    Job,
+    Loan,
+    Origin,
+    State,
+)
+from router.wire.limits import MAX_WINDOW_BYTES
+from router.wire.policy import Changes, pack_changes, unpack_changes
+from router.wire.vocabulary import Verdict
 
+RECLAIM_SECONDS = 2.0  # for a client that has reconnected to say what it still holds
+KEPT_FOR_OTHERS = 1.0  # seconds for which a retry does not go to the member that failed it
+MAX_FAILURES = 128  # in a row, after which the group is slowed
+SLOWED_INTERVAL = 1.0  # seconds between the jobs of a group that is slowed
 TAKER_SECONDS = 3  # after a take, for which the group counts as having a worker
+MAX_LAPSED = 4  # loans of one job that have timed out, and whose late Acks still count
 
 
-class Group(Dispatcher):
+class _Borrower:
+    """The client of the workers that keep no connection."""
+
+    client_id, label, bytes_in, was_kicked, id = b"", b"", 0, False, None
+    account: Any = None
+
+
+class Group(Subscription):
     """docs/reference/queues.md states its rules."""
 
-    def __init__(
-        self,
-        context: Context,
-        storage: Storage,
-        row: GroupRow,
-        letters: DeadLetters,
-        forgetting: Forgetting,
-    ) -> None:
-        super().__init__(context, storage, row)
-        self.name, self._letters, self._ledger = row.name, letters, storage.ledger
-        self.history = History(storage, self.backlog, forgetting)
-        self._deadlines = Deadlines(storage, row, self._spares_loans, self._time_out)
-        self._taken_at = -math.inf  # when a take last ended
-        self._prepared: deque[JobRow] = deque()  # await their commits, which come in this order
-        self._used_at = self._scheduler.now  # when it was last declared, or left
+    def __init__(self, context: Context, storage: Storage, row: GroupRow) -> None:
+        super().__init__(context, row.id, row.pattern)
+        self.row, self.name, self.journal = row, row.name, storage.journal
+        self.backlog = Backlog(storage, row.id, self.wake, self.publishers.wake)
+        self.figures = Figures()
+        self._take_policy(unpack_changes(row.policy))
+        self._holders, self._limits = self.backlog.holders, Limits(self.journal, row, self.wake)
+        self.borrowers: dict[float, Member] = {}  # who hold its loans, by their timeout
+        self.absent: dict[Member, None] = {}  # whose clients may come back for their jobs
+        self._opens_at = self._slowed_until = 0.0
+        self._used_at, self._taken_at = self._scheduler.now, -math.inf
+        self._is_starting = self._is_stopped = False
+        self._failures: set[object] = set()  # since the last Ack. A partition counts once
 
     def __str__(self) -> str:
         return f"group {self.name.decode()} on {self.pattern.decode()}"
 
-    @property
-    def policy(self) -> Policy:
-        return self.backlog.policy
+    def __len__(self) -> int:
+        return len(self.backlog)
 
-    def room(self, claim: Claim) -> int:
-        """It may take more while it holds less than is still free, so a stuck one stops at half.
+    def restore(self, loans: list[Job], is_clean: bool) -> None:
+        """After a restart, workers may still be on its jobs, and need time to come and say so."""
+        now, wall = self._scheduler.now, self._scheduler.wall
+        if len(self) and not is_clean:
+            self._opens_at, self._is_starting = now + RECLAIM_SECONDS, True
+        for job in loans:
+            deadline = now + max(RECLAIM_SECONDS, job.due - wall)
+            since = job.loan and job.loan.since
+            self._lend(job, 0, deadline, now - max(0, wall - (since or wall)))
+        self.backlog.start_over()
 
-        Many stuck ones could halve the rest to nothing, so the last part is for empty groups.
+    def set_policy(self, given: Changes) -> None:
+        before = self.policy
+        self._take_policy(given)
+        self.row.policy, self.row.keep = pack_changes(given), float(self.policy.keep)
+        self.save()
+        if self.policy.per_partition > before.per_partition:
+            self.backlog.partitions.start_over()
 
-        A follow-up may go a little past both limits. Only finished jobs make room, and none would
-        finish if every worker waited to publish to its own full group.
-        """
-        free = self._transactions.free()
-        is_last_part = self._transactions.is_nearly_full() and self.totals.messages
-        may_grow = (self.size() < free or claim.granted) and not is_last_part
-        if claim.is_follow_up and not may_grow:
-            whole = self._transactions.used + free
-            may_grow = self.size() < whole * 9 // 16 and free > whole // 32
-        return free // claim.groups - ROW_BYTES - MAX_TEXT if may_grow else 0
+    def save(self) -> None:
+        """Its row has changed."""
+        self.journal.next.changes.groups[self.id] = self.row
+        self.wake()
+
+    def _take_policy(self, given: Changes) -> None:
+        self.given, self.policy = given, self._default_policy.changed(given)
+        self._has_limits = bool(self.policy.rate or self.policy.concurrency)
+        self.backlog.partitions.limit = self.policy.per_partition
+
+    def room(self, claim: Claim, granted: bool = False) -> int:
+        backlog = self.backlog
+        room = self.journal.room.for_group(
+            backlog.size, backlog.is_empty, claim.is_follow_up, granted
+        )
+        return room // claim.groups
 
     def note_busy(self, queue: bytes, need: int) -> str:
-        why = ": the store's disk is nearly full" if self._transactions.is_short_of_disk() else ""
+        why = ": the store's disk is nearly full" if self.journal.room.is_short_of_disk() else ""
         return super().note_busy(queue, need) + why
 
-    def prepare(self, parts: list[Messages]) -> None:
-        self._prepared += map(self.backlog.insert, parts)
+    # Members.
 
-    def commit(self, parts: list[Messages]) -> None:
-        for part in parts:
-            self._counters.copies += len(part.lengths)
-            self.figures.published += len(part.lengths)
-            if self.closed:
-                self._counters.discards[Discard.GROUP_DELETED] += len(part.lengths)
-            if batch := self.backlog.commit(self._prepared.popleft(), bool(self.members)):
-                self._take_new(batch, part.payloads)
-
-    def roll_back(self, parts: list[Messages]) -> None:
-        for _ in parts:
-            self.backlog.roll_back(self._prepared.popleft())
+    def join(self, member: Member) -> None:
+        super().join(member)
+        self.backlog.is_attended = True
 
     def resize(self, member: Member, window: int) -> None:
-        if member in self.members:  # it may have left while its Resize waited for the store
-            self.departures.succeed(member)
+        """A client that has come back has reclaimed what it holds. The rest never reached it."""
+        for old in list(self.absent) if member in self.members else ():
+            if (old.client.client_id, old.consumer.tag) == (
+                member.client.client_id,
+                member.consumer.tag,
+            ):
+                self._give_back_all(old, is_broken=False)
         if not (window or member.window):  # its client says that it is busy with other work
             self.note_take()
         super().resize(member, window)
@@ -96,187 +141,390 @@ class Group(Dispatcher):
     def leave(self, member: Member, ending: Ending) -> None:
         super().leave(member, ending)
         self.note_use()
-        if not self._stopped:
+        if member.unacked and not self._is_stopped:
             # A dead letter cannot be reclaimed. So if the break would use up a job's last attempt,
             # its client is first given time to come back.
-            waits = ending is Ending.BROKEN and any(
-                map(self._is_last_attempt, self._to_blame(member))
-            )
-            self.departures.add(member, Ending.REPLACED if waits else ending)
+            is_broken, blamed = ending is Ending.BROKEN, self._to_blame(member)
+            if ending is Ending.REPLACED or (
+                is_broken and blamed and self._is_last_attempt(blamed)
+            ):
+                self.absent[member] = None
+                give_up = partial(self._give_back_all, member, is_broken=True)
+                self._scheduler.call_at(self._scheduler.now + RECLAIM_SECONDS, give_up)
+            else:
+                self._give_back_all(member, is_broken)
         if not self.members:  # the next take may come in a moment
             self._scheduler.after_tick(self._drop_unwanted_heads)
 
     def stop(self) -> None:
         """For a shutdown: hand out nothing more, and charge no attempt for what is cut short."""
-        self._stopped = True
-        self.departures.clear()
+        self._is_stopped = True
 
     def close(self, reason: Discard) -> None:
         super().close(reason)
         self.stop()
-        self.leases.clear()
+        for number in list(self._holders):
+            self._end_lease(number)
         self.backlog.delete()
+        self.row.deleted = 1
+        self.save()
+        self.journal.want()
+
+    def _give_back_all(self, member: Member, is_broken: bool) -> None:
+        self.absent.pop(member, None)
+        if self._is_stopped:
+            return
+        blamed = self._to_blame(member) if is_broken else None
+        for lease in list(map(self._end_lease, sorted(member.unacked))):
+            if lease.job is blamed:
+                self.figures.runs.add(self._scheduler.now - lease.since)
+                self._fail(lease.job, member.id, 0, b"connection lost", SUSPECT)
+            else:
+                self._put_back(lease.job, SUSPECT if is_broken or lease.is_suspect else RETURNED)
+
+    def _to_blame(self, member: Member) -> Job | None:
+        """A broken connection costs an attempt only to its suspect, or to its only job."""
+        if len(member.unacked) == 1:
+            return next(iter(member.unacked.values())).job
+        return member.unacked[member.suspect].job if member.has_suspect() else None
+
+    def _drop_unwanted_heads(self) -> None:
+        if not self.members:
+            self.backlog.is_attended = False
+            self.backlog.drop_heads()
+
+    # Handing out.
+
+    def wake(self) -> None:
+        self._scheduler.tasks[self._dispatch] = None
+
+    def awaits_reclaims(self) -> bool:
+        """Whether a job that seems to wait may yet turn out to be running."""
+        # While jobs are being sought, more Reclaims may still be unread.
+        return self._is_starting and (
+            self._scheduler.now < self._opens_at or bool(self.backlog.sought)
+        )
+
+    def is_fetching(self) -> bool:
+        """Whether it would have a job for an idle member, but for a moment's wait for the store."""
+        journal, lanes = self.journal, self.backlog.lanes
+        is_reading = any(lane.is_reading or lane.awaited > journal.ended for lane in lanes)
+        return self._is_open() and not journal.error and (is_reading or self._limits.is_extending)
+
+    def _is_open(self) -> bool:
+        if self._is_stopped or self.row.paused or (self._is_starting and self.awaits_reclaims()):
+            return False
+        # On a full disk, its retries would pile up in memory.
+        return not (self.backlog.is_stuck and self.journal.is_behind())
+
+    def serve(self, member: Member) -> None:
+        self.offer(member)
+        if member in self._idle:
+            self._idle.move_to_end(member, last=False)
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        if self.members and not self._is_stopped:
+            served = 0
+            while self._idle and self._is_open() and (count := self._deal_from_first_lane()):
+                if (served := served + count) >= RUNS_PER_TASK:
+                    self.wake()
+                    break
+            self._scheduler.repeat(self._tick)
+            self.backlog.read_ahead()
+
+    def _deal_from_first_lane(self) -> int:
+        """Return how many members got jobs. A lane that is being read holds up the rest."""
+        for lane in self.backlog.lanes:
+            if lane.state == SUSPECT and all(map(Member.has_suspect, self._idle)):
+                continue
+            if lane.head:
+                if not (most := self._allowance()) or (count := self._deal(lane, most)):
+                    return most and count
+            elif lane.unread and lane.unread.due <= self._scheduler.wall:
+                self.backlog.read(lane)
+                break
+            elif lane.awaited > self.journal.ended:
+                break
+        return 0
+
+    def _allowance(self) -> int:
+        """How many jobs may go out now."""
+        most = self._may_send()
+        if most and self._has_limits:  # then each goes to the member that holds fewest
+            most = self._limits.allow_one(self.policy, len(self._holders))
+            self._idle = OrderedDict.fromkeys(sorted(self._idle, key=lambda it: len(it.unacked)))
+        if most and self.is_failing():
+            most = self._scheduler.now >= self._slowed_until
+        return int(most)
+
+    def _deal(self, lane: Lane, most: int) -> int:
+        """Go round the idle members, giving each an equal share of the lane's head."""
+        idle, jobs, sought, dealt, served = self._idle, lane.head, self.backlog.sought, 0, 0
+        if sought:
+            jobs = [job for job in jobs if job.number not in sought]
+        most = min(most, len(jobs))
+        for others in range(len(idle), 0, -1):
+            if dealt == most or served == RUNS_PER_TASK:
+                break
+            member = idle.popitem(last=False)[0]
+            room = member.window - len(member.unacked)
+            if member.unacked_bytes + lane.size > MAX_WINDOW_BYTES:
+                room = member.room_for(jobs[dealt : dealt + room])
+            if room <= 0 or (member.timed_out and member.is_silent()):
+                continue
+            share = (most - dealt - 1) // others + 1
+            some = jobs[dealt : dealt + (share if share < room else room)]
+            if lane.state >= DELAYED:
+                some = self._retries_for(member, some, lane.state == SUSPECT)
+            if count := member.consumer.take_jobs(some):
+                del some[count:]
+                self.lease(member, some)
+                member.suspect = some[0].number if lane.state == SUSPECT else member.suspect
+                dealt, served = dealt + count, served + 1
+            if count < room and member.consumer.room():
+                idle[member] = None
+        if dealt:
+            self._note_dealt(lane, jobs[:dealt])
+        return served
+
+    def _retries_for(self, member: Member, jobs: list[Job], are_suspects: bool) -> list[Job]:
+        """A member has one suspect at a time, and a job that it has just failed is for others."""
+        for count, job in enumerate(jobs):
+            is_recent = 0 <= self._scheduler.wall - max(job.due, job.ended_at) < KEPT_FOR_OTHERS
+            is_its_own = job.failed_by == member.id and is_recent and len(self.members) > 1
+            if is_its_own or (are_suspects and (count or member.has_suspect())):
+                return jobs[:count]
+        return jobs
+
+    def _note_dealt(self, lane: Lane, jobs: list[Job]) -> None:
+        lane.take(jobs)
+        self._slowed_until, self._is_starting = self._scheduler.now + SLOWED_INTERVAL, False
+        if lane.state <= DELAYED:  # the others do not say since when they wait
+            now, waits = self._scheduler.wall, self.figures.waits
+            waits.add_each([now - (job.due or job.published_at) for job in jobs])
+        if self._has_limits:
+            self._limits.note_handed_out(self.policy)
+        if lane.state <= ADMITTED and len(self.backlog.lanes) > 1:
+            self.backlog.pass_turn(lane)
+
+    def lease(self, member: Member, jobs: list[Job], reclaimed_since: float | None = None) -> None:
+        """They are in no head. A job in flight has only a reference to its body."""
+        now, is_reclaimed = self._scheduler.now, reclaimed_since is not None
+        deadline, since = now + member.retry_timeout, reclaimed_since or now
+        for job in jobs:
+            if job.body:
+                size, weight, job.message = job.body.length, 1, b""
+            else:
+                weight = 1 + (size := len(job.message)) // WEIGHT_BYTES
+            member.unacked[job.number] = Lease(job, deadline, size, weight, since, is_reclaimed)
+            member.unacked_bytes += size
+            self._counters.in_flight += weight
+            self._holders[job.number], job.worker = member, member.client.label
+
+    def _tick(self) -> None:
+        trim(self._holders)
+        self._idle |= {member: None for member in self.members if member.timed_out}
+        self.borrowers = {timeout: each for timeout, each in self.borrowers.items() if each.unacked}
+        if self._is_stopped or not (self.borrowers or (self.members and len(self))):
+            self._scheduler.stop_repeating(self._tick)
+        elif self._time_out([*self.members, *self.borrowers.values()]):
+            self.wake()
+
+    # Settling.
+
+    def lease_of(self, number: int) -> Lease | None:
+        member = self._holders.get(number)
+        return member.unacked[number] if member else None
 
     def ack(self, member: Member, numbers: range) -> None:
-        for lease, run in self._held(member, numbers):
-            self._ack(lease, run, member.client.label)
-        self._transactions.commit()  # since this kind of Ack is not repeated after a crash
+        self.ack_running(filter(member.unacked.__contains__, numbers), member.client.label)
+        self.journal.want()  # since this kind of Ack is not repeated after a crash
 
-    def ack_in_flight(self, numbers: range, worker: bytes, result: bytes) -> int:
-        """Settle them whoever holds them, and return how many were in flight."""
-        count = 0
-        for lease, run in self.leases.find(numbers):
-            self._ack(lease, run, worker, result)
-            count += len(run)
-        return count
+    def ack_running(self, numbers: Iterable[int], worker: bytes, result: bytes = b"") -> list[int]:
+        """They are done, whoever holds them. Return those that are not in flight."""
+        jobs, times, others, now = [], [], [], self._scheduler.now
+        for number in numbers:
+            if number in self._holders:
+                lease = self._end_lease(number)
+                lease.job.worker = worker
+                jobs.append(lease.job)
+                times.append(now - lease.since)
+            else:
+                others.append(number)
+        if jobs:
+            self.figures.runs.add_each(times)
+            self.finish(jobs, result)
+        return others
 
-    def ack_located(
-        self, numbers: range, worker: bytes, result: bytes, batches: Iterable[StoredBatch]
+    def finish(self, jobs: list[Job], result: bytes) -> None:
+        """They are in no head, and nobody holds them."""
+        self.backlog.end(jobs, DONE, result)
+        self.acked += len(jobs)
+        self._counters.acked += len(jobs)
+        self._failures.clear()
+
+    def settle(
+        self, member: Member, number: int, verdict: Verdict, delay: float = 0, reason: bytes = b""
     ) -> None:
-        """A job is done even if a break has cost it its last attempt, or let it be cancelled."""
-        self.ack_in_flight(numbers, worker, result)  # they may have been reclaimed meanwhile
-        for batch in batches:
-            if batch.row.state in (State.DONE, State.DAMAGED):
-                continue
-            for run in (
-                [batch.numbers] * batch.unsettled if batch.is_dead else batch.unsent_among(numbers)
-            ):
-                self.history.remember(batch, run, State.DONE, batch.row.attempt, worker, result)
-                if batch.is_dead:
-                    self._letters.delete(batch)
-                else:
-                    self.backlog.remove(batch, batch.bits(run))
-                    self._count_acks(len(run) * batch.is_alive)
-                    self.leases.forget_progress(run)
-                    if batch.row.state == State.LENT:
-                        self.figures.runs.add(self.lent_for(batch.row))
-                    self._failures.clear()
+        if number in member.unacked:
+            lease = self._end_lease(number)
+            job = lease.job
+            if verdict not in (Verdict.RELEASE, Verdict.CANCEL):
+                self.figures.runs.add(self._scheduler.now - lease.since)
+            if job.loan and reason is TIMED_OUT:
+                job.lapsed = (*job.lapsed, job.loan.secret)[-MAX_LAPSED:]
+            self.judge(job, verdict, delay, reason, member.id, lease.is_suspect)
 
-    def cancel(
-        self, batch: StoredBatch, numbers: range, is_needed: bool = False
-    ) -> StoredBatch | None:
-        """Return the row that says so. If that `is_needed`, `uncancel` may follow."""
-        row = batch.row
-        how = State.CANCELLED, row.attempt, row.worker
-        cancelled = self.history.remember(batch, numbers, *how, is_needed=is_needed)
-        self.backlog.remove(batch, batch.bits(numbers))
+    def judge(
+        self,
+        job: Job,
+        verdict: Verdict,
+        delay: float,
+        reason: bytes,
+        member_id: int = 0,
+        is_suspect: bool = False,
+    ) -> None:
+        """End an attempt in any way but an Ack. The job is in no head, and nobody holds it."""
+        job.loan = None
+        if verdict is Verdict.RELEASE:
+            self._put_back(job, SUSPECT if is_suspect else RETURNED, delay)
+        elif verdict is Verdict.CANCEL:
+            job.reason = reason or job.reason
+            self.cancel(job)
+        elif verdict is Verdict.REJECT:
+            self.figures.note_failure(reason)
+            self._bury(job, reason)
+        else:
+            delay = self.policy.delay_after(job.attempt) if verdict is Verdict.FAIL else delay
+            self._fail(job, member_id, delay, reason, RETURNED)
+
+    def cancel(self, job: Job) -> None:
+        self.backlog.end([job], CANCELLED)
         self._counters.discards[Discard.CANCELLED] += 1
-        self._wake()
-        return cancelled
+        self.wake()
 
-    def cancel_held(self, member: Member, number: int, reason: bytes) -> None:
-        for lease, run in self._held(member, range(number, number + 1)):
-            how = State.CANCELLED, lease.attempt, member.client.label
-            self.history.remember(lease.batch, run, *how, reason=reason)
-            self.leases.settle(lease, run)
-            self._counters.discards[Discard.CANCELLED] += 1
-        self.offer(member)
-
-    def uncancel(self, batch: StoredBatch, numbers: range, cancelled: StoredBatch) -> None:
-        """For a cancel that was to be part of a commit which has failed."""
-        if cancelled.unsettled and not self.closed:  # or else an Ack has come for it meanwhile
-            self.backlog.remove(cancelled, cancelled.unsettled)
-            self.backlog.restore(batch, batch.bits(numbers))
-            self._counters.discards[Discard.CANCELLED] -= 1
-
-    def reclaim(
-        self, member: Member, numbers: range, attempt: int, batches: Iterable[StoredBatch]
-    ) -> None:
-        """Lease to `member` those that its client last had as `attempt`, and nobody has had since.
-
-        A suspect may have been charged for the break. That attempt is refunded.
-        """
-        now = self._scheduler.now
-        for lease, run in self.leases.find(numbers):
-            if lease.is_held_by(member.client, attempt):
-                self.leases.transfer(lease, run, member, now)
-        for batch in batches:
-            if batch.is_waiting and batch.row.attempt <= attempt + (
-                batch.row.state == State.SUSPECT
-            ):
-                refunded = max(1, min(attempt, MAX_RETRIES + 1))
-                for run in batch.unsent_among(numbers):
-                    lease = Lease(member, batch, refunded, now, reclaimed=True)
-                    self.leases.add(lease, run, sum(batch.lengths(run)))
-
-    def nack(self, member: Member, number: int, delay: float, reason: bytes) -> None:
-        self._fail(member, number, delay, reason, State.DELAYED if delay else State.RETURNED)
-        self.offer(member)
-
-    def release(self, member: Member, number: int, delay: float = 0.0) -> None:
-        self._give_back(member, range(number, number + 1), False, delay)
-        self.offer(member)
-
-    def rewrite(self, number: int, new: Messages) -> None:
-        """If the job is in flight, release it with the payload, headers and due time of `new`."""
-        for lease, run in self.leases.find(range(number, number + 1)):
-            row, payload = self._moved(lease, run, State.RETURNED, 0), bytes(new.payloads)
-            row = row._replace(
-                state=State.DELAYED if new.due else State.RETURNED,
-                due=new.due,
-                first=self.totals.take_numbers(1),
-                envelope=row.envelope._replace(has_headers=new.envelope.has_headers),
-                lengths=new.lengths,
-                body=Body.of(row.id, payload) if payload else NO_BODY,
-                offset=0,
-            )
-            self.figures.runs.add(self._scheduler.now - lease.since)
-            self.backlog.branch(lease.batch, row, payload)
-            self.leases.settle(lease, run)
-            self.offer(lease.member)
+    def take_back(self, job: Job) -> Lease | None:
+        """From whoever holds it, or else out of its turn."""
+        if job.number in self._holders:
+            return self._end_lease(job.number)
+        self.backlog.pull(job)
+        return None
 
     def report_progress(self, member: Member, number: int, text: bytes) -> None:
-        if number in member.unacked:
-            self.leases.set_progress(number, text)
+        if lease := member.unacked.get(number):
+            added = bool(text) - bool(lease.progress)
+            lease.progress, lease.weight = text, lease.weight + added
+            self._counters.in_flight += added
 
-    def reject(self, member: Member, number: int, reason: bytes) -> None:
-        for lease, run in self._held(member, range(number, number + 1)):
-            self._note_failure(lease, reason)
-            self._die(lease, run, reason)
-        self.offer(member)
+    def lend(self, number: int, secret: int, timeout: float, progress: bytes | None = None) -> None:
+        """A job in flight stays so for that long, with no member. That outlasts a restart."""
+        lease = self._end_lease(number)
+        job, now, wall = lease.job, self._scheduler.now, self._scheduler.wall
+        job.loan = Loan(secret, wall - (now - lease.since))
+        self.backlog.move(job, LENT, wall + timeout)
+        borrower = self._lend(job, timeout, now + timeout, lease.since)
+        self.report_progress(borrower, number, lease.progress if progress is None else progress)
 
-    def lend(
-        self, member: Member, number: int, seconds: float, progress: bytes | None = None
-    ) -> None:
-        """The job stays in flight for that long without its member, whose id then stands for it."""
-        for lease, run in self._held(member, range(number, number + 1)):
-            progress = self.leases.progress.get(number) if progress is None else progress
-            since = self._scheduler.wall - (self._scheduler.now - lease.since)
-            self._move(lease, run, State.LENT, seconds, failed_by=member.id, lent_at=since)
-            self._deadlines.note(self._scheduler.wall + seconds)
-            if progress:
-                self.leases.set_progress(number, progress)
+    def _lend(self, job: Job, timeout: float, deadline: float, since: float) -> Member:
+        """Loans with one timeout share a holder, whose leases are then in order of deadline."""
+        if (borrower := self.borrowers.get(timeout)) is None:
+            borrower = self.borrowers[timeout] = Member(0, Consumer(_Borrower(), 0), timeout)
+        worker = job.worker
+        self.lease(borrower, [job], since)
+        job.worker, borrower.unacked[job.number].deadline = worker, deadline
+        self._scheduler.repeat(self._tick)
+        return borrower
 
-    def call_in(self, member: Member, number: int, batches: Iterable[StoredBatch]) -> bool:
-        """Have `member` hold the job that was lent to its id, if that is among these."""
-        for batch in batches:
-            if batch.row.state == State.LENT and batch.row.failed_by == member.id and batch.unsent:
-                since = self._scheduler.now - self.lent_for(batch.row)
-                lease = Lease(member, batch, batch.row.attempt, since, reclaimed=True)
-                self.leases.add(lease, range(number, number + 1), 0)
-                return True
-        return False
+    def _end_lease(self, number: int) -> Lease:
+        member = self._holders.pop(number)
+        lease = member.remove(number)
+        self._counters.in_flight -= lease.weight
+        if member in self.members:
+            self._idle[member] = None
+        self._scheduler.tasks[self._dispatch] = None
+        return lease
 
-    def lent_for(self, row: JobRow) -> float:
-        return max(0, self._scheduler.wall - row.lent_at)
+    def _is_last_attempt(self, job: Job) -> bool:
+        return job.attempt > self.policy.retries
 
-    def requeue(self, letter: StoredBatch) -> None:
-        """Make a dead letter a new job, at the back of the line. It has yet to be deleted."""
-        row = letter.row._replace(
-            id=self._ledger.new_id(),
-            group_id=self.id,
-            state=State.BEHIND if letter.row.partition else State.NEW,
-            first=self.totals.take_numbers(1),
-            attempt=1,
-            death=None,
-            reason=letter.row.death.reason if letter.row.death else b"",
-        )
-        self.backlog.branch(letter, row)
-        self._counters.copies += 1
-        self.figures.published += 1
+    def _fail(self, job: Job, member_id: int, delay: float, reason: bytes, state: State) -> None:
+        self.figures.note_failure(reason)
+        if not self.is_failing():
+            self._failures.add(job.partition or object())
+        if self._is_last_attempt(job):
+            return self._bury(job, reason)
+        self._count_retry()
+        job.attempt, job.reason = job.attempt + 1, reason
+        return self._put_back(job, state, delay, member_id)
+
+    def _put_back(self, job: Job, state: State, delay: float = 0, failed_by: int = 0) -> None:
+        job.failed_by, job.ended_at = failed_by, self._scheduler.wall
+        self.backlog.move(job, DELAYED if delay else state, delay and job.ended_at + delay)
+
+    def _bury(self, job: Job, reason: bytes) -> None:
+        job.reason, job.ended_at = reason, self._scheduler.wall
+        job.origin = Origin(self.id, self.pattern, self.name)
+        self.backlog.move(job, DEAD)
+        self._count_death()
+
+    # For the status, and for its expiry.
+
+    def remembers(self, ended_at: float) -> bool:
+        """The store's history can outlast its time by a moment."""
+        return self._scheduler.wall - ended_at < self.policy.keep > 0
 
     def size(self) -> int:
-        return self.totals.size + self.totals.dead_size
+        return self.backlog.size
+
+    def dead(self) -> int:
+        return max(0, self.backlog.counts[DEAD])
+
+    def in_flight(self) -> int:
+        return len(self._holders)
+
+    def delayed(self) -> int:
+        return max(0, self.backlog.delayed)
+
+    def held_back(self) -> int:
+        """Those of its waiting jobs that more workers would not get within a second."""
+        waiting, policy = self.waiting(), self.policy
+        most = min(
+            waiting - self.backlog.counts[BEHIND], (policy.concurrency or 2**62) - self.in_flight()
+        )
+        if policy.rate:
+            has_idle_member = any(len(member.unacked) < member.window for member in self._idle)
+            most = 0 if has_idle_member else min(most, math.ceil(policy.rate))
+        return waiting - max(0, most)
+
+    def is_failing(self) -> bool:
+        return len(self._failures) >= MAX_FAILURES
+
+    def is_paused(self) -> bool:
+        return bool(self.row.paused)
+
+    def is_attended(self) -> bool:
+        has_takers = (
+            self.backlog.counts[LENT] or self._scheduler.now - self._taken_at < TAKER_SECONDS
+        )
+        return bool(has_takers) or super().is_attended()
+
+    def may_be_reclaimed(self) -> bool:
+        """Whether a worker that keeps a connection may be running one of its jobs."""
+        return len(self._holders) > self.backlog.counts[LENT] or self.awaits_reclaims()
+
+    def hung_members(self) -> list[Member]:
+        now, has_work = self._scheduler.now, self.waiting() and not self.row.paused
+        return [each for each in self.members if each.hung_for(now) and (each.unacked or has_work)]
+
+    def oldest_age(self) -> float | None:
+        """A delayed job's age counts from when it fell due."""
+        now, lanes = self._scheduler.wall, self.backlog.lanes
+        jobs = [lane.head[0] for lane in lanes if lane.head]
+        jobs += [member.unacked[number].job for number, member in islice(self._holders.items(), 1)]
+        since = [max(job.due * (job.state == DELAYED), job.published_at) for job in jobs]
+        since += [max(lane.unread) for lane in lanes if lane.unread and self.waiting()]
+        return max((now - time for time in since if time <= now), default=None)
 
     def note_use(self) -> None:
         self._used_at = self._scheduler.now
@@ -284,111 +532,10 @@ class Group(Dispatcher):
     def note_take(self) -> None:
         self._used_at = self._taken_at = self._scheduler.now
 
-    def is_attended(self) -> bool:
-        has_takers = self.totals.lent or self._scheduler.now - self._taken_at < TAKER_SECONDS
-        return bool(has_takers) or super().is_attended()
-
-    def has_expired(self) -> bool:
-        expires = self.backlog.policy.expires
-        if expires is None or self.members or self.totals.lent or self._stopped:
-            return False
-        return self.unused_for() >= expires
-
     def unused_for(self) -> float:
         return self._scheduler.now - self._used_at
 
-    def hung_members(self) -> list[Member]:
-        now, has_work = self._scheduler.now, self.waiting() and not self.totals.paused
-        return [each for each in self.members if each.hung_for(now) and (each.unacked or has_work)]
-
-    def oldest_age(self) -> float | None:
-        """A delayed job's age counts from when it fell due."""
-        now, lanes = self._scheduler.wall, self.backlog.lanes
-        rows = [lane.head[0].row for lane in lanes if lane.head] + [self.leases.oldest_row()]
-        since = [max(row.due, row.envelope.published_at) for row in rows if row]
-        since += [max(lane.unread) for lane in lanes if lane.unread]
-        return max((now - time for time in since if time <= now), default=None)
-
-    def _drop_unwanted_heads(self) -> None:
-        if not self.members:
-            self.backlog.drop_heads()
-
-    def _spares_loans(self) -> bool:
-        """A worker could not be heard while the server was down."""
-        return self._stopped or self._scheduler.now < self._opens_at
-
-    def _time_out(self, located: Located) -> None:
-        for batch, payloads in located.items():
-            row = batch.row
-            member = Member.stand_in(row.failed_by, Absent(row.worker))
-            if payloads is None:
-                self.backlog.set_aside(batch)
-            elif self.lookups.sought_in(row) & 1:  # its worker is being heard just now
-                self._deadlines.note(row.due)
-            elif self.call_in(member, row.first, [batch]):
-                self.nack(member, row.first, 0, b"timed out")
-
-    def _held(self, member: Member, numbers: range) -> Iterator[tuple[Lease, range]]:
-        return ((lease, run) for lease, run in self.leases.find(numbers) if lease.member is member)
-
-    def _ack(self, lease: Lease, run: range, worker: bytes, result: bytes = b"") -> None:
-        self.history.remember(lease.batch, run, State.DONE, lease.attempt, worker, result)
-        self.leases.settle(lease, run)
-        self._count_acks(len(run))
-        self.figures.runs.add(self._scheduler.now - lease.since, len(run))
-        self._failures.clear()
-        self.offer(lease.member)
-
-    def _fail(self, member: Member, number: int, delay: float, reason: bytes, state: State) -> None:
-        for lease, run in self._held(member, range(number, number + 1)):
-            self._note_failure(lease, reason)
-            if not self.is_failing():
-                self._failures.add(lease.batch.row.partition or object())
-            if self._is_last_attempt(number):
-                self._die(lease, run, reason)
-            else:
-                self._count_retry()
-                blame = {"attempt": lease.attempt + 1, "failed_by": member.id, "reason": reason}
-                self._move(lease, run, state, delay, **blame)
-
-    def _note_failure(self, lease: Lease, reason: bytes) -> None:
-        self.figures.runs.add(self._scheduler.now - lease.since)
-        self.figures.note_failure(reason)
-
-    def _give_back(self, member: Member, numbers: range, broken: bool, delay: float = 0.0) -> None:
-        for lease, run in self._held(member, numbers):
-            state = State.SUSPECT if broken or lease.is_suspect else State.RETURNED
-            self._move(lease, run, State.DELAYED if delay else state, delay)
-
-    def _die(self, lease: Lease, run: range, reason: bytes) -> None:
-        death = Death(self.id, self._scheduler.wall, self.pattern, self.name, reason)
-        self._move(lease, run, State.DEAD, 0, death=death, reason=b"")
-        self._count_death()
-        self._letters.note_death()
-
-    def _move(self, lease: Lease, run: range, state: State, delay: float, **changes: Any) -> None:
-        """Give jobs in flight another state. Their payloads stay where they are."""
-        self.backlog.branch(lease.batch, self._moved(lease, run, state, delay)._replace(**changes))
-        self.leases.settle(lease, run)
-
-    def _moved(self, lease: Lease, run: range, state: State, delay: float) -> JobRow:
-        return lease.batch.part(run)._replace(
-            id=self._ledger.new_id(),
-            state=state,
-            due=self._scheduler.wall + delay if delay else 0.0,
-            attempt=lease.attempt,
-            failed_by=0,
-            worker=lease.member.client.label,
-        )
-
-    def _to_blame(self, member: Member) -> list[int]:
-        """A broken connection costs an attempt only to its suspect, or to its only job."""
-        held = member.unacked
-        return list(held) if len(held) == 1 else self.leases.suspect_of(member)
-
-    def _is_last_attempt(self, number: int) -> bool:
-        return self.leases.by_number[number].attempt > self.policy.retries
-
-    def _blame(self, member: Member) -> None:
-        for number in self._to_blame(member):
-            self._fail(member, number, 0, b"connection lost", State.SUSPECT)
+    def has_expired(self) -> bool:
+        if self.policy.expires is None or self.members or self.backlog.counts[LENT]:
+            return False
+        return self.unused_for() >= self.policy.expires and not self._is_stopped

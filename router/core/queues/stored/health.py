@@ -20,15 +20,15 @@ class StoreHealth:
         self.commits = Histogram(COMMIT_BOUNDS)
         self._recent: deque[float] = deque(maxlen=100)
         self._began_at, self._synced_at, self._blocked_at = math.inf, -math.inf, -math.inf
-        self._obstacle = self._logged = ""
+        self._error = self._logged = ""
 
     def begin(self) -> None:
         self._began_at = self._scheduler.now
 
-    def end(self, commit_seconds: float | None, obstacle: str) -> None:
+    def end(self, commit_seconds: float | None, error: str) -> None:
         self._began_at = math.inf
-        if obstacle:
-            self._obstacle, self._blocked_at = obstacle, self._scheduler.now
+        if error:
+            self._error, self._blocked_at = error, self._scheduler.now
         if commit_seconds is not None:
             self.commits.add(commit_seconds)
             self._recent.append(commit_seconds)
@@ -47,12 +47,12 @@ class StoreHealth:
         """What a publish should expect to wait."""
         return self.slowness() or (median(self._recent) if self._recent else None)
 
-    def obstacle(self) -> str:
+    def error(self) -> str:
         """Why a commit has just failed, if one has."""
-        return self._obstacle if self._scheduler.now - self._blocked_at < BLOCKED_SECONDS else ""
+        return self._error if self._scheduler.now - self._blocked_at < BLOCKED_SECONDS else ""
 
     def tick(self) -> None:
-        problem = self.obstacle() or ("the store's disk is slow or hangs" * bool(self.slowness()))
+        problem = self.error() or ("the store's disk is slow or hangs" * bool(self.slowness()))
         if problem and problem != self._logged:
             self._log(logging.WARNING, f"{problem}, which holds up publishes to groups")
         elif self._logged and not problem:

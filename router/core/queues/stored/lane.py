@@ -1,98 +1,119 @@
-"""One ordered part of a group's messages, and how far it has been read."""
+"""One ordered part of a backlog. The store has all of it, and memory its first few jobs too."""
 
-from collections.abc import Callable
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from operator import attrgetter
 
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.read_ahead import Budget
-from router.store.records import JobRow, Position, Unread
+from router.store.reads import Page, Unread
+from router.store.records import START, Job, position, state_of
 
-_START: Position = (0.0, 0)
+_SIZE = attrgetter("size")
+
+
+class ReadAhead:
+    """The bound on all heads together. Past it, the one that was filled longest ago is dropped."""
+
+    def __init__(self, limit: int, most_at_once: int) -> None:
+        self.limit, self._most_at_once, self.used = limit, most_at_once, 0
+        self.lanes: OrderedDict[Lane, None] = OrderedDict()
+
+    def share(self) -> int:
+        """The bytes to read at once. A head holds up to two reads, and all the heads should fit."""
+        return min(self._most_at_once, self.limit // (2 * len(self.lanes) + 2))
+
+    def has_room(self) -> bool:
+        return self.used + self._most_at_once <= self.limit
+
+    def grow(self, lane: "Lane", size: int) -> None:
+        lanes = self.lanes
+        lane.size += size
+        self.used += size
+        lanes[lane] = None
+        lanes.move_to_end(lane)
+        while self.used > self.limit and len(lanes) > 1:
+            next(iter(lanes)).evict()
+
+    def shrink(self, lane: "Lane", size: int) -> None:
+        lane.size -= size
+        self.used -= size
+        if not lane.size:
+            self.lanes.pop(lane, None)
 
 
 class Lane:
-    """Its batches are in the store. The first few that have something to send are in `head` too."""
+    """Up to its cursor, each of its jobs is in the head or has been taken from there."""
 
-    __slots__ = ("_announced", "_budget", "_on_drop", "cursor", "head", "id", "size", "unread")
+    __slots__ = (
+        "_read_ahead",
+        "awaited",
+        "cursor",
+        "head",
+        "id",
+        "is_reading",
+        "size",
+        "state",
+        "unread",
+    )
 
-    def __init__(self, id: int, budget: Budget, on_drop: Callable[[StoredBatch], None]) -> None:
-        """`on_drop` is called with each batch that leaves the head."""
-        self.id, self._budget, self._on_drop = id, budget, on_drop
-        self.head: list[StoredBatch] = []
-        self.size = 0  # of the head in memory
-        self.cursor = _START  # of the last batch that has been read
+    def __init__(self, id: int, read_ahead: ReadAhead) -> None:
+        self.id, self.state, self._read_ahead = id, state_of(id), read_ahead
+        self.head: list[Job] = []
+        self.size = 0  # in memory
+        self.cursor = START
         self.unread: Unread | None = None  # what comes next after the cursor
-        self._announced: Unread | None = None  # since the last read began, which will not see it
+        self.is_reading = False
+        self.awaited = 0  # the transaction that will bring it a job that has gone back
 
-    def has_unread(self, now: float) -> bool:
-        return self.unread is not None and self.unread.due <= now
+    def add(self, jobs: list[Job], now: float, may_keep: bool) -> None:
+        """They have just been committed, and are in order. If they are next, they need no read."""
+        first, last = jobs[0], jobs[-1]
+        is_next = not self.unread and (first.due, first.turn) > self.cursor and last.due <= now
+        if may_keep and is_next and (not self.head or self.size < 2 * self._read_ahead.share()):
+            self.head += jobs
+            self.cursor = last.due, last.turn
+            self._read_ahead.grow(self, sum(map(_SIZE, jobs)))
+        else:
+            self.rewind(first)
 
-    def wants_read(self, now: float, is_awaited: bool) -> bool:
-        """A read may evict another lane's head. That is worth it only if a member waits."""
-        if not self.has_unread(now):
-            return False
-        if is_awaited and not self.head:
-            return True
-        return self.size < self._budget.share() and self._budget.has_room()
+    def load(self, jobs: list[Job], page: Page) -> None:
+        self.cursor, self.unread = page.end, page.unread
+        if jobs:
+            self.head += jobs
+            self._read_ahead.grow(self, sum(map(_SIZE, jobs)))
 
-    def skip_read(self, row: JobRow) -> bool:
-        """Move past a batch that has just been committed, if it is next and the head has room."""
-        if self.unread or row.due or (0.0, row.id) <= self.cursor:
-            return False
-        if self.head and self.size >= 2 * self._budget.share():
-            return False
-        self.cursor = 0.0, row.id
-        return True
+    def take(self, jobs: list[Job]) -> None:
+        """They are in the head, and most often at its start."""
+        if self.head[len(jobs) - 1] is jobs[-1]:
+            del self.head[: len(jobs)]
+        else:
+            taken = {job.id for job in jobs}
+            self.head = [job for job in self.head if job.id not in taken]
+        self._read_ahead.shrink(self, sum(map(_SIZE, jobs)))
 
-    def note_unread(self, unread: Unread) -> None:
+    def remove(self, job: Job) -> None:
+        """If the head has it, or a copy of it."""
+        at = bisect_left(self.head, position(job), key=position)
+        if at < len(self.head) and self.head[at].turn == job.turn:
+            self._read_ahead.shrink(self, self.head.pop(at).size)
+
+    def put_back(self, job: Job) -> None:
+        if position(job) <= self.cursor:
+            insort(self.head, job, key=position)
+            self._read_ahead.grow(self, job.size)
+
+    def rewind(self, job: Job) -> None:
+        """Have it read from the store, with all that follows it."""
+        unread = Unread(job.due, job.published_at)
+        if position(job) <= self.cursor:
+            at = bisect_left(self.head, position(job), key=position)
+            self._read_ahead.shrink(self, sum(map(_SIZE, self.head[at:])))
+            self.cursor, self.head[at:] = (job.due, job.turn - 1), []
         self.unread = min(unread, self.unread or unread)
-        self._announced = min(unread, self._announced or unread)
-
-    def announce(self, row: JobRow) -> None:
-        """Note a new row. If it belongs before the cursor, go back for it."""
-        if row.position <= self.cursor:
-            self._rewind(row)
-        self.note_unread(Unread(row.due, row.envelope.published_at))
-
-    def start_over(self, unread: Unread) -> None:
-        self.evict()
-        self.cursor = _START
-        self.note_unread(unread)
-
-    def begin_read(self) -> Position:
-        self._announced = None
-        return self.cursor
-
-    def end_read(self, unread: Unread | None) -> None:
-        self.unread = min(filter(None, (unread, self._announced)), default=None)
-
-    def advance(self, row: JobRow) -> None:
-        self.cursor = row.position
-
-    def append(self, batch: StoredBatch) -> None:
-        self.head.append(batch)
-        self._resize(_memory(batch))
-
-    def remove(self, batch: StoredBatch) -> None:
-        self.head.remove(batch)
-        self._resize(-_memory(batch))
-        batch.unload()
-        self._on_drop(batch)
 
     def evict(self) -> None:
         if self.head:
-            self.announce(self.head[0].row)
+            self.rewind(self.head[0])
 
-    def _rewind(self, row: JobRow) -> None:
-        self.cursor = (row.due, row.id - 1)
-        for batch in [batch for batch in self.head if batch.row.position > self.cursor]:
-            self.remove(batch)
-
-    def _resize(self, change: int) -> None:
-        self.size += change
-        self._budget.update(self.evict, self.size)
-
-
-def _memory(batch: StoredBatch) -> int:
-    """About what a batch takes while it is in a head."""
-    keys = 48 * len(batch.row.keys) + sum(map(len, batch.row.keys))
-    return 1_024 + 12 * len(batch.row.lengths) + keys + len(batch.payloads or b"")
+    def start_over(self, now: float) -> None:
+        self.evict()
+        self.cursor, self.unread = START, Unread(0, now)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 
-from router.core.queues.stored.backlog import StoredBacklog
-from router.core.queues.stored.storage import Storage
+from router.core.queues.stored.journal import Journal
+from router.core.scheduler import Verb, run
+from router.store.records import GroupRow, Kept
+from router.wire.policy import Policy
 
 # A timer is never exactly on time. Lateness up to this long is made up for by the next jobs, and
 # the gaps are longer by as much a second, so that no second has more than its share.
@@ -18,55 +20,40 @@ class Limits:
     It moves that on a second at a time, and a restart counts from there, so it gives no extra job.
     """
 
-    def __init__(self, storage: Storage, backlog: StoredBacklog, wake: Callable[[], None]) -> None:
-        self._storage, self._scheduler = storage, storage.scheduler
-        self._backlog, self._wake = backlog, wake
-        ago = max(0, self._scheduler.wall - backlog.totals.open_until)
+    def __init__(self, journal: Journal, row: GroupRow, wake: Callable[[], None]) -> None:
+        self._journal = journal
+        self._scheduler = journal.scheduler
+        self._row = row
+        self._wake = wake
+        ago = max(0, self._scheduler.wall - row.open_until)
         self._last = self._scheduler.now - ago  # when its last job was due to go
         self._open_until = -math.inf  # a time of day, as the store has it
-        self._asked_at: float | None = None  # for that to be moved on
         self._open_for = OPEN_SECONDS  # longer on a slow disk
+        self.is_extending = False
 
-    @property
-    def apply(self) -> bool:
-        policy = self._backlog.policy
-        return bool(policy.rate or policy.concurrency)
-
-    def allow_one(self, in_flight: int) -> bool:
+    def allow_one(self, policy: Policy, in_flight: int) -> bool:
         """If it is too early, `wake` is called when the time has come."""
-        policy, now = self._backlog.policy, self._scheduler.now
         if in_flight >= (policy.concurrency or math.inf):
             return False
         if not policy.rate:
             return True
-        if now < (due := self._last + (1 + SLACK) / policy.rate):
+        if self._scheduler.now < (due := self._last + (1 + SLACK) / policy.rate):
             self._scheduler.call_at(due, self._wake)
             return False
-        if self._asked_at is None and self._open_until - self._scheduler.wall < self._open_for / 2:
-            self._extend()
+        if not self.is_extending and self._open_until - self._scheduler.wall < self._open_for / 2:
+            run(self._extend())
         return self._scheduler.wall <= self._open_until
 
-    def note_handed_out(self) -> None:
-        if rate := self._backlog.policy.rate:
-            now, due = self._scheduler.now, self._last + (1 + SLACK) / rate
+    def note_handed_out(self, policy: Policy) -> None:
+        if policy.rate:
+            now, due = self._scheduler.now, self._last + (1 + SLACK) / policy.rate
             self._last = due if now - due <= SLACK else now
 
-    def held_back(self, ready: int, in_flight: int, has_idle_member: bool) -> int:
-        """Of the jobs that are `ready`, those that more workers would not get within a second."""
-        policy = self._backlog.policy
-        most = min(ready, (policy.concurrency or 2**62) - in_flight)
-        if policy.rate:
-            most = 0 if has_idle_member else min(most, math.ceil(policy.rate))
-        return ready - max(0, most)
-
-    def _extend(self) -> None:
-        self._asked_at = self._scheduler.now
-        self._backlog.totals.open_until = self._scheduler.wall + self._open_for
-        self._storage.ledger.save_group(self._backlog.totals)
-        self._storage.transactions.after_removals(self._extended)
-
-    def _extended(self) -> None:
-        asked_at, self._asked_at = self._asked_at or 0.0, None
-        self._open_until = self._backlog.totals.open_until
-        self._open_for = max(OPEN_SECONDS, 4 * (self._scheduler.now - asked_at))
+    def _extend(self) -> Verb[None]:
+        row, began, self.is_extending = self._row, self._scheduler.now, True
+        row.open_until = self._scheduler.wall + self._open_for
+        self._journal.next.changes.groups[row.id] = row
+        yield from self._journal.stored(Kept.SETTINGS)
+        self._open_until, self.is_extending = row.open_until, False
+        self._open_for = max(OPEN_SECONDS, 4 * (self._scheduler.now - began))
         self._wake()

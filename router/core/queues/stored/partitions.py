@@ -1,117 +1,173 @@
 """Letting each partition's next jobs into their group's line.
 
-A job with a partition is stored behind the line. Whenever a partition gains or loses a job, the
-store is asked how many it has in the line, and the next ones fill that up. So memory keeps nothing
-for a partition, and after a crash it is enough to ask about them all.
+A job with a partition is stored behind the line. Memory has the partitions that have moved lately,
+each with its next jobs and a count of those in the line. Any other is read when it gains or loses a
+job, and after a start they all are.
 """
 
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Protocol
 
-from router.core.queues.stored.batch import StoredBatch
-from router.core.queues.stored.storage import Located, Storage
-from router.core.queues.stored.transactions import Read
+from router.core.queues.stored.journal import Journal
+from router.core.queues.stored.lane import Lane, ReadAhead
+from router.core.scheduler import Verb, run
 from router.core.trim import trim
-from router.store.queries import Query
-from router.store.records import Found, GroupRow, JobRow, State
-from router.wire.policy import Policy
+from router.store.reads import Scan
+from router.store.records import ADMITTED, BEHIND, START, Job, Position, State, lane_of
 
 AT_ONCE = 256
-MAX_TOUCHED = 16_384  # beyond which it forgets which they are, and goes through them all
+MAX_WANTED = 16_384  # beyond which it forgets which they are, and goes through them all
+PARTITION_BYTES = 2_048  # what one counts for in memory, beside its jobs
+
+_PARTITION = attrgetter("partition")
 
 
 class Backlog(Protocol):
-    totals: GroupRow
-    policy: Policy
+    id: int
+    counts: list[int]
+    changed: dict[bytes, Job]
+    sought: Counter[int]
 
-    def branch(self, source: StoredBatch, row: JobRow) -> None: ...
+    def move(self, job: Job, state: State) -> None: ...
 
-    def remove(self, batch: StoredBatch, jobs: int, stays_in_line: bool = False) -> None: ...
 
-    def set_aside(self, batch: StoredBatch) -> None: ...
+class Partition(Lane):
+    __slots__ = ("_forget", "in_line")
+
+    def __init__(self, read_ahead: ReadAhead, in_line: int, forget: Callable[[], object]) -> None:
+        super().__init__(lane_of(BEHIND), read_ahead)
+        self.in_line, self._forget = in_line, forget
+
+    def evict(self) -> None:
+        self._read_ahead.shrink(self, self.size)
+        self._forget()
 
 
 class Partitions:
-    def __init__(self, storage: Storage, backlog: Backlog) -> None:
-        self._storage, self._transactions, self._backlog = storage, storage.transactions, backlog
-        self._touched: dict[bytes, None] = {}
-        self._asked: list[bytes] = []
-        self._top_up = Read(self._begin_top_up, self._end_top_up)
-        self._walk = Read(self._begin_walk, self._end_walk)
+    def __init__(self, journal: Journal, read_ahead: ReadAhead, backlog: Backlog) -> None:
+        self._journal, self._read_ahead, self._backlog = journal, read_ahead, backlog
+        self.limit = 1  # of each one's jobs in the line
+        self.known: dict[bytes, Partition] = {}
+        self._touched: dict[bytes, None] = {}  # that may be able to move up
+        self._wanted: dict[bytes, None] = {}  # that have to be read first
         self._walked_to: bytes | None = None  # while it is going through them all
-        self._walks_again = self._is_walking = False
+        self._walks_again = self._is_reading = False
 
-    def touch(self, partition: bytes) -> None:
-        if len(self._touched) >= MAX_TOUCHED:
-            self.touch_all()
-        else:
-            self._touched[partition] = None
-        self._transactions.read(self._top_up)
+    def add(self, jobs: list[Job]) -> None:
+        """They have just been committed, behind the line."""
+        for name, its in groupby(jobs, _PARTITION):
+            if partition := self.known.get(name):
+                partition.add(list(its), 0, may_keep=True)
+            self.touch(name)
 
-    def touch_all(self) -> None:
-        if self._walked_to is not None:
-            self._walks_again = True
-        elif self._backlog.totals.behind:
-            self._walked_to = b""
-            self._go_on()
+    def remove(self, job: Job) -> None:
+        if partition := self.known.get(job.partition):
+            partition.remove(job)
+            self.touch(job.partition)
 
-    def _begin_top_up(self) -> Query:
-        self._touched |= dict.fromkeys(self._asked)  # if their query was put off
-        self._asked = asked = list(islice(self._touched, AT_ONCE))
-        for partition in asked:
-            del self._touched[partition]
+    def count(self, name: bytes, change: int) -> None:
+        """Of its jobs in the line."""
+        if partition := self.known.get(name):
+            partition.in_line += change
+        if change < 0:
+            self.touch(name)
+
+    def touch(self, name: bytes) -> None:
+        self._touched[name] = None
+        self._journal.scheduler.defer(self._move_up)
+
+    def start_over(self) -> None:
+        for partition in list(self.known.values()):
+            partition.evict()
+        self._walk()
+
+    def _move_up(self) -> None:
+        for name in list(islice(self._touched, AT_ONCE)):
+            del self._touched[name]
+            if self._backlog.counts[BEHIND]:
+                self._admit(name)
         trim(self._touched)
-        id, limit = self._backlog.totals.id, self._backlog.policy.per_partition
-        return lambda store: store.read_behind(id, asked, limit)
-
-    def _end_top_up(self, result: tuple[dict[bytes, int], list[Found], bool]) -> None:
-        (lacking, rows, has_more), asked, self._asked = result, self._asked, []
-        if self._backlog.totals.deleted:
-            return
-        if self._transactions.obstacle or has_more:
-            self._touched |= dict.fromkeys(asked)
-        if self._transactions.obstacle:  # so the store's counts are not the true ones
-            self._storage.scheduler.after_tick(self._go_on)
-        else:
-            self._storage.with_known(partial(self._admit, lacking), rows)
-            self._go_on()
-
-    def _go_on(self) -> None:
         if self._touched:
-            self._transactions.read(self._top_up)
-        if self._walked_to is not None and len(self._touched) < AT_ONCE and not self._is_walking:
-            self._is_walking = True
-            self._transactions.read(self._walk)
+            self._journal.scheduler.defer(self._move_up)
 
-    def _admit(self, lacking: dict[bytes, int], located: Located) -> None:
-        for batch, payloads in located.items():
-            row = batch.row
-            if payloads is None:
-                return self._backlog.set_aside(batch)
-            if batch.moved():  # a job that is being replaced may yet come back, and goes first
-                lacking[row.partition] = 0
-                self._touched[row.partition] = None
-            for numbers in batch.first_unsettled(lacking.get(row.partition, 0)):
-                lacking[row.partition] -= len(numbers)
-                for run in batch.unsent_among(numbers):  # the others were reclaimed after a crash
-                    new_id = self._storage.ledger.new_id()
-                    admitted = batch.part(run)._replace(id=new_id, state=State.ADMITTED)
-                    self._backlog.branch(batch, admitted)
-                    self._backlog.remove(batch, batch.bits(run), stays_in_line=True)
+    def _admit(self, name: bytes) -> None:
+        if (partition := self.known.get(name)) is None:
+            return self._want(name)
+        while partition.in_line < self.limit:
+            if not partition.head:
+                return self._want(name) if partition.unread else None
+            job = partition.head[0]
+            if job.number in self._backlog.sought:  # it may yet stay, and would then go first
+                break
+            partition.take([job])
+            self._backlog.move(job, ADMITTED)
         return None
 
-    def _begin_walk(self) -> Query:
-        id, after = self._backlog.totals.id, self._walked_to or b""
-        return lambda store: store.partitions_behind(id, after)
+    def _want(self, name: bytes) -> None:
+        if len(self._wanted) >= MAX_WANTED:
+            return self._walk()
+        self._wanted[name] = None
+        return self._start_reading()
 
-    def _end_walk(self, partitions: list[bytes]) -> None:
-        self._is_walking = False
-        self._walks_again |= bool(self._transactions.obstacle)
-        self._touched |= dict.fromkeys(partitions)
-        self._walked_to = partitions[-1] if partitions else b"" if self._walks_again else None
-        self._walks_again &= bool(partitions)
-        if self._transactions.obstacle:
-            self._storage.scheduler.after_tick(self._go_on)
-        elif not self._backlog.totals.deleted:
-            self._go_on()
+    def _walk(self) -> None:
+        self._walks_again = self._walked_to is not None
+        self._walked_to = self._walked_to or b""
+        self._start_reading()
+
+    def _start_reading(self) -> None:
+        if not self._is_reading:
+            self._is_reading = True
+            self._journal.scheduler.defer(lambda: run(self._read_all()))
+
+    def _read_all(self) -> Verb[None]:
+        id = self._backlog.id
+        while self._backlog.counts[BEHIND] and (self._wanted or self._walked_to is not None):
+            if (after := self._walked_to) is not None and len(self._wanted) < AT_ONCE:
+                names = yield from self._journal.ask(
+                    lambda reads: reads.partitions_after(id, after)
+                )
+                self._wanted |= dict.fromkeys(name for name in names if name not in self.known)
+                self._walked_to = names[-1] if names else b"" if self._walks_again else None
+                self._walks_again &= bool(names)
+            if self._wanted:
+                yield from self._read(list(islice(self._wanted, max(1, AT_ONCE // self.limit))))
+        self._wanted, self._walked_to, self._is_reading = {}, None, False
+
+    def _read(self, names: list[bytes]) -> Verb[None]:
+        journal, backlog, size = self._journal, self._backlog, self._read_ahead.share()
+        scans = [
+            Scan(backlog.id, lane_of(BEHIND), self._cursor(name), size, partition=name)
+            for name in names
+        ]
+        found = yield from journal.ask(lambda reads: reads.partitions(backlog.id, scans))
+        changed = defaultdict(list)
+        for job in filter(_PARTITION, backlog.changed.values()):
+            changed[job.partition].append(job)
+        for scan, (in_line, page) in zip(scans, found, strict=True):
+            if not backlog.counts[BEHIND]:  # as when its group has been deleted
+                return
+            if self._cursor(name := scan.partition) != scan.after and scan.after != START:
+                continue
+            del self._wanted[name]
+            if old := self.known.get(name):
+                old.evict()
+            count = sum(job.id not in backlog.changed for job in in_line)
+            count += sum(job.state < BEHIND for job in changed[name])
+            partition = self.known[name] = Partition(
+                self._read_ahead, count, partial(self._forget, name)
+            )
+            self._read_ahead.grow(partition, PARTITION_BYTES)
+            partition.load([job for job in page.jobs if job.id not in backlog.changed], page)
+            self._admit(name)
+
+    def _cursor(self, name: bytes) -> Position:
+        partition = self.known.get(name)
+        return partition.cursor if partition and not partition.head else START
+
+    def _forget(self, name: bytes) -> None:
+        del self.known[name]
+        trim(self.known)

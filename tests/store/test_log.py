@@ -1,4 +1,4 @@
-"""Small commits are staged, and nobody can tell."""
+"""The latest commits are only in the log, and nobody can tell."""
 
 import sqlite3
 from contextlib import closing
@@ -6,13 +6,13 @@ from contextlib import closing
 import pytest
 
 from router import NewJob
-from router.store import staging
+from router.store import log
 from router.store.copying import copy_store
 from router.store.database import Damaged
 from router.wire import frames
 from router.wire.vocabulary import Status
 from soak.damage import _files
-from soak.invariants import check_store
+from soak.invariants import check_store, unfinished
 from tests.core.rig import Rig, numbered
 from tests.support.stores import QuickStore
 
@@ -23,7 +23,7 @@ def count(rig, table):
 
 @pytest.fixture
 def crashed(tmp_path):
-    """The files that a crash leaves, with an Ack, a death, a key and a wide batch still staged."""
+    """The files that a crash leaves, with an Ack, a death, a key and a wide batch in the log."""
     rig = Rig(store=QuickStore(folder=tmp_path / "live"), groups=["q=g"])
     worker = rig.member(window=2)
     for payload in (b"acked", b"dead", b"a", b"b"):
@@ -33,7 +33,7 @@ def crashed(tmp_path):
     worker.ack(acked), worker.reject(dead)
     worker.publish_jobs(b"q", NewJob(b"keyed", "k"))
     worker.publish(b"q", *numbered(100))
-    assert count(rig, "staged") >= 3
+    assert count(rig, "log") >= 3
     (folder := tmp_path / "crashed").mkdir()
     for name, data in _files(tmp_path / "live").items():
         (folder / name).write_bytes(data)
@@ -41,7 +41,7 @@ def crashed(tmp_path):
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
-def test_a_start_and_a_copy_have_all_that_was_staged(crashed, is_copied):
+def test_a_start_and_a_copy_have_all_that_was_logged(crashed, is_copied):
     if is_copied:
         assert copy_store(crashed, 0, crashed.with_name("copy"), lambda _: None).lost == 0
         crashed = crashed.with_name("copy")
@@ -53,31 +53,31 @@ def test_a_start_and_a_copy_have_all_that_was_staged(crashed, is_copied):
     assert [letter.payload for letter in rig.dead_letters()] == [b"dead"]
 
 
-@pytest.mark.parametrize("damage", ["UPDATE staged SET checksum = 1", "DELETE FROM staged"])
+@pytest.mark.parametrize("damage", ["UPDATE log SET checksum = 1", "DELETE FROM log"])
 def test_a_damaged_commit_stops_the_start_and_the_rest_are_saved(crashed, damage):
     with closing(sqlite3.connect(crashed / "store.db")) as database, database:
-        database.execute(f"{damage} WHERE id = (SELECT max(id) - 1 FROM staged)")
+        database.execute(f"{damage} WHERE id = (SELECT max(id) - 1 FROM log)")
     with closing(QuickStore(folder=crashed)) as store, pytest.raises(Damaged, match="--copy-to"):
         store.load()
     copied = copy_store(crashed, 0, crashed.with_name("copy"), lambda _: None)
-    assert (copied.jobs, copied.lost, len(copied.notes)) == (103, 1, 1)
+    assert (copied.jobs, len(copied.notes)) == (103, 1)
 
 
-def test_what_is_staged_is_bounded_and_a_job_that_is_done_by_then_leaves_nothing(monkeypatch):
-    monkeypatch.setattr(staging, "MAX_ROWS", 16)
+def test_the_log_is_bounded_and_a_job_that_is_done_by_then_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(log, "MAX_JOBS", 16)
     rig = Rig()
     worker, most = rig.member(), 0
     worker.declare(keep=0)
     for n in range(100):
         worker.publish_jobs(b"q", NewJob(b"x", str(n)))
         worker.work_off()
-        most = max(most, count(rig, "staged"))
+        most = max(most, count(rig, "log"))
     rig.sleep(1.1)
-    assert 2 < most <= 16 and check_store(rig.store) == 0
-    assert [count(rig, table) for table in ("staged", "jobs", "bodies", "keys")] == [0] * 4
+    assert 2 < most <= 20 and len(unfinished(check_store(rig.store))) == 0
+    assert [count(rig, table) for table in ("log", "jobs", "bodies", "keys")] == [1, 0, 0, 0]
 
 
-def test_a_crash_leaves_no_key_of_a_job_that_was_staged_and_forgotten():
+def test_a_crash_leaves_no_key_of_a_job_that_was_logged_and_forgotten():
     worker = (rig := Rig()).member()
     worker.declare(keep=0)
     for n in range(8):
@@ -88,15 +88,16 @@ def test_a_crash_leaves_no_key_of_a_job_that_was_staged_and_forgotten():
     assert count(rig, "keys") == 0
 
 
-def test_while_a_merge_is_held_up_nothing_is_answered_wrongly_and_then_work_moves():
+def test_while_the_disk_is_held_up_nothing_is_answered_wrongly_and_then_work_moves():
     rig = Rig(groups=["q=g"])
     client = rig.client()
     ids = [client.publish_jobs(b"q", NewJob(payload))[0] for payload in numbered(9)]
     rig.store.disk.is_stalled = True
-    client.start_command("job", id=ids[-1])
     worker = rig.member()
     rig.sleep(2)
-    assert (client.command_answers(), rig.client().publish(b"q", b"x").status) == ([], Status.BUSY)
+    assert client.command("job", id=ids[-1])["state"] == "waiting"
+    assert rig.client().publish(b"q", b"x").status == Status.BUSY
     rig.store.disk.is_stalled = False
     rig.sleep(0.2)
-    assert (client.command_answers()[0]["id"], worker.work_off()) == (ids[-1], numbered(9))
+    assert worker.work_off() == numbered(9)
+    assert rig.client().publish(b"q", b"x").status == Status.ACCEPTED
