@@ -22,7 +22,7 @@ def expect(sock, wanted):
     assert got == wanted, f"expected {wanted[:60]}, got {got[:60]}"
 
 
-def _dial(port):
+def dial(port):
     sock = socket.create_connection(("127.0.0.1", port))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 10, 0))
@@ -36,7 +36,7 @@ class Dialect:
 
 class SlotRouter(Dialect):
     def connect(self, port, receives):
-        sock = _dial(port).sock
+        sock = dial(port).sock
         return Client(sock, sock.recv(17, socket.MSG_WAITALL)[5:])
 
     def message(self, source, target, number, payload):
@@ -51,7 +51,7 @@ class Nats(Dialect):
         self._ok = b"+OK\r\n" * verbose
 
     def connect(self, port, receives):
-        sock, address = client = _dial(port)
+        sock, address = client = dial(port)
         while not sock.recv(4096).endswith(b"\r\n"):
             pass
         sock.sendall(b'CONNECT {"verbose":%s,"pedantic":false}\r\n' % self._verbose)
@@ -71,22 +71,22 @@ class Nats(Dialect):
 
 class Redis(Dialect):
     def connect(self, port, receives):
-        sock, address = client = _dial(port)
+        sock, address = client = dial(port)
         if receives:
-            sock.sendall(b"*2\r\n" + _bulk(b"SUBSCRIBE", address))
-            expect(sock, b"*3\r\n" + _bulk(b"subscribe", address) + b":1\r\n")
+            sock.sendall(b"*2\r\n" + bulk(b"SUBSCRIBE", address))
+            expect(sock, b"*3\r\n" + bulk(b"subscribe", address) + b":1\r\n")
         return client
 
     def message(self, source, target, number, payload):
-        rest = _bulk(target.address, payload)
-        return b"*3\r\n" + _bulk(b"PUBLISH") + rest, b":1\r\n", b"*3\r\n" + _bulk(b"message") + rest
+        rest = bulk(target.address, payload)
+        return b"*3\r\n" + bulk(b"PUBLISH") + rest, b":1\r\n", b"*3\r\n" + bulk(b"message") + rest
 
 
 class Mosquitto(Dialect):
     """MQTT 3.1.1. It is published at QoS 1, to be answered, and delivered at QoS 0."""
 
     def connect(self, port, receives):
-        sock, address = client = _dial(port)
+        sock, address = client = dial(port)
         sock.sendall(_packet(0x10, _string(b"MQTT") + b"\4\2\0\0" + _string(address)))
         expect(sock, b"\x20\2\0\0")
         sock.sendall(_packet(0x82, b"\0\1" + _string(address) + b"\0"))
@@ -99,7 +99,7 @@ class Mosquitto(Dialect):
         return publish, b"\x40\2" + serial, _packet(0x30, topic + payload)
 
 
-def _bulk(*strings):
+def bulk(*strings):
     return b"".join(b"$%d\r\n%s\r\n" % (len(string), string) for string in strings)
 
 

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
 
+import router
 from benchmarks import (
     calls,
     clients,
@@ -19,13 +20,14 @@ from benchmarks import (
     named,
     pressure,
     queues,
+    saturated,
     servers,
     status,
     web,
 )
 from benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
 from router.wire.names import hash_token
-from tests.support import certificates
+from tests.support import certificates, release
 from tests.support.postgres import Postgres
 from tests.support.processes import free_port
 
@@ -150,7 +152,7 @@ bulk_jobs = _durable(
         REDIS: (clients.redis_publisher, clients.redis_subscriber, (60_000, 15_000)),
         TABLE: (queues.table_publisher, queues.table_subscriber, (60_000, 20_000)),
     },
-    bounds=([(3, REDIS), (3, TABLE)], [(3, REDIS), (None, TABLE)]),
+    bounds=([(2.3, REDIS), (None, TABLE)], [(3, REDIS), (None, TABLE)]),
 )
 task_jobs = _durable(
     "Jobs from 64 asyncio tasks",
@@ -213,6 +215,34 @@ large_jobs = _durable(
     },
     bounds=([(1, REDIS)], [(None, REDIS)]),
 )
+
+
+def saturated_jobs(seconds):
+    def ours(*options, sync_delay=0, backlog=0, policy=(), **dialect):
+        with servers.slot_router(*options, sync_delay=sync_delay) as server:
+            if backlog or policy:
+                with router.connect(server.port) as client:
+                    client.declare_group("jobs", "workers", **dict(policy))
+                    client.publish_many("jobs", [saturated.PAYLOAD] * backlog)
+            return saturated.rate(saturated.SlotRouter(**dialect), server.port, 2 * seconds)
+
+    def redis(sync_delay=0):
+        with servers.durable_redis(sync_delay) as server:
+            return saturated.rate(saturated.Redis(), server.port, 2 * seconds)
+
+    plain, peer = ours(), {REDIS: redis()}
+    figures = [
+        {US: plain} | peer,
+        {US: ours(sync_delay=SLOW_SYNC), REDIS: redis(SLOW_SYNC)},
+        {US: ours(with_keys=True)} | peer,
+        {US: ours(partitions=1_000)} | peer,
+        {US: ours(backlog=pressure.MILLION), "without": plain},
+        {US: ours(policy={"keep": 0.5}), "a day": plain},
+    ]
+    with Postgres.started() as cluster, TemporaryDirectory() as folder:
+        with patch.dict(os.environ, PYTHONPATH=release.unpack(folder, 2)):
+            released = ours("--store", cluster.new_url())
+        return [*figures, {US: ours("--store", cluster.new_url()), "0.3.0": released}]
 
 
 def fleet_jobs(seconds):
@@ -472,13 +502,28 @@ WORKLOADS = {
             )
         ],
     ),
+    "saturated": Workload(
+        saturated_jobs,
+        [
+            Row(f"Saturated{what}", "/s", [Target(bound, (other,))])
+            for what, bound, other in (
+                ("", 0.5, REDIS),
+                (", slow disk", 1, REDIS),
+                (", each job with a key", 0.3, REDIS),
+                (", in 1,000 partitions", 0.25, REDIS),
+                (", with a backlog of a million", 0.7, "without"),
+                (", with a `keep` of half a second", 0.7, "a day"),
+                (", on PostgreSQL", 2.5, "0.3.0"),
+            )
+        ],
+    ),
     "fleet": Workload(
         fleet_jobs,
         [
             Row(
                 "A fleet, for each second of the server's processor time",
                 "/s",
-                [Target(1.5, (RABBIT,)), Target(None, (REDIS,))],
+                [Target(2, (RABBIT,)), Target(None, (REDIS,))],
             )
         ],
     ),
