@@ -39,7 +39,7 @@ class Flusher:
         self._next_turn = gevent.get_hub().loop.timer(0)
         self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._alarm, self._alarm_at = gevent.get_hub().loop.timer(0), math.inf
-        self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=-1)
+        self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=1)
         self._flush_by = math.inf  # while a flush waits for the end of the turn
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
@@ -73,15 +73,17 @@ class Flusher:
             self._end_of_turn.stop()
         if self._tasks and not self._behind:
             self._run_tasks()
-        if self._write():
-            if self._journal.ready:
-                self._commit(self._journal.begin())
-            if self._tasks or self._dirty:
-                self._next_turn.start(self._go_on)
-            if self._unhurried and not self._soon.active:
-                self._soon.again(self._write_unhurried, update=True)
-            if self.broker.scheduler.next_timer < self._alarm_at:
-                self._set_alarm()
+        if self._may_write and not self._may_write():
+            return
+        if self._journal.ready:  # first, so that the disk works while the sockets are written
+            self._commit(self._journal.begin())
+        self._write()
+        if self._tasks or self._dirty or self._journal.ready:
+            self._next_turn.start(self._go_on)
+        if self._unhurried and not self._soon.active:
+            self._soon.again(self._write_unhurried, update=True)
+        if self.broker.scheduler.next_timer < self._alarm_at:
+            self._set_alarm()
 
     def committed(self, outcome: Outcome) -> None:
         self._journal.finish(outcome)
@@ -102,17 +104,13 @@ class Flusher:
                 break
         self._behind = bool(tasks)
 
-    def _write(self) -> bool:
-        """Return whether that is still allowed."""
-        if self._may_write and not self._may_write():
-            return False
+    def _write(self) -> None:
         dirty = self._dirty
         while dirty:
             # Newest first, so that a message leaves before the Accepted for its sender does.
             output = dirty.popitem()[0]
             if not output.stalled:
                 self._writers[output]()
-        return True
 
     def _set_alarm(self) -> None:
         scheduler = self.broker.scheduler
