@@ -40,7 +40,10 @@ class Flusher:
         self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._alarm, self._alarm_at = gevent.get_hub().loop.timer(0), math.inf
         self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=1)
-        self._flush_by = math.inf  # while a flush waits for the end of the turn
+        self._read: list[
+            Callable[[], None]
+        ] = []  # for the connections that have been, in this turn
+        self._flush_by = math.inf
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
     def add(self, output: Output, write: Callable[[], None]) -> None:
@@ -49,28 +52,36 @@ class Flusher:
     def remove(self, output: Output) -> None:
         del self._writers[output]
 
-    def advance(self, connection: Connection) -> Step:
-        """Handle a pass of the connection's input.
+    def at_end_of_turn(self, go_on: Callable[[], None]) -> None:
+        """Once all the sockets that are ready have been read.
 
-        If that was all of it, the flush waits until all ready sockets have been read.
-        One commit, and one write to each socket, then serves for them all.
+        One commit, and one write to each socket, then serves for them all. And a run of system
+        calls followed by a run of Python is much kinder to the processor's caches than a mix.
         """
+        if not self._read:
+            self._end_of_turn.start(self._end_turn)
+        self._read.append(go_on)
+
+    def advance(self, connection: Connection) -> Step:
+        """Handle a pass of the connection's input. If that was all of it, the caller flushes."""
         advance, now = self.broker.advance, monotonic()
         deadline = now + PASS_SECONDS
         while (step := advance(connection, now)) is MORE and (now := monotonic()) < deadline:
             pass
         if step is not READ or now > self._flush_by:
             self.flush()
-        elif self._flush_by == math.inf:
-            self._flush_by = deadline
-            self._end_of_turn.start(self.flush)
         return step
+
+    def _end_turn(self) -> None:
+        self._end_of_turn.stop()
+        read, self._read, self._flush_by = self._read, [], monotonic() + PASS_SECONDS
+        for go_on in read:
+            go_on()
+        self.flush()
 
     def flush(self) -> None:
         """Do a pass of deferred tasks, and write once to each socket that has something new."""
-        if self._flush_by < math.inf:
-            self._flush_by = math.inf
-            self._end_of_turn.stop()
+        self._flush_by = monotonic() + PASS_SECONDS
         if self._tasks and not self._behind:
             self._run_tasks()
         if self._may_write and not self._may_write():

@@ -34,6 +34,7 @@ class Transport:
         "_output",
         "_socket",
         "_stream",
+        "_waiter",
         "_writable",
     )
 
@@ -93,10 +94,10 @@ class Transport:
             step = advance(connection)
             while step is not CLOSE:
                 if step is READ and not self._has_input():
-                    self._flusher.flush()  # a greenlet may run when the turn has ended already
-                    waiter: Waiter[Step] = Waiter()
-                    readable.start(self._on_readable, waiter)
-                    step = waiter.get()
+                    self._flusher.flush()
+                    self._waiter: Waiter[Step] = Waiter()
+                    readable.start(self._on_readable)
+                    step = self._waiter.get()
                     readable.stop()
                     continue
                 if step is PAUSE:
@@ -105,24 +106,32 @@ class Transport:
                     self._wait_for_room()
                 else:
                     _wait_a_turn()
-                step = self._read() if step is READ else advance(connection)
+                if step is READ:
+                    self._read()
+                step = advance(connection)
 
-    def _on_readable(self, waiter: "Waiter[Step]") -> None:
-        """It runs in the hub, and wakes the greenlet only if there is more to do than to read."""
+    def _on_readable(self) -> None:
+        """This and the next run in the hub."""
         try:
-            if (step := self._read()) is not READ or (self._is_tls and self._has_input()):
-                waiter.switch(step)
+            self._read()
         except OSError as error:
-            waiter.throw(error)
+            self._waiter.throw(error)
+        else:
+            self._flusher.at_end_of_turn(self._handle_input)
 
-    def _read(self) -> Step:
+    def _handle_input(self) -> None:
+        """It wakes the greenlet only if there is more to do than to read."""
+        step = self._flusher.advance(self._connection)
+        if step is not READ or (self._is_tls and self._has_input()):
+            self._waiter.switch(step)
+
+    def _read(self) -> None:
         connection = self._connection
         if not connection.cause:  # ended from outside, its buffer may be another's by now
             try:  # noqa: SIM105  # `suppress` would slow every read
                 connection.received(self._stream.recv_into(connection.receive_buffer()))
             except BlockingIOError:
                 pass
-        return self._flusher.advance(connection)
 
     def _has_input(self) -> bool:
         """Which the socket would not announce."""
