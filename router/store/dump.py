@@ -16,6 +16,7 @@ from router.store.reads import Reads
 from router.store.records import (
     DAMAGED,
     DEAD,
+    JOB_BYTES,
     ORPHANS,
     PLAIN,
     RETURNED,
@@ -206,7 +207,7 @@ def _pages(jobs: Iterable[Job]) -> Iterator[list[Job]]:
     page, size = list[Job](), 0
     for job in jobs:
         page.append(job)
-        size += job.size + (job.body.length if job.body else len(job.message))
+        size += 2 * JOB_BYTES + (job.body.length if job.body else len(job.message))
         if size >= PAGE_BYTES:
             yield page
             page, size = [], 0

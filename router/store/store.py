@@ -329,10 +329,7 @@ class Store:
         swept = []
         if deleted := [id for id, row in self._groups.items() if row.deleted]:
             with self._editing(False, self.reads.log.changes) as edit:
-                for id in deleted[: 8 * TIDIED_GROUPS]:
-                    if tidying.sweep(edit, id):
-                        break
-                    swept.append(id)
+                swept = tidying.sweep(edit, deleted[: 8 * TIDIED_GROUPS])
         for id in swept:
             del self._groups[id], self._totals[id]
         self._outcome.is_untidy |= len(swept) < len(deleted)

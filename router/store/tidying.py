@@ -1,4 +1,4 @@
-"""Giving room back, a step at a time. Each function returns whether it has more to do."""
+"""Giving room back, a step at a time."""
 
 import heapq
 import math
@@ -25,7 +25,7 @@ class Dropped(NamedTuple):
 
 
 def expire(edit: Edit, group: GroupRow, now: float) -> bool:
-    """Forget the history and the keys that are past the group's `keep`."""
+    """Forget the history and the keys that are past the group's `keep`. Return whether there is more."""
     until, totals = now - group.keep, edit.totals_of(group.id)
     rows = _oldest_history(edit, group.id)
     expired = [row for row in rows[: ROWS - 1] if row.due <= until]
@@ -62,25 +62,27 @@ def evict(edit: Edit, limit: int) -> Dropped:
     return Dropped(jobs, results, is_more=True)
 
 
-def sweep(edit: Edit, group: int) -> bool:
-    """Delete some of what a deleted group had, but for its dead letters. Its row goes last."""
-    wanted = (group, 0, DEAD_LANE), (group, DEAD_LANE + 1, 2**31 - 1)
-    rows, room = sql.select_jobs(edit.database, SUMMARY, _OF_GROUP, wanted), SWEPT_BYTES
-    for row in map(Summary._make, rows):
-        if room > 0:
-            edit.delete(row)
-            room -= row.size
-    if _delete_keys(edit, group, -1.0, 1e18) or rows:
-        return True
-    letters, heir = edit.totals_of(group).lanes.get(DEAD_LANE), edit.totals_of(ORPHANS).lanes
-    if letters:
-        count, size = heir.get(DEAD_LANE, (0, 0))
-        heir[DEAD_LANE] = count + letters[0], size + letters[1]
-    edit.totals[group] = Totals()
+def sweep(edit: Edit, groups: list[int]) -> list[int]:
+    """Delete some of what deleted groups had, but for their dead letters. Return those now gone."""
+    gone, room = [], SWEPT_BYTES
+    for group in groups:
+        wanted = (group, 0, DEAD_LANE), (group, DEAD_LANE + 1, 2**31 - 1)
+        rows = sql.select_jobs(edit.database, SUMMARY, _OF_GROUP, wanted)
+        for row in map(Summary._make, rows):
+            if room > 0:
+                edit.delete(row)
+                room -= row.size + SWEPT_BYTES // ROWS
+        if (room := room - _delete_keys(edit, group, -1.0, 1e18) * SWEPT_BYTES // KEYS) <= 0:
+            break
+        if letters := edit.totals_of(group).lanes.get(DEAD_LANE):
+            count, size = edit.totals_of(ORPHANS).lanes.get(DEAD_LANE, (0, 0))
+            edit.totals[ORPHANS].lanes[DEAD_LANE] = count + letters[0], size + letters[1]
+        edit.totals[group] = Totals()
+        gone.append(group)
     edit.write()
     for table in ("groups", "totals"):
-        edit.database.execute(f"DELETE FROM {table} WHERE id = ?", (group,))
-    return False
+        sql.with_list(edit.database, f"DELETE FROM {table} WHERE id IN ({{}})", gone)
+    return gone
 
 
 def _oldest_history(edit: Edit, group: int) -> list[Summary]:

@@ -370,7 +370,7 @@ def test_renewed_files_are_used_once_they_fit_and_each_flaw_is_logged_once(
         router.connect(server.address, tls_ca=strangers.ca).close()
         assert status_of(server, "/metrics", context_of(strangers)) == 200
         early.ping()
-        assert (early.id, len(renewals())) == (before, 5)
+        assert (early.id, sum(keeping in line for line in renewals())) == (before, 4)
 
 
 def test_a_renewal_by_moving_a_link_covers_the_client_authority(

@@ -31,7 +31,6 @@ from router.core.shares import Shares
 from router.store.database import RESCUE
 from router.store.records import (
     DEAD,
-    DELAYED,
     ORPHANS,
     PLAIN,
     Contents,
@@ -200,10 +199,8 @@ class Engine:
         for part in (self.journal, self.dead_letters, self.publishing, self.schedules):
             part.tick()
         before, self._wall = self._wall, self.scheduler.wall
-        if self._wall < before:  # the clock has been put back, so jobs that seemed due are not
-            for group in self.groups.values():
-                if group.backlog.counts[DELAYED]:
-                    group.backlog.start_over()
+        if self._wall < before:
+            self.scheduler.defer_each(it.backlog.recount_delayed for it in self.groups.values())
         for group in [each for each in self._expiring if each.has_expired()][:EXPIRED_PER_TICK]:
             if len(group):
                 self.counters.log(logging.WARNING, f"{group} has expired; discarded {len(group):,}")

@@ -49,7 +49,7 @@ def describe_group(broker: Broker, group: Group) -> Facts:
 def count_deaths(group: Group) -> Verb[Facts]:
     """Why its newest dead letters died."""
     query = methodcaller("newest", group.id, lane_of(DEAD), (1e18, 0), LETTER_BYTES)
-    letters = (yield from group.journal.ask_tables(query)).jobs if group.dead() else []
+    letters = (yield from group.journal.ask(query, needs_fold=True)).jobs if group.dead() else []
     return {"deaths": _commonest(Counter(letter.reason for letter in letters))}
 
 
@@ -58,8 +58,8 @@ def count_partitions(group: Group, after: tuple[bytes, int]) -> Verb[Facts]:
 
     It gives the largest counts, and those at either end, which other steps may add to.
     """
-    ask = group.journal.ask if after[0] else group.journal.ask_tables
-    rows = yield from ask(methodcaller("count_behind", group.id, after))
+    query = methodcaller("count_behind", group.id, after)
+    rows = yield from group.journal.ask(query, needs_fold=not after[0])
     kept = *rows[:1], *heapq.nlargest(MOST_PARTITIONS, rows, itemgetter(1)), *rows[-1:]
     return {
         "counts": list({_text(name): count for name, count, _ in kept}.items()),

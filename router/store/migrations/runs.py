@@ -78,7 +78,7 @@ class Run(NamedTuple):
 
     def _add_state(self, job: Job) -> None:
         if self.state in HISTORY:
-            job.ended_at, job.has_lost_result = self.due, self.has_lost_result
+            job.ended_at, job.has_lost_result, job.size = self.due, self.has_lost_result, 0
         elif self.death:
             subscription, job.ended_at, pattern, group, job.reason = self.death
             job.origin = Origin(subscription, pattern, group, job.id * (self.group == PLAIN))

@@ -125,14 +125,21 @@ class Backlog:
 
     def start_over(self) -> None:
         """Read it all from the beginning."""
-        self.delayed = self.counts[DELAYED]
         for lane in self.lanes:
             lane.start_over(self._scheduler.wall)
             self.look(lane)
+        self.recount_delayed()
+        self.partitions.start_over()
+
+    def recount_delayed(self) -> None:
+        """As when the clock has been put back, and jobs that seemed to be due are not."""
+        self.delayed = self.counts[DELAYED]
+        for lane in self.lanes:
             if lane.state == DELAYED:
+                lane.start_over(self._scheduler.wall)
+                self.look(lane)
                 self._counted[lane.id] = START
                 self._note_due(lane.id, 0.0)
-        self.partitions.start_over()
 
     # Changing jobs.
 
@@ -331,10 +338,10 @@ class Backlog:
             elif are_new:
                 for job in some:
                     self._count(job, 1)
-            if bodies or not are_new:
-                for job in some:
-                    job.message = bodies.get(job.body.id, b"") if job.body else job.message
-                    is_loaded &= bool(job.message or not job.body)
+            for job in some:
+                if job.body:
+                    job.message = bodies.get(job.body.id, b"")
+                    is_loaded &= job.body.id in bodies
             if state == DEAD:
                 self._storage.on_deaths(some)
             elif self.is_deleted:
@@ -403,9 +410,10 @@ class Backlog:
         self._wake()
 
     def _look(self, lane: Lane) -> Verb[None]:
-        lane.is_reading = True
+        lane.is_reading, size = True, 1
         while lane.unread and lane.unread.due <= self._scheduler.wall and not self.is_deleted:
-            scan = Scan(self.id, lane.id, lane.cursor, 1, self._scheduler.wall)
+            scan = Scan(self.id, lane.id, lane.cursor, size, self._scheduler.wall)
+            size = min(COUNTED_BYTES, 1_024 + 8 * size)  # many may be in flight
             page = yield from self._journal.scan(scan, with_bodies=False)
             if lane.cursor == scan.after:
                 if first := next(iter(self._unclaimed(page.jobs)), None):

@@ -1,7 +1,6 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
@@ -201,9 +200,8 @@ class Group(Subscription):
     def awaits_reclaims(self) -> bool:
         """Whether a job that seems to wait may yet turn out to be running."""
         # While jobs are being sought, more Reclaims may still be unread.
-        return self._is_starting and (
-            self._scheduler.now < self._opens_at or bool(self.backlog.sought)
-        )
+        self._is_starting &= self._scheduler.now < self._opens_at or bool(self.backlog.sought)
+        return self._is_starting
 
     def is_fetching(self) -> bool:
         """Whether it would have a job for an idle member, but for a moment's wait for the store."""
@@ -253,7 +251,8 @@ class Group(Subscription):
         most = self._may_send()
         if most and self._has_limits:  # then each goes to the member that holds fewest
             most = self._limits.allow_one(self.policy, len(self._holders))
-            self._idle = OrderedDict.fromkeys(sorted(self._idle, key=lambda it: len(it.unacked)))
+            if most and any(first.unacked for first in islice(self._idle, 1)):
+                self._idle.move_to_end(min(self._idle, key=lambda it: len(it.unacked)), last=False)
         if most and self.is_failing():
             most = self._scheduler.now >= self._slowed_until
         return int(most)
@@ -269,7 +268,7 @@ class Group(Subscription):
                 break
             member = idle.popitem(last=False)[0]
             room = member.window - len(member.unacked)
-            if member.unacked_bytes + lane.size > MAX_WINDOW_BYTES:
+            if room > 0 and member.unacked_bytes + lane.size > MAX_WINDOW_BYTES:
                 room = member.room_for(jobs[dealt : dealt + room])
             if room <= 0 or (member.timed_out and member.is_silent()):
                 continue
@@ -299,7 +298,7 @@ class Group(Subscription):
 
     def _note_dealt(self, lane: Lane, jobs: list[Job]) -> None:
         lane.take(jobs)
-        self._slowed_until, self._is_starting = self._scheduler.now + SLOWED_INTERVAL, False
+        self._slowed_until = self._scheduler.now + SLOWED_INTERVAL
         if lane.state <= DELAYED:  # the others do not say since when they wait
             now, waits = self._scheduler.wall, self.figures.waits
             waits.add_each([now - (job.due or job.published_at) for job in jobs])

@@ -60,6 +60,7 @@ class Changing(Protocol):
 
 class _Query(Struct):
     run: Callable[[Reads], Any]
+    needs_fold: bool = False
     waiters: list[Resume] = []
 
 
@@ -153,16 +154,12 @@ class Journal:
 
     # Reading.
 
-    def ask(self, run: Callable[[Reads], T]) -> Verb[T]:
-        self._queries.append(query := _Query(run))
+    def ask(self, run: Callable[[Reads], T], needs_fold: bool = False) -> Verb[T]:
+        """A query that does not look at the log `needs_fold`. It gets one, if there is room."""
+        self._queries.append(query := _Query(run, needs_fold))
         self.want()
         result: T = yield query.waiters.append
         return result
-
-    def ask_tables(self, run: Callable[[Reads], T]) -> Verb[T]:
-        """For a query that does not look at the log. That is folded first, if there is room."""
-        self.next.tidy = True
-        return (yield from self.ask(run))
 
     def ask_together(self, method: Callable[[Reads, list[K]], T], wanted: Iterable[K]) -> Verb[T]:
         """Those who ask at about the same time share one query, and each gets its whole result."""
@@ -235,6 +232,7 @@ class Journal:
         while self._queries and len(commit.queries) < MAX_QUERIES:
             commit.queries.append(query := self._queries.popleft())
             transaction.queries.append(query.run)
+            transaction.tidy |= query.needs_fold
         transaction.read_limit, self._is_wanted = self._read_limit, bool(self._queries)
         if not self.error and self.publishers:
             self.publishers.wake_all()

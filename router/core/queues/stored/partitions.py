@@ -109,6 +109,8 @@ class Partitions:
 
     def _want(self, name: bytes) -> None:
         if len(self._wanted) >= MAX_WANTED:
+            if partition := self.known.get(name):  # the walk passes over those that are known
+                partition.evict()
             return self._walk()
         self._wanted[name] = None
         return self._start_reading()

@@ -199,7 +199,7 @@ def _running(group: Group, cursor: Cursor) -> Step:
 def _history(group: Group, state: State, cursor: Cursor) -> Verb[Step]:
     before = cursor[3:] if cursor.stage else (1e18, 0)
     query = methodcaller("newest", group.id, lane_of(state), before, LISTED_BYTES // 8)
-    page = yield from group.journal.ask_tables(query)
+    page = yield from group.journal.ask(query, needs_fold=True)
     if page.end == START or not group.remembers(page.end[0]):
         return page.jobs, None
     return page.jobs, Cursor(cursor.began_at, cursor.end, 1, *page.end)

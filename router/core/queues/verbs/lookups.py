@@ -33,7 +33,8 @@ def find(engine: Engine, wanted: Wanted) -> Verb[list[Copy]]:
         copies = as_copies(engine, found[id])
         if any(job.id in group.backlog.replaced for group, job in copies):
             continue
-        if not any(job.state >= DONE and job.id in group.backlog.changed for group, job in copies):
+        ended = DONE if engine.journal.error else DEAD  # a full disk has no room for a death
+        if not any(job.state >= ended and job.id in group.backlog.changed for group, job in copies):
             return copies
         yield from engine.journal.stored(Kept.ENDINGS)
 

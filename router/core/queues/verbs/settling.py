@@ -50,6 +50,9 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
         if not any(job.id in backlog.replaced for job in jobs):
             break
     backlog.seek(numbers, -1)
+    for job in jobs:
+        if job.state == BEHIND:  # its turn may have come meanwhile
+            backlog.partitions.touch(job.partition)
     group.wake()
     jobs = [
         job
