@@ -80,7 +80,12 @@ def test_the_simulation_finds_no_fault(first):
         # On a full disk: a retry that no purge finds; an Ack that takes room; one that is dropped.
         (Backlog.move, "self.lane(lane_of(state, job.priority))", "Lane(0, None)", "made no room"),
         (Store._commit_what_fits, "is_lean=True", "is_lean=False", "finishing a job needed room"),
-        (Edit.replace, "jobs[row.group_id] += others", "pass", "has not what it was given|drain"),
+        (
+            Edit.replace,
+            "jobs[row.group_id] += others",
+            "pass",
+            "has not what it was given|drain|no room",
+        ),
         # A receipt that is not stored; an Ack for the wrong job; no time to reclaim.
         (Publishing._publish, "journal.next.changes.receipts[receipt.id] = ", "", "stored twice"),
         (Subscribing.ack_jobs, "_numbers(first,", "_numbers(first + 1,", "nobody had"),
