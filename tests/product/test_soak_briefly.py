@@ -58,9 +58,9 @@ test_fuzz_the_clients_parser = fuzz.client_parser
 test_fuzz_the_stored_rows = damage.stored_rows
 
 
-@pytest.mark.parametrize("first", [0, 112])
-def test_the_simulation_finds_no_fault(first):
-    assert sum(map(simulate, range(first, first + 4))) > 4 * STEPS
+@pytest.mark.parametrize("seeds", [(0, 1, 2, 3), (112, 113, 114, 115), (1_638, 2_214)])
+def test_the_simulation_finds_no_fault(seeds):
+    assert sum(map(simulate, seeds)) > len(seeds) * STEPS
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,9 @@ class DirectMessages:
         granted: bool,
     ) -> None:
         def fits() -> bool:
+            # If it now lacks only something else, it must not hold up others who need the buffer.
+            if queue is output.buffer_waiters and output.has_buffer_for(need, granted=True):
+                return True
             return any(
                 _has_room(source, holder, need, size, granted=holder is target)
                 for holder in self._directory.find(address)

@@ -302,6 +302,7 @@ class Backlog:
             for job in [job for job in self.changed.values() if job.state < DONE]:
                 if job.state == DEAD:
                     self.end([job], GONE)
+                    self._journal.counters.discards[Discard.DEAD_LETTERS_FULL] += 1
                 job.state, job.message, job.body = GONE, b"", None
         return ended
 
