@@ -99,7 +99,7 @@ def test_many_small_groups_are_swept_away_in_a_step(rig):
 def test_replaces_do_not_wait_for_each_other_long_after_a_crash(rig):
     client, keys = rig.client(), "abcdef"
     client.declare()
-    client.publish_jobs(b"q", *(NewJob("old", key, delay=600) for key in keys))
+    client.publish_jobs(b"q", *(NewJob("old", key) for key in keys))
     rig.restart()
     rig.sleep(3)
     publishers = [rig.client() for _ in keys]
@@ -107,6 +107,14 @@ def test_replaces_do_not_wait_for_each_other_long_after_a_crash(rig):
         publisher.unsent += questions.publish_jobs(1, b"q", NewJob("new", key, replace=True))
     rig.run()
     assert [publisher.answer().count for publisher in publishers] == [1] * len(keys)
+
+
+def test_after_a_crash_a_job_that_is_not_yet_due_is_cancelled_at_once(rig):
+    client = rig.client()
+    client.declare()
+    (id,) = client.publish_jobs(b"q", NewJob("later", delay=600))
+    rig.restart()
+    assert rig.client().command("cancel", id=id) is True
 
 
 def test_a_job_counts_as_delayed_after_the_clock_was_put_back_while_none_was(rig):

@@ -48,7 +48,7 @@ from router.wire.policy import Changes, check_changes, merge
 MAX_MEMBERS = 16_384
 MAX_TAPS = 16
 EXPIRED_PER_TICK = 100
-HEAD_BYTES, PARTITION_HEAD_BYTES = 512 * 1024, 32 * 1024  # the most that is read at once
+HEAD_BYTES, PARTITION_HEAD_BYTES = 2**20, 32 * 1024  # the most that is read at once
 
 Key = tuple[bytes, bytes]  # a group's pattern and its name
 

@@ -109,4 +109,6 @@ class Keys:
 
 
 def awaits_reclaims(copies: list[Copy]) -> bool:
-    return any(each.can_be_cancelled() and each.group.awaits_reclaims() for each in copies)
+    """Whether one that seems to wait may be running. One that is not yet due cannot be."""
+    due = (each for each in copies if each.job.due <= each.group.journal.scheduler.wall)
+    return any(each.can_be_cancelled() and each.group.awaits_reclaims() for each in due)
