@@ -61,7 +61,7 @@ class Admission:
             if count > 1:
                 room = min(room, FAN_OUT_BYTES // (len(groups) + len(paged)))
                 overhead = per_job if is_group else PART_BYTES if request.options else 2
-                count = min(count, fitting(lengths, room, overhead) or 1)
+                count = fitting(lengths[:count], room, overhead) or 1
         return count
 
     def refuse_commit(self) -> Result | None:
