@@ -25,7 +25,7 @@ class Dropped(NamedTuple):
 
 
 def expire(edit: Edit, group: GroupRow, now: float) -> bool:
-    """Forget the history and the keys that are past the group's `keep`. Return whether there is more."""
+    """Forget the history and the keys that are past the group's `keep`. True if more are."""
     until, totals = now - group.keep, edit.totals_of(group.id)
     rows = _oldest_history(edit, group.id)
     expired = [row for row in rows[: ROWS - 1] if row.due <= until]
