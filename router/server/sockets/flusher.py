@@ -40,9 +40,7 @@ class Flusher:
         self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._alarm, self._alarm_at = gevent.get_hub().loop.timer(0), math.inf
         self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=1)
-        self._read: list[
-            Callable[[], None]
-        ] = []  # for the connections that have been, in this turn
+        self._at_turns_end: list[Callable[[], None]] = []
         self._flush_by = math.inf
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
@@ -58,9 +56,9 @@ class Flusher:
         One commit, and one write to each socket, then serves for them all. And a run of system
         calls followed by a run of Python is much kinder to the processor's caches than a mix.
         """
-        if not self._read:
+        if not self._at_turns_end:
             self._end_of_turn.start(self._end_turn)
-        self._read.append(go_on)
+        self._at_turns_end.append(go_on)
 
     def advance(self, connection: Connection) -> Step:
         """Handle a pass of the connection's input. If that was all of it, the caller flushes."""
@@ -74,8 +72,9 @@ class Flusher:
 
     def _end_turn(self) -> None:
         self._end_of_turn.stop()
-        read, self._read, self._flush_by = self._read, [], monotonic() + PASS_SECONDS
-        for go_on in read:
+        waiting, self._at_turns_end = self._at_turns_end, []
+        self._flush_by = monotonic() + PASS_SECONDS
+        for go_on in waiting:
             go_on()
         self.flush()
 

@@ -57,9 +57,8 @@ class Folder:
         """
         with suppress(OSError):
             _lengthen(self._file, file_size)
-        if (
-            missing := self._least - self._reserved()
-        ) > 0 and self._available() > missing + self._least:
+        missing = self._least - self._reserved()
+        if missing > 0 and self._available() > missing + self._least:
             self._fill_reserve(self._least)
         return max(0, self._available() - self._least) if self._reserved() >= self._least else 0
 

@@ -237,8 +237,10 @@ class Group(Subscription):
             if lane.state == SUSPECT and all(map(Member.has_suspect, self._idle)):
                 continue
             if lane.head:
-                if not (most := self._allowance()) or (count := self._deal(lane, most)):
-                    return most and count
+                if not (most := self._allowance()):
+                    break
+                if count := self._deal(lane, most):
+                    return count
             elif lane.unread and lane.unread.due <= self._scheduler.wall:
                 self.backlog.read(lane)
                 break
