@@ -35,7 +35,8 @@ class Wire:
             self.broken = True
             return self.end(Cause.IO_ERROR)
         for _ in range(most):
-            if (step := broker.advance(connection, self.world.now)) is not MORE:
+            broker.scheduler.set_time(self.world.now)
+            if (step := broker.advance(connection)) is not MORE:
                 break
         if step is READ and (self.up or self.half_closed):
             buffer = connection.receive_buffer()

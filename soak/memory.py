@@ -148,7 +148,7 @@ def long_backlog(count=10_000_000):
                 changes = Changes(
                     numbers.stop, jobs={7: {job.id: job for job in jobs}}, groups=groups
                 )
-                store.run(Transaction(encode(changes), len(numbers)))
+                store.run(Transaction(changes, encode(changes)))
         began = time.monotonic()
         with started_server("--store", folder) as server, router.connect(server.port) as client:
             client.publish("q", "new")

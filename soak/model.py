@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
 from router.client.sending.publishes import JobId
 from router.client.sending.requests import Request
-from router.store.log import decode
 from router.store.records import DEAD, DONE, Kept, charge
 from router.wire.headers import unpack_message
 from router.wire.limits import MAX_PAYLOAD
@@ -142,13 +141,11 @@ class Model:
         """The store has taken no message twice, and has lost only what a client has acked."""
         if not (transaction.changes and kept):
             return
-        changes, bodies, rows = decode(transaction.changes), dict(transaction.bodies), []
+        changes, bodies, rows = transaction.changes, dict(transaction.bodies), []
         self._names |= {id: group.name for id, group in changes.groups.items()}
         self._deleted |= {id for id, group in changes.groups.items() if group.deleted}
         jobs = [job for its in changes.jobs.values() for job in its.values()]
-        jobs += [
-            job for its in changes.published.values() for job in its.values() if kept == Kept.ALL
-        ]
+        jobs += [job for its in changes.published.values() for job in its if kept == Kept.ALL]
         for job in jobs:
             if kept == Kept.ALL or job.state >= DONE:
                 is_new = job.state < DEAD and job.number.to_bytes(8) == job.id[8:]

@@ -133,19 +133,23 @@ class Broker:
         self._handshake.begin(connection)
         return connection
 
-    def advance(self, connection: Connection, now: float) -> Step:
+    def advance(self, connection: Connection) -> Step:
         """Handle the next frame that `connection` has buffered, or the next run of Sends."""
-        if connection.answers_owed >= (1 if connection.cause else MAX_ANSWERS_OWED):
-            return PAUSE
         if connection.cause:
-            return CLOSE
+            return PAUSE if connection.answers_owed else CLOSE
+        if connection.answers_owed >= MAX_ANSWERS_OWED:
+            return PAUSE
         view, output, at = self.region.view, connection.output, connection.start
         if output.stalled and output.answers_full():
             return WAIT
         left = connection.end - at
-        length = frames.LENGTH.unpack_from(view, at)[0] if left >= 4 else 0
-        is_send = left > 4 and view[at + 4] == _SEND
-        if length > (MAX_CLIENT_BODY if connection.extended and not is_send else MAX_BODY):
+        if left > 4:
+            length, type = frames.START.unpack_from(view, at)
+        else:
+            length, type = frames.LENGTH.unpack_from(view, at)[0] if left == 4 else 0, 0
+        if length > MAX_BODY and (
+            length > MAX_CLIENT_BODY or type == _SEND or not connection.extended
+        ):
             self._fail(connection, Reason.TOO_LONG, f"a frame declares {length:,} bytes")
         elif left < 4 + length:
             if not connection.at_eof:
@@ -154,22 +158,22 @@ class Broker:
                 self._fail(connection, Reason.TRUNCATED, "the stream ended inside a frame")
             else:
                 self._begin_close(connection, Cause.CLOSED)
-        elif output.answers_full():
+        elif output.answers and output.answers_full():
             return FLUSH
-        elif is_send and length >= MIN_SEND_BODY and connection.authenticated:
+        elif type == _SEND and length >= MIN_SEND_BODY and connection.authenticated:
             is_admin = connection.account.is_admin
             find = (
                 self._directory.routes.get if is_admin else partial(self.access.route, connection)
             )
             if not route_sends(connection, self.region.memory, find, self.dirty, self.counters):
                 return FLUSH
+        elif self._handle(connection, view[at + 4 : (end := at + 4 + length)]):
+            connection.start = end
         else:
-            self.scheduler.set_time(now)
-            if not self._handle(connection, view[at + 4 : at + 4 + length]):
-                return FLUSH
-            connection.start += 4 + length
-        is_idle = connection.start == connection.end and not (connection.at_eof or connection.cause)
-        return READ if is_idle and not output.stalled else MORE
+            return FLUSH
+        if connection.start < connection.end or connection.at_eof or connection.cause:
+            return MORE
+        return MORE if output.stalled else READ
 
     def tick(self, now: float, wall: float) -> None:
         """Let time pass. To be called every `scheduler.tick_interval`; it may add tasks."""
@@ -272,23 +276,16 @@ class Broker:
     def _handle(self, connection: Connection, body: memoryview, may_wait: bool = True) -> bool:
         """Return False, having changed nothing, if the frame must wait for a flush."""
         handler = self._handlers.get(body[0] if body else 0)
-        is_allowed = connection.extended or (handler is not None and handler.layout in HELLOS)
-        if not (is_allowed or connection.authenticated):
-            self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
+        if not (handler and (connection.extended or handler.layout in HELLOS)):
+            self._fail_unknown(connection, body)
             return True
         is_owed = False
         try:
-            if handler is None or not is_allowed:
-                raise Malformed(
-                    f"a frame of type {body[0]} is not allowed or too short"
-                    if body
-                    else "a frame is empty"
-                )
             fields = handler.layout.unpack(body)
-            needs_flush = handler.needs_flush if self.dirty and may_wait else None
-            if needs_flush and needs_flush(connection, *fields):
+            needs_flush = handler.needs_flush
+            if needs_flush and self.dirty and may_wait and needs_flush(connection, *fields):
                 return False
-            if is_owed := isinstance(handler.layout, frames.Question):
+            if is_owed := handler.layout.is_answered:
                 connection.answers_owed += 1
             if not connection.account.is_admin:
                 self.access.check(connection, body[0], *fields)
@@ -305,6 +302,15 @@ class Broker:
             connection.refuse(0, error.refusal)
             self._begin_close(connection, error.cause, str(error))
         return True
+
+    def _fail_unknown(self, connection: Connection, body: memoryview) -> None:
+        if not connection.authenticated:
+            self._fail(connection, Reason.NO_TOKEN, "it sent a frame before the token")
+        elif body:
+            why = f"a frame of type {body[0]} is not allowed or too short"
+            self._fail(connection, Reason.BAD_FRAME, why)
+        else:
+            self._fail(connection, Reason.BAD_FRAME, "a frame is empty")
 
     def _or_refuse(self, verb: Verb[None], source: Connection, type: int, tag: int) -> Verb[None]:
         try:

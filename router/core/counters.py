@@ -1,10 +1,12 @@
 """What has happened so far, in plain integers."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from itertools import accumulate
+from functools import partial
+from operator import add
 from typing import NamedTuple, Self
 
 Log = Callable[[int, str], None]  # takes a `logging` level and a line, and never blocks
@@ -82,24 +84,27 @@ class Incident(NamedTuple):
 class Histogram:
     """Of times in seconds."""
 
-    __slots__ = ("_bounds", "_counts", "_total")
+    __slots__ = ("_bounds", "_counts", "_new", "_total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds, self._counts, self._total = bounds, [0] * (len(bounds) + 1), 0.0
+        self._new: list[float] = []  # counting many at once is much quicker
 
-    def add(self, seconds: float, count: int = 1) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += count
-        self._total += seconds * count
-
-    def add_each(self, times: Iterable[float]) -> None:
-        for seconds in times:
-            self._counts[bisect_left(self._bounds, seconds)] += 1
-            self._total += seconds if seconds > 0 else 0
+    def add(self, *times: float) -> None:
+        self._new += times
+        if len(self._new) >= 16:
+            self._counts, self._total = self._with_new()
+            self._new = []
 
     def read(self) -> tuple[dict[str, int], float]:
         """How many were within each bound, and their sum."""
-        names = *map(str, self._bounds), "inf"
-        return dict(zip(names, accumulate(self._counts), strict=True)), self._total
+        counts, total = self._with_new()
+        return dict(zip((*map(str, self._bounds), "inf"), counts, strict=True)), total
+
+    def _with_new(self) -> tuple[list[int], float]:
+        times = sorted(self._new)
+        within = map(partial(bisect_right, times), (*self._bounds, math.inf))
+        return list(map(add, self._counts, within)), self._total + max(0, sum(times))
 
 
 class Counters:

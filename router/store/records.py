@@ -210,7 +210,7 @@ class Changes(Struct, array_like=True):
     groups: dict[int, GroupRow] = {}
     unscheduled: set[int] = set()
     # The rest is what callers wait for. It is dropped if its commit fails, and they are told.
-    published: Jobs = {}  # with the jobs that those replace
+    published: dict[int, list[Job]] = {}  # by group, with the jobs that those replace
     bodies: set[int] = set()
     receipts: dict[int, ReceiptRow] = {}
     schedules: dict[int, ScheduleRow] = {}
@@ -219,8 +219,8 @@ class Changes(Struct, array_like=True):
 class Transaction(Struct):
     """A commit, and then queries that see it."""
 
-    changes: bytes = b""  # packed
-    count: int = 0  # of the jobs in those
+    changes: Changes | None = None  # the store's own from now on, so nobody may change them
+    packed: bytes = b""  # the same, for the log
     bodies: list[tuple[int, bytes]] = []
     queries: list[Callable[[Any], Any]] = []  # each is given the store's `Reads`
     sync: bool = False  # see this commit and the earlier ones through to the disk itself

@@ -17,7 +17,7 @@ from router.store import sql, tidying
 from router.store.damage import Scrub, set_aside
 from router.store.database import Blocked, Damaged, Database, DiskFull, Mark, StoreError
 from router.store.folding import bodies_of, endings, plan_fold, rest_of
-from router.store.log import Log, decode
+from router.store.log import Log
 from router.store.migrations import migrate
 from router.store.reads import BAD_INDEX, Reads, Scan
 from router.store.records import (
@@ -88,7 +88,8 @@ class Store:
             self._mending(self._fold)
             self._mending(self._check)
         try:
-            self._append(Transaction(encode(Changes(contents.next_number)), sync=True))
+            changes = Changes(contents.next_number)
+            self._append(Transaction(changes, encode(changes), sync=True))
         except Blocked:
             contents.is_clean = False
         self._mending(self._read_contents, contents)
@@ -198,7 +199,7 @@ class Store:
     def _append(self, transaction: Transaction) -> None:
         database, log, sync = self._database, self.reads.log, transaction.sync
         if transaction.changes:
-            row = log.next_row(transaction.changes)
+            row = log.next_row(transaction.packed)
             if transaction.bodies:
                 with database.transaction(sync):
                     sql.put(database, BODIES, transaction.bodies)
@@ -207,8 +208,8 @@ class Store:
                 self._unmeasured, log.body_bytes = self._unmeasured + size, log.body_bytes + size
             else:
                 database.commit(_APPEND, row, sync)
-            log.add(row, transaction.count)
-            self._unmeasured += COMMIT_BYTES + len(transaction.changes)
+            log.add(row, transaction.changes)
+            self._unmeasured += COMMIT_BYTES + len(row[2])
             self._outcome.is_folded = False
         elif sync and not self._is_synced:
             database.commit(_ANY_WRITE, (), sync)
@@ -259,7 +260,7 @@ class Store:
 
     def _commit_what_fits(self, transaction: Transaction) -> None:
         """On a full disk: what frees room goes straight to the tables, a little at a time."""
-        new = decode(transaction.changes) if transaction.changes else Changes()
+        new = transaction.changes or Changes()
         logged, outcome = self.reads.log.changes, self._outcome
         groups = self._groups | logged.groups | new.groups
         for part in endings(logged, new, groups):

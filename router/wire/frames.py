@@ -47,6 +47,8 @@ class Mode(IntFlag):
 class Layout:
     """A frame type: fixed fields, then texts of a length byte each, then perhaps a tail."""
 
+    is_answered = False
+
     def __init__(self, type: int, fixed: str = "", texts: int = 0, tail: bool = False) -> None:
         self.type = type
         self._head = struct.Struct(">IB" + fixed)
@@ -88,6 +90,8 @@ class Layout:
 
 class Question(Layout):
     """A frame type that is answered."""
+
+    is_answered = True
 
 
 def pack_texts(*texts: bytes) -> bytes:

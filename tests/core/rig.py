@@ -159,7 +159,8 @@ class Peer:
             self.drop()
             return True
         moved = False
-        while (step := broker.advance(connection, self.rig.now)) is MORE:
+        broker.scheduler.set_time(self.rig.now)
+        while (step := broker.advance(connection)) is MORE:
             moved = True
         moved |= step is FLUSH or connection.start != began
         if step is READ and (self.unsent or self.ending):

@@ -197,7 +197,8 @@ def test_thousands_of_repeated_acks_and_nacks_take_a_few_commits(rig):
 
 def test_numbers_are_not_used_again_after_a_start_that_has_forgotten_some(rig):
     worker(rig).publish(b"q", b"x")
-    rig.store.run(Transaction(encode(Changes(next_number=0))))  # as in an older backup
+    older = Changes(next_number=0)  # as in a backup
+    rig.store.run(Transaction(older, encode(older)))
     rig.sleep(0.1)
     rig.restart()
     peer = worker(rig)

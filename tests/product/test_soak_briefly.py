@@ -42,15 +42,15 @@ TELLING_SEEDS = {
     "Store._commit_what_fits": (32,),
     "Group.awaits_reclaims": (11,),
     "Keys.plan": (86,),
-    "cancel": (3,),
+    "cancel": (4,),
     "Partitions.count": (2,),
     "Partitions._admit": (1,),
     "Limits.allow_one": (3,),
     "Limits.__init__": (18,),
     "Account.may_use": (32,),
     "Group._lend": (16,),
-    "rewrite": (66,),
-    "Log._merge": (2,),
+    "rewrite": (90,),
+    "Log._put": (2,),
 }
 
 test_fuzz_the_servers_parser = fuzz.server_parser
@@ -92,7 +92,7 @@ def test_the_simulation_finds_no_fault(seeds):
         (Group.awaits_reclaims, "self._scheduler.now < self._opens_at", "False", "ran twice"),
         # A key that two commits race for; a cancel that does nothing; the limits; a schedule.
         (Keys.plan, "in self.uncommitted", "in ()", "a key has two jobs"),
-        (lookups.cancel, "group.backlog.pull(job)", "job = copy(job)", "after it was c"),
+        (lookups.cancel, "group.backlog.pull(job)", "job = copy(job)", "after it was c|add up"),
         (Partitions.count, "self.touch(name)", "pass", "did not drain"),
         (
             Partitions._admit,
@@ -109,9 +109,9 @@ def test_the_simulation_finds_no_fault(seeds):
         (settling.rewrite, "journal.take_numbers()", "job.number", "nobody had acked"),
         # A commit in the log that is not laid over the earlier ones.
         (
-            Log._merge,
-            ".update(jobs)",
-            ".update(jobs | total.jobs[group])",
+            Log._put,
+            "latest[job.id] = job",
+            "latest.setdefault(job.id, job)",
             "has not what|twice|drain",
         ),
     ],

@@ -85,10 +85,10 @@ class Connection:
 
     def receive_buffer(self) -> memoryview:
         """Where to receive. The view is good until `received`."""
-        if self.start > self._base:
-            left = self.end - self.start
-            if left:
-                self._region.memory.move(self._base, self.start, left)
+        if self.start == self.end:
+            self.start = self.end = self._base
+        elif self.start > self._base:
+            self._region.memory.move(self._base, self.start, left := self.end - self.start)
             self.start, self.end = self._base, self._base + left
         return self._region.view[self.end : self._base + RECEIVE_BUFFER_BYTES]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from operator import attrgetter
 
 from router.core.connections.connection import Connection
@@ -20,7 +19,6 @@ from router.wire.vocabulary import Verdict
 
 _OVERHEAD = frames.JOBS.head_size + 1 + MAX_TEXT + 2  # beside each message's length and payload
 _MESSAGE, _KEY = attrgetter("message"), attrgetter("key")
-_SHARED = attrgetter("published_at", "queue", "attempt", "has_headers", "partition")
 
 
 class Subscriber(Consumer):
@@ -160,16 +158,22 @@ def letter_head(subscriber: int, letter: Job) -> bytes:
 def _run_at(jobs: Sequence[Job], start: int, room: int) -> list[Job]:
     """The jobs from there on that can share a frame, which names only its first. At least one."""
     first = jobs[start]
-    number = first.number
-    id = int.from_bytes(first.id)
-    shared = _SHARED(first)
-    has_key = bool(first.key)
-    run, room = [], min(room, MAX_BATCH_BYTES) - len(first.partition)
-    for job in islice(jobs, start, start + MAX_BATCH):
+    queue, at, attempt, partition = first.queue, first.published_at, first.attempt, first.partition
+    number, id, has_key = first.number, int.from_bytes(first.id), bool(first.key)
+    run, room = list[Job](), min(room, MAX_BATCH_BYTES) - len(partition)
+    for index, job in enumerate(jobs[start : start + MAX_BATCH]):
         room -= 3 + len(job.message) + len(job.key)
-        is_next = job.number == number and job.id == id.to_bytes(16) and bool(job.key) is has_key
-        if room < 0 or not is_next or _SHARED(job) != shared:
+        if not (
+            room >= 0
+            and job.number - number == index
+            and job.id == (id + index).to_bytes(16)
+            and job.published_at == at
+            and job.queue == queue
+            and job.attempt == attempt
+            and job.partition == partition
+            and job.has_headers is first.has_headers
+            and (not job.key) is not has_key
+        ):
             break
         run.append(job)
-        number, id = number + 1, id + 1
     return run or [first]

@@ -6,10 +6,9 @@ from router.core.counters import Refused
 from router.core.queues.memory.plain import Plain
 from router.core.queues.messages import Publish, Result, Wait
 from router.core.queues.routes import Route
-from router.core.queues.stored.group import Group
 from router.core.queues.stored.journal import Journal
 from router.core.queues.subscription import Claim, Subscription
-from router.store.records import JOB_BYTES, KEY_BYTES
+from router.store.records import KEY_BYTES, charge
 from router.units import plural
 from router.wire.batches import fitting
 from router.wire.errors import Code, Refusal
@@ -39,13 +38,13 @@ class Admission:
         groups, paged, length = route.groups, route.paged, lengths[0]
         if self.is_draining and (not groups or any(isinstance(each, Plain) for each in paged)):
             return self.busy(SHUTTING_DOWN)
-        per_job = JOB_BYTES + len(request.queue)
+        per_job = charge(0, request.queue)
         if request.options:
             per_job += max(map(_name_bytes, request.options))
         if groups:
-            limit = self._journal.room.limit
-            if 2 * length > limit or (length + per_job) * len(groups) > limit:
-                raise self._too_large(length, per_job, len(groups))
+            limit = self._journal.room.limit  # of which no group may take over half
+            if length > (most := min(limit // 2, limit // len(groups) - per_job)):
+                raise _too_large(length, most, len(groups))
             if refusal := self.refuse_commit():
                 return refusal
         claim = Claim(
@@ -53,14 +52,14 @@ class Admission:
         )
         count = len(lengths)
         for target in groups + paged:
-            granted, is_group = target.publishers in request.grants, isinstance(target, Group)
-            is_behind_others = target.publishers.reserved and not (granted or claim.is_follow_up)
-            room = 0 if is_behind_others else target.room(claim, granted)
-            if room < (need := length + (per_job if is_group else 2)):
+            line, need = target.publishers, length + (per_job if target.is_stored else 2)
+            granted = line in request.grants
+            is_behind_others = line.reserved and not (granted or claim.is_follow_up)
+            if is_behind_others or (room := target.room(claim, granted)) < need:
                 return self._full(target, request.queue, need, claim)
             if count > 1:
                 room = min(room, FAN_OUT_BYTES // (len(groups) + len(paged)))
-                overhead = per_job if is_group else PART_BYTES if request.options else 2
+                overhead = per_job if target.is_stored else PART_BYTES if request.options else 2
                 count = fitting(lengths[:count], room, overhead) or 1
         return count
 
@@ -92,16 +91,14 @@ class Admission:
         self._counters.busy += 1
         return Result(Status.BUSY, why=why, wait=wait)
 
-    def _too_large(self, size: int, per_job: int, groups: int) -> Refusal:
-        """Even an empty store lacks room for it. No group may take over half."""
-        limit = self._journal.room.limit
-        most = max(0, min(limit // 2, limit // groups - per_job))
-        why = f"--store-size leaves {most:,} bytes for a message to {plural(groups, 'group')}"
-        return Refusal(Code.TOO_LARGE, f"the message is {size:,} bytes, and {why}")
-
     def _full(self, target: Subscription, queue: bytes, need: int, claim: Claim) -> Result:
         wait = Wait(target.publishers, need, lambda: target.room(claim) >= need)
         return self.busy(target.note_busy(queue, need), wait)
+
+
+def _too_large(size: int, most: int, groups: int) -> Refusal:
+    why = f"--store-size leaves {max(0, most):,} bytes for a message to {plural(groups, 'group')}"
+    return Refusal(Code.TOO_LARGE, f"the message is {size:,} bytes, and {why}")
 
 
 def _name_bytes(options: JobOptions) -> int:

@@ -114,9 +114,9 @@ class Member:
     """Its window starts at 0, so that no job can overtake the news that it has joined."""
 
     __slots__ = (
-        "_heard",
         "client",
         "consumer",
+        "heard",
         "id",
         "retry_timeout",
         "suspect",
@@ -135,13 +135,13 @@ class Member:
         self.suspect = -1  # the number of the last that it was given
         # Each is a time, with the bytes that its client had sent by then. Settling a
         # message clears both.
-        self._heard: tuple[float, int] | None = None  # the last tick that found new bytes
+        self.heard: tuple[float, int] | None = None  # the last tick that found new bytes
         self.timed_out: tuple[float, int] | None = None  # when it last let a message time out
 
     def remove(self, number: int) -> Lease:
         lease = self.unacked.pop(number)
         self.unacked_bytes -= lease.size
-        self._heard = self.timed_out = None
+        self.heard = self.timed_out = None
         if not self.unacked:
             self.unacked.clear()  # which frees its table
         return lease
@@ -178,14 +178,14 @@ class Member:
     def tick(self, now: float) -> None:
         """To be called while it holds messages."""
         trim(self.unacked)
-        if not self._heard or self._heard[1] != self.client.bytes_in:
-            self._heard = now, self.client.bytes_in
+        if not self.heard or self.heard[1] != self.client.bytes_in:
+            self.heard = now, self.client.bytes_in
 
     def hung_for(self, now: float) -> float | None:
         """If it is hung, the seconds since it was last seen at work. A long job is not hung."""
         if self.timed_out:
             return now - self.timed_out[0] + self.retry_timeout
-        silence = now - self._heard[0] if self._heard else 0
+        silence = now - self.heard[0] if self.heard else 0
         return silence if silence >= HUNG_SECONDS else None
 
     def note_timeout(self, now: float) -> None:

@@ -28,6 +28,9 @@ class Publish(Struct):
     stream: Stream | None = None
     serial: int = 0
     schedule: ScheduleRow | None = None  # to be stored in the same commit
+    # The engine's own, until it is answered.
+    thens: Sequence["Then"] = ()  # its caller's, and those of its resends
+    keys: Sequence[tuple[bytes, bytes]] = ()  # that it takes, each with its queue
 
 
 class Wait(NamedTuple):

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Container, Sequence
 from functools import partial
+from io import BytesIO
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from router.core.counters import Refused
 from router.core.large_memory import keep
 from router.core.queues.admission import Admission
 from router.core.queues.keys import Keys, Plan
-from router.core.queues.memory.paged import PagedSubscription
 from router.core.queues.messages import (
     Envelope,
     Messages,
@@ -24,8 +24,7 @@ from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Route, Routes
 from router.core.queues.stored.journal import Journal
 from router.core.scheduler import Verb, run
-from router.store.reads import Name
-from router.store.records import BEHIND, DELAYED, INLINE_BYTES, JOB_BYTES, NEW, Job
+from router.store.records import BEHIND, DELAYED, INLINE_BYTES, NEW, Job, charge
 from router.wire.errors import Refusal
 from router.wire.limits import MAX_PAYLOAD
 from router.wire.options import Ids, JobOptions
@@ -36,17 +35,6 @@ LOG_EVERY = 100_000
 _ACCEPTED = Status.ACCEPTED
 
 
-class Publication(Struct):
-    """A publish that has yet to be answered."""
-
-    request: Publish
-    thens: list[Then]  # its caller's, and those of its resends
-    # What waits for its commit. The subscriptions that are not stored do, since it may yet be Busy.
-    paged: Sequence[PagedSubscription] = ()
-    parts: list[Messages] | None = None
-    names: Sequence[Name] = ()
-
-
 class Publishing:
     def __init__(
         self, journal: Journal, routes: Routes, keys: Keys, receipts: Receipts, id_base: int
@@ -55,7 +43,7 @@ class Publishing:
         self._journal, self._routes, self._keys, self.receipts = journal, routes, keys, receipts
         self._scheduler, self._counters = journal.scheduler, journal.counters
         self._id_base, self.admission = id_base << 64, Admission(journal)
-        self._unanswered: dict[Stream | None, Publication] = {}  # the latest of each stream
+        self._unanswered: dict[Stream | None, Publish] = {}  # the latest of each stream
         self._logged, self._logged_at = 0, -1.0
 
     def publish(self, request: Publish, then: Then) -> None:
@@ -67,14 +55,12 @@ class Publishing:
         for options in request.options:
             options.check(self._scheduler.wall)
             has_keys |= bool(options.key)
-        publication = self._unanswered[request.stream] = Publication(request, [then])
+        request.thens = (then,)
         if has_keys and route.groups:
-            return run(self._publish_with_keys(publication))
-        try:
-            return self._publish(publication, route)
-        except Refusal:
-            del self._unanswered[request.stream]
-            raise
+            self._unanswered[request.stream] = request
+            run(self._publish_with_keys(request))
+        else:
+            self._publish(request, route)
 
     def recall(
         self,
@@ -90,8 +76,8 @@ class Publishing:
         Return False instead if it was never accepted, and so is to be published now. `sent_after`
         is a time in milliseconds, before which it was not sent.
         """
-        if (first := self._unanswered.get(stream)) and first.request.serial == serial:
-            first.thens.append(then)
+        if (first := self._unanswered.get(stream)) and first.serial == serial:
+            first.thens = (*first.thens, then)
         elif receipt := self.receipts.find(stream, serial):
             then(Result(_ACCEPTED, receipt.accepted, ids=receipt.ids or bytes(16)))
         elif sent_after <= self.receipts.horizon:
@@ -110,142 +96,135 @@ class Publishing:
             self._logged, self._logged_at = published, self._scheduler.now
             self._counters.log(logging.INFO, f"published {published:,} messages so far")
 
-    def _publish_with_keys(self, publication: Publication) -> Verb[None]:
-        request, plan = publication.request, Plan()
-        request.payloads = keep(request.payloads)
+    def _publish_with_keys(self, request: Publish) -> Verb[None]:
+        plan, request.payloads = Plan(), keep(request.payloads)
         size = len(request.payloads) + 512 * len(request.options)
         while not plan.count:
             if refusal := self.admission.refuse_commit():
-                return self._answer(publication, refusal)
+                return self._answer(request, refusal)
             self._journal.held += size
             plan = yield from self._keys.plan(request)
             self._journal.held -= size
         if len(plan.duplicates) == plan.count:
             ids = Ids(0, {index: int.from_bytes(id) for index, id in plan.duplicates.items()})
-            return self._answer(publication, Result(_ACCEPTED, plan.count, ids=ids.pack()))
+            return self._answer(request, Result(_ACCEPTED, plan.count, ids=ids.pack()))
+        is_latest = self._unanswered.get(request.stream) is request
+        request.stream = request.stream if is_latest else None  # or its receipt would be stale
         try:
-            return self._publish(publication, self._routes[request.queue], plan)
+            return self._publish(request, self._routes[request.queue], plan)
         except Refusal as error:
             self._counters.note_refusal(Refused.RULE, self._scheduler.now, error)
-            return self._answer(publication, Result.refused(error))
+            return self._answer(request, Result.refused(error))
 
-    def _publish(self, publication: Publication, route: Route, plan: Plan | None = None) -> None:
-        request, journal = publication.request, self._journal
-        lengths = request.lengths[: plan.count] if plan else request.lengths
+    def _publish(self, request: Publish, route: Route, plan: Plan | None = None) -> None:
+        journal, lengths = self._journal, request.lengths
         if request.options:
-            lengths, route = _narrow(lengths, request.options, route)
+            lengths, route = _narrow(
+                lengths[: plan.count if plan else None], request.options, route
+            )
         groups = route.groups
         if not (lengths and (groups or route.paged)):
-            return self._answer(publication, self._unavailable(request, route))
+            return self._answer(request, self._unavailable(request, route))
         count = self.admission.admit(request, lengths, route)
         if isinstance(count, Result):
-            return self._answer(publication, count)
+            return self._answer(request, count)
         lengths, first = lengths[:count], journal.take_numbers(count)
         result = Result(_ACCEPTED, count, "", None, (self._id_base | first).to_bytes(16))
-        duplicates: Container[int] = ()
-        if plan and (plan.duplicates or plan.repeats):
-            duplicates = originals = self._duplicates(plan, count, first)
-            result.ids = Ids(self._id_base | first, originals).pack()
-        if request.stream and self._unanswered.get(request.stream) is publication:
-            receipt = self.receipts.add(
-                request.stream, request.serial, result, self._scheduler.wall
-            )
+        duplicates = self._follow(plan, request, result) if plan else ()
+        if stream := request.stream:
+            self._unanswered[stream] = request
+            receipt = self.receipts.add(stream, request.serial, result, self._scheduler.wall)
             if groups:
                 journal.next.changes.receipts[receipt.id] = receipt
         if route.paged or route.taps:
-            self._prepare_paged(publication, route, lengths, first, duplicates)
+            self._publish_paged(request, route, lengths, first, duplicates)
         if not groups:
-            for subscription in publication.paged:
-                subscription.extend(publication.parts or [])
-            return self._answer(publication, result)
-        if plan:
-            self._take_keys(publication, plan, count)
+            return self._answer(request, result)
         jobs = self._make_jobs(request, groups[0].id, lengths, first, duplicates)
         for group in groups:
             group.backlog.add(jobs if group is groups[0] else _copies(jobs, group.id))
+            if request.keys:
+                group.backlog.count_keys(group.backlog.keys + len(request.keys))
         if request.schedule:
             journal.next.changes.schedules[request.schedule.id] = request.schedule
-        return journal.add_operation(partial(self._finish, publication, result))
+        return journal.add_operation(partial(self._finish, request, result))
 
     def _make_jobs(
         self,
         request: Publish,
         group: int,
         lengths: Sequence[int],
-        number: int,
+        first: int,
         left_out: Container[int],
     ) -> list[Job]:
-        """`number` is the first one's."""
-        queue, options, now, jobs = request.queue, request.options, self._scheduler.wall, []
-        payloads, size, first, at = request.payloads.tobytes(), JOB_BYTES + len(queue), number, 0
-        for length in lengths:
-            id, message = (self._id_base | number).to_bytes(16), payloads[at : (at := at + length)]
-            job = Job(group, id, number, number, NEW, queue, now, size + length, message)
-            if options:
-                _apply(options[number - first], job)
-            if number - first not in left_out:
-                jobs.append(job)
-                if length > INLINE_BYTES:
-                    job.body, job.message = self._journal.add_body(number, message), b""
-            number += 1
+        queue, now, base = request.queue, self._scheduler.wall, self._id_base
+        read, size, jobs = BytesIO(request.payloads.tobytes()).read, charge(0, queue), []
+        for number, length in enumerate(lengths, first):
+            id = (base | number).to_bytes(16)
+            job = Job(group, id, number, number, NEW, queue, now, size + length, read(length))
+            if length > INLINE_BYTES and number - first not in left_out:
+                job.body, job.message = self._journal.add_body(number, job.message), b""
+            jobs.append(job)
+        if request.options:
+            for job, options in zip(jobs, request.options, strict=False):
+                _apply(options, job)
+        if left_out:
+            jobs = [job for index, job in enumerate(jobs) if index not in left_out]
         return jobs
 
-    def _duplicates(self, plan: Plan, count: int, first: int) -> dict[int, int]:
-        ids = {index: int.from_bytes(id) for index, id in plan.duplicates.items()}
-        ids |= {index: self._id_base | first + place for index, place in plan.repeats.items()}
-        return {index: id for index, id in sorted(ids.items()) if index < count}
-
-    def _take_keys(self, publication: Publication, plan: Plan, count: int) -> None:
-        publication.names = [name for name, index in plan.taken.items() if index < count]
-        self._keys.uncommitted.update(publication.names)
+    def _follow(self, plan: Plan, request: Publish, result: Result) -> Container[int]:
+        """Take the keys of the messages that fit. Return the places of the duplicates."""
+        count, first = result.count, int.from_bytes(result.ids)
+        request.keys = [name for name, index in plan.taken.items() if index < count]
+        self._keys.uncommitted.update(request.keys)
         for index, copies in plan.replaced.items():
             for group, job in copies if index < count else ():
                 group.backlog.replace(job)
-        self._count_keys(publication.request.queue, len(publication.names))
+        if not (plan.duplicates or plan.repeats):
+            return ()
+        ids = {index: int.from_bytes(id) for index, id in plan.duplicates.items()}
+        ids |= {index: first + place for index, place in plan.repeats.items()}
+        originals = {index: id for index, id in sorted(ids.items()) if index < count}
+        result.ids = Ids(first, originals).pack()
+        return originals
 
-    def _count_keys(self, queue: bytes, change: int) -> None:
-        """An estimate, until a fold has counted them."""
-        for group in self._routes[queue].groups:
-            group.backlog.count_keys(max(0, group.backlog.keys + change))
-
-    def _prepare_paged(
+    def _publish_paged(
         self,
-        publication: Publication,
+        request: Publish,
         route: Route,
         lengths: tuple[int, ...],
         first: int,
         duplicates: Container[int],
     ) -> None:
-        request = publication.request
-        payloads = request.payloads[: sum(lengths)]
+        """If a group gets it too, they wait for its commit, since it may yet be Busy."""
+        payloads, paged = request.payloads[: sum(lengths)], route.paged + route.taps
         if route.groups or len(payloads) > MAX_PAYLOAD:
             payloads = keep(payloads)
         envelope = Envelope(request.queue, self._id_base | first, self._scheduler.wall)
         whole = Messages(envelope, lengths, payloads)
         parts = cut_into_parts(whole, request.options, duplicates) if request.options else [whole]
-        if parts:
-            publication.paged, publication.parts = route.paged + route.taps, parts
-        for subscription in publication.paged if route.groups else ():
-            subscription.prepare(parts)
+        for subscription in paged if parts else ():
+            if route.groups:
+                subscription.prepare(parts)
+                self._journal.add_operation(partial(subscription.commit, parts))
+            else:
+                subscription.extend(parts)
 
-    def _finish(self, publication: Publication, result: Result, is_committed: bool) -> None:
-        for subscription in publication.paged:
-            (subscription.commit if is_committed else subscription.roll_back)(
-                publication.parts or []
-            )
-        if publication.names:
-            self._keys.uncommitted.difference_update(publication.names)
+    def _finish(self, request: Publish, result: Result, is_committed: bool) -> None:
+        if request.keys:
+            self._keys.uncommitted.difference_update(request.keys)
         if not is_committed:
-            result, request = self.admission.blocked(), publication.request
-            self._count_keys(request.queue, -len(publication.names))
+            result = self.admission.blocked()
+            for group in self._routes[request.queue].groups if request.keys else ():
+                group.backlog.count_keys(max(0, group.backlog.keys - len(request.keys)))
             if request.stream:
                 self.receipts.withdraw(request.stream, request.serial)
-        self._answer(publication, result)
+        self._answer(request, result)
 
-    def _answer(self, publication: Publication, result: Result) -> None:
-        stream, counters = publication.request.stream, self._counters
-        if self._unanswered.get(stream) is publication:
-            del self._unanswered[stream]
+    def _answer(self, request: Publish, result: Result) -> None:
+        counters = self._counters
+        if self._unanswered.get(request.stream) is request:
+            del self._unanswered[request.stream]
         if result.status is _ACCEPTED:
             count = result.count
             if len(result.ids) > 16:
@@ -253,7 +232,7 @@ class Publishing:
                 counters.duplicates += result.count - count
             counters.accepted += count
             counters.published += count
-        for then in publication.thens:
+        for then in request.thens:
             then(result)
 
     def _unavailable(self, request: Publish, route: Route) -> Result:

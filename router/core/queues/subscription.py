@@ -50,6 +50,8 @@ class BusyAnswer(NamedTuple):
 
 
 class Subscription:
+    is_stored = False
+
     def __init__(self, context: Context, id: int, pattern: bytes) -> None:
         self._scheduler, self._counters = context.scheduler, context.counters
         self._default_policy = context.policy

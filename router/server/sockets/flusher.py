@@ -40,7 +40,8 @@ class Flusher:
         self._soon: Any = gevent.get_hub().loop.timer(0, UNHURRIED_SECONDS)
         self._alarm, self._alarm_at = gevent.get_hub().loop.timer(0), math.inf
         self._end_of_turn = gevent.get_hub().loop.prepare(ref=False, priority=1)
-        self._at_turns_end: list[Callable[[], None]] = []
+        self._end_of_turn.start(self._end_turn)
+        self.at_end_of_turn: list[Callable[[], None]] = []
         self._flush_by = math.inf
         self._behind = False  # tasks are left over, and get one pass in each turn of the loop
 
@@ -50,44 +51,36 @@ class Flusher:
     def remove(self, output: Output) -> None:
         del self._writers[output]
 
-    def at_end_of_turn(self, go_on: Callable[[], None]) -> None:
-        """Once all the sockets that are ready have been read.
-
-        One commit, and one write to each socket, then serves for them all. And a run of system
-        calls followed by a run of Python is much kinder to the processor's caches than a mix.
-        """
-        if not self._at_turns_end:
-            self._end_of_turn.start(self._end_turn)
-        self._at_turns_end.append(go_on)
-
     def advance(self, connection: Connection) -> Step:
         """Handle a pass of the connection's input. If that was all of it, the caller flushes."""
         advance, now = self.broker.advance, monotonic()
         deadline = now + PASS_SECONDS
-        while (step := advance(connection, now)) is MORE and (now := monotonic()) < deadline:
+        while (step := advance(connection)) is MORE and (now := monotonic()) < deadline:
             pass
         if step is not READ or now > self._flush_by:
             self.flush()
         return step
 
     def _end_turn(self) -> None:
-        self._end_of_turn.stop()
-        waiting, self._at_turns_end = self._at_turns_end, []
-        self._flush_by = monotonic() + PASS_SECONDS
-        for go_on in waiting:
-            go_on()
-        self.flush()
+        """All the sockets that are ready have been read.
+
+        One commit, and one write to each socket, now serves for them all. And a run of system
+        calls followed by a run of Python is much kinder to the processor's caches than a mix.
+        """
+        if waiting := self.at_end_of_turn:
+            self.broker.scheduler.set_time(now := monotonic())
+            self.at_end_of_turn, self._flush_by = [], now + PASS_SECONDS
+            for go_on in waiting:
+                go_on()
+            self.flush()
 
     def flush(self) -> None:
         """Do a pass of deferred tasks, and write once to each socket that has something new."""
         self._flush_by = monotonic() + PASS_SECONDS
         if self._tasks and not self._behind:
             self._run_tasks()
-        if self._may_write and not self._may_write():
+        if not self._commit_and_write():
             return
-        if self._journal.ready:  # first, so that the disk works while the sockets are written
-            self._commit(self._journal.begin())
-        self._write()
         if self._tasks or self._dirty or self._journal.ready:
             self._next_turn.start(self._go_on)
         if self._unhurried and not self._soon.active:
@@ -96,7 +89,9 @@ class Flusher:
             self._set_alarm()
 
     def committed(self, outcome: Outcome) -> None:
+        """Its callers are answered first, and the disk goes on while the jobs are handed out."""
         self._journal.finish(outcome)
+        self._commit_and_write()
         self.flush()
 
     def close(self) -> None:
@@ -114,13 +109,18 @@ class Flusher:
                 break
         self._behind = bool(tasks)
 
-    def _write(self) -> None:
+    def _commit_and_write(self) -> bool:
+        if self._may_write and not self._may_write():
+            return False
+        if self._journal.ready:  # first, so that the disk works while the sockets are written
+            self._commit(self._journal.begin())
         dirty = self._dirty
         while dirty:
             # Newest first, so that a message leaves before the Accepted for its sender does.
             output = dirty.popitem()[0]
             if not output.stalled:
                 self._writers[output]()
+        return True
 
     def _set_alarm(self) -> None:
         scheduler = self.broker.scheduler

@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 from contextlib import closing, suppress
+from time import monotonic
 
 import gevent
 from gevent import monkey
@@ -88,10 +89,9 @@ class Transport:
         self._flusher.flush()
 
     def _route(self) -> None:
-        connection, advance = self._connection, self._flusher.advance
         with closing(gevent.get_hub().loop.io(self._socket.fileno(), 1)) as readable:
             # Every branch soon waits on the hub, so a client that never pauses holds nobody up.
-            step = advance(connection)
+            step = self._advance()
             while step is not CLOSE:
                 if step is READ and not self._has_input():
                     self._flusher.flush()
@@ -108,7 +108,11 @@ class Transport:
                     _wait_a_turn()
                 if step is READ:
                     self._read()
-                step = advance(connection)
+                step = self._advance()
+
+    def _advance(self) -> Step:
+        self._flusher.broker.scheduler.set_time(monotonic())
+        return self._flusher.advance(self._connection)
 
     def _on_readable(self) -> None:
         """This and the next run in the hub."""
@@ -117,7 +121,7 @@ class Transport:
         except OSError as error:
             self._waiter.throw(error)
         else:
-            self._flusher.at_end_of_turn(self._handle_input)
+            self._flusher.at_end_of_turn.append(self._handle_input)
 
     def _handle_input(self) -> None:
         """It wakes the greenlet only if there is more to do than to read."""

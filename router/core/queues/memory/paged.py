@@ -36,14 +36,11 @@ class PagedSubscription(Subscription):
             self.append(part)
 
     def prepare(self, parts: list[Messages]) -> None:
-        """Keep room for messages that await a commit. One of the next two methods will follow."""
+        """Keep room for messages that await a commit. `commit` will follow."""
 
-    def roll_back(self, parts: list[Messages]) -> None:
-        """Free that room."""
-
-    def commit(self, parts: list[Messages]) -> None:
-        self.roll_back(parts)  # which frees just the room that it needs
-        self.extend(parts)
+    def commit(self, parts: list[Messages], is_committed: bool) -> None:
+        if is_committed:
+            self.extend(parts)
 
     def close(self, reason: Discard) -> None:
         super().close(reason)

@@ -57,10 +57,11 @@ class Plain(PagedSubscription):
         if len(parts[0].payloads) > MAX_PAYLOAD:
             self._memory.hold(parts[0].payloads)
 
-    def roll_back(self, parts: list[Messages]) -> None:
-        self.backlog.release_page()
+    def commit(self, parts: list[Messages], is_committed: bool) -> None:
+        self.backlog.release_page()  # which frees just the room that they need
         if len(parts[0].payloads) > MAX_PAYLOAD:
             self._memory.release(parts[0].payloads)
+        super().commit(parts, is_committed)
 
     def close(self, reason: Discard) -> None:
         super().close(reason)

@@ -84,12 +84,12 @@ class Backlog:
         self.watchers: dict[bytes, dict[Watcher, None]] = {}  # by id
         self.changed: dict[bytes, Job] = {}
         # These two belong to operations, and so are undone if their commit fails.
-        self.incoming: dict[bytes, Job] = {}
+        self.incoming: list[Job] = []
         self.replaced: dict[bytes, Job] = {}
         self.published = self.uncommitted = 0  # jobs
         self.is_attended = self.is_deleted = False
         self.is_stuck = False  # the last commit could not take all its changes
-        self._committing: tuple[dict[bytes, Job], dict[bytes, Job]] = {}, {}
+        self._committing: tuple[dict[bytes, Job], list[Job], dict[bytes, Job]] = {}, [], {}
         self._lanes: dict[int, Lane] = {}
         # For each lane of delayed jobs: how far they are known to be due, and when the next is.
         self._counted: dict[int, Position] = {}
@@ -126,9 +126,8 @@ class Backlog:
     def start_over(self) -> None:
         """Read it all from the beginning."""
         for lane in self.lanes:
-            lane.start_over(self._scheduler.wall)
-            self.look(lane)
-        self.recount_delayed()
+            self._read_again(lane)
+        self.delayed = self.counts[DELAYED]
         self.partitions.start_over()
 
     def recount_delayed(self) -> None:
@@ -136,10 +135,14 @@ class Backlog:
         self.delayed = self.counts[DELAYED]
         for lane in self.lanes:
             if lane.state == DELAYED:
-                lane.start_over(self._scheduler.wall)
-                self.look(lane)
-                self._counted[lane.id] = START
-                self._note_due(lane.id, 0.0)
+                self._read_again(lane)
+
+    def _read_again(self, lane: Lane) -> None:
+        lane.start_over(self._scheduler.wall)
+        self.look(lane)
+        if lane.state == DELAYED:
+            self._counted[lane.id] = START
+            self._note_due(lane.id, 0.0)
 
     # Changing jobs.
 
@@ -147,8 +150,8 @@ class Backlog:
         """New ones. They take their room now, and count once they are committed."""
         size, journal = 0, self._journal
         for job in jobs:
-            self.incoming[job.id] = job
             size += job.size
+        self.incoming += jobs
         self.uncommitted += len(jobs)
         self.size += size
         self._room.used += size
@@ -265,26 +268,29 @@ class Backlog:
     # Committing.
 
     def begin_commit(self, changes: Changes) -> None:
-        if self.changed:
-            changes.jobs[self.id], self.changed = self.changed, {}
+        """The store gets copies of the jobs that may change again while its thread works."""
+        if changed := self.changed:
+            unfinished = {
+                id: structs.replace(job) for id, job in changed.items() if job.state < DONE
+            }
+            changes.jobs[self.id] = changed | unfinished
         if self.incoming or self.replaced:
-            changes.published[self.id] = published = dict(self.incoming)
-            now = self._scheduler.wall
-            for id, job in self.replaced.items():
-                ended = {"ended_at": now, "message": b"", "body": None, "size": 0}
-                published[id] = structs.replace(job, state=_when_replaced(job), **ended)
-            self._committing, self.incoming, self.replaced = (self.incoming, self.replaced), {}, {}
+            changes.published[self.id] = published = list(map(structs.replace, self.incoming))
+            ended = {"ended_at": self._scheduler.wall, "message": b"", "body": None, "size": 0}
+            for job in self.replaced.values():
+                published.append(structs.replace(job, state=_when_replaced(job), **ended))
+        self._committing = self.changed, self.incoming, self.replaced
+        self.changed, self.incoming, self.replaced = {}, [], {}
 
-    def end_commit(self, changes: Changes, kept: Kept, bodies: dict[int, bytes]) -> bool:
-        (incoming, replaced), self._committing = self._committing, ({}, {})
-        committed, is_whole = changes.jobs.get(self.id, {}), kept == Kept.ALL
-        if not is_whole:
-            committed = self._keep_uncommitted(committed, kept)
-        self.is_stuck = not is_whole and len(committed) < len(changes.jobs.get(self.id, ()))
+    def end_commit(self, kept: Kept, bodies: dict[int, bytes]) -> bool:
+        (changed, incoming, replaced), self._committing = self._committing, ({}, [], {})
+        is_whole = kept == Kept.ALL
+        committed = changed if is_whole else self._keep_uncommitted(changed, kept)
+        self.is_stuck = len(committed) < len(changed)
         for job in replaced.values():
             self._end_replacing(job, is_whole)
         if incoming:
-            self._end_publishing(list(incoming.values()), is_whole, bodies)
+            self._end_publishing(incoming, is_whole, bodies)
         if self.watchers:
             self._tell_watchers(committed)
         newer, holders = self.changed, self.holders

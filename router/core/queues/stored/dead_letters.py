@@ -111,9 +111,9 @@ class DeadLetters(Subscription):
         self._counters.discards[Discard.DEAD_LETTER_DELETED] += 1
 
     def start_over(self) -> None:
-        for member in self.members:
-            lane, _ = self._feeds[member.client.account.name]
-            self._feeds[member.client.account.name] = lane, member.client.account
+        """Each member's account may have other rights by now."""
+        for account in (member.client.account for member in self.members):
+            self._feeds[account.name] = (lane := self._feeds[account.name][0]), account
             lane.start_over(0)
         self.wake()
 

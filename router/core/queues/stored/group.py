@@ -1,9 +1,9 @@
 """A group: it outlives its members, and gives each of its jobs to one of them at a time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from router.core.counters import Discard
@@ -58,6 +58,8 @@ class _Borrower:
 
 class Group(Subscription):
     """docs/reference/queues.md states its rules."""
+
+    is_stored = True
 
     def __init__(self, context: Context, storage: Storage, row: GroupRow) -> None:
         super().__init__(context, row.id, row.pattern)
@@ -162,8 +164,7 @@ class Group(Subscription):
     def close(self, reason: Discard) -> None:
         super().close(reason)
         self.stop()
-        for number in list(self._holders):
-            self._end_lease(number)
+        self._end_leases(list(self._holders))
         self.backlog.delete()
         self.row.deleted = 1
         self.save()
@@ -174,7 +175,7 @@ class Group(Subscription):
         if self._is_stopped:
             return
         blamed = self._to_blame(member) if is_broken else None
-        for lease in list(map(self._end_lease, sorted(member.unacked))):
+        for lease in self._end_leases(sorted(member.unacked)):
             if lease.job is blamed:
                 self.figures.runs.add(self._scheduler.now - lease.since)
                 self._fail(lease.job, member.id, 0, b"connection lost", SUSPECT)
@@ -303,7 +304,7 @@ class Group(Subscription):
         self._slowed_until = self._scheduler.now + SLOWED_INTERVAL
         if lane.state <= DELAYED:  # the others do not say since when they wait
             now, waits = self._scheduler.wall, self.figures.waits
-            waits.add_each([now - (job.due or job.published_at) for job in jobs])
+            waits.add(*[now - (job.due or job.published_at) for job in jobs])
         if self._has_limits:
             self._limits.note_handed_out(self.policy)
         if lane.state <= ADMITTED and len(self.backlog.lanes) > 1:
@@ -313,18 +314,28 @@ class Group(Subscription):
         """They are in no head. A job in flight has only a reference to its body."""
         now, is_reclaimed = self._scheduler.now, reclaimed_since is not None
         deadline, since = now + member.retry_timeout, reclaimed_since or now
+        unacked, holders, label, sizes, weights = (
+            member.unacked,
+            self._holders,
+            member.client.label,
+            0,
+            0,
+        )
         for job in jobs:
             if job.body:
                 size, weight, job.message = job.body.length, 1, b""
             else:
                 weight = 1 + (size := len(job.message)) // WEIGHT_BYTES
-            member.unacked[job.number] = Lease(job, deadline, size, weight, since, is_reclaimed)
-            member.unacked_bytes += size
-            self._counters.in_flight += weight
-            self._holders[job.number], job.worker = member, member.client.label
+            unacked[job.number] = Lease(job, deadline, size, weight, since, is_reclaimed)
+            holders[job.number], job.worker = member, label
+            sizes, weights = sizes + size, weights + weight
+        member.unacked_bytes += sizes
+        self._counters.in_flight += weights
 
     def _tick(self) -> None:
         trim(self._holders)
+        for member in self.members:
+            trim(member.unacked)
         self._idle |= {member: None for member in self.members if member.timed_out}
         self.borrowers = {timeout: each for timeout, each in self.borrowers.items() if each.unacked}
         if self._is_stopped or not (self.borrowers or (self.members and len(self))):
@@ -339,37 +350,33 @@ class Group(Subscription):
         return member.unacked[number] if member else None
 
     def ack(self, member: Member, numbers: range) -> None:
-        self.ack_running(filter(member.unacked.__contains__, numbers), member.client.label)
+        self.ack_running([it for it in numbers if it in member.unacked], member.client.label)
         self.journal.want()  # since this kind of Ack is not repeated after a crash
 
-    def ack_running(self, numbers: Iterable[int], worker: bytes, result: bytes = b"") -> list[int]:
+    def ack_running(self, numbers: Sequence[int], worker: bytes, result: bytes = b"") -> list[int]:
         """They are done, whoever holds them. Return those that are not in flight."""
-        jobs, times, others, now = [], [], [], self._scheduler.now
-        for number in numbers:
-            if number in self._holders:
-                lease = self._end_lease(number)
-                lease.job.worker = worker
-                jobs.append(lease.job)
-                times.append(now - lease.since)
-            else:
-                others.append(number)
+        others = list(filterfalse(self._holders.__contains__, numbers))
+        jobs, times, now = [], [], self._scheduler.now
+        for lease in self._end_leases(numbers):
+            lease.job.worker = worker
+            jobs.append(lease.job)
+            times.append(now - lease.since)
         if jobs:
-            self.figures.runs.add_each(times)
+            self.figures.runs.add(*times)
             self.finish(jobs, result)
         return others
 
     def finish(self, jobs: list[Job], result: bytes) -> None:
         """They are in no head, and nobody holds them."""
         self.backlog.end(jobs, DONE, result)
-        self.acked += len(jobs)
-        self._counters.acked += len(jobs)
+        self._count_acks(len(jobs))
         self._failures.clear()
 
     def settle(
         self, member: Member, number: int, verdict: Verdict, delay: float = 0, reason: bytes = b""
     ) -> None:
         if number in member.unacked:
-            lease = self._end_lease(number)
+            (lease,) = self._end_leases([number])
             job = lease.job
             if verdict not in (Verdict.RELEASE, Verdict.CANCEL):
                 self.figures.runs.add(self._scheduler.now - lease.since)
@@ -408,7 +415,7 @@ class Group(Subscription):
     def take_back(self, job: Job) -> Lease | None:
         """From whoever holds it, or else out of its turn."""
         if job.number in self._holders:
-            return self._end_lease(job.number)
+            return self._end_leases([job.number])[0]
         self.backlog.pull(job)
         return None
 
@@ -420,7 +427,7 @@ class Group(Subscription):
 
     def lend(self, number: int, secret: int, timeout: float, progress: bytes | None = None) -> None:
         """A job in flight stays so for that long, with no member. That outlasts a restart."""
-        lease = self._end_lease(number)
+        (lease,) = self._end_leases([number])
         job, now, wall = lease.job, self._scheduler.now, self._scheduler.wall
         job.loan = Loan(secret, wall - (now - lease.since))
         self.backlog.move(job, LENT, wall + timeout)
@@ -437,14 +444,21 @@ class Group(Subscription):
         self._scheduler.repeat(self._tick)
         return borrower
 
-    def _end_lease(self, number: int) -> Lease:
-        member = self._holders.pop(number)
-        lease = member.remove(number)
-        self._counters.in_flight -= lease.weight
-        if member in self.members:
-            self._idle[member] = None
+    def _end_leases(self, numbers: Iterable[int]) -> list[Lease]:
+        """Of those that are in flight."""
+        holders, leases, weight, last = self._holders, [], 0, None
+        for number in numbers:
+            if member := holders.pop(number, None):
+                leases.append(lease := member.unacked.pop(number))
+                member.unacked_bytes -= lease.size
+                weight += lease.weight
+                if member is not last:
+                    last, member.heard, member.timed_out = member, None, None
+                    if member in self.members:
+                        self._idle[member] = None
+        self._counters.in_flight -= weight
         self._scheduler.tasks[self._dispatch] = None
-        return lease
+        return leases
 
     def _is_last_attempt(self, job: Job) -> bool:
         return job.attempt > self.policy.retries

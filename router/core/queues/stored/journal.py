@@ -12,6 +12,7 @@ is stale only for a job that has changed since, and `current` has that job as it
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
@@ -54,7 +55,7 @@ class Changing(Protocol):
 
     def begin_commit(self, changes: Changes) -> None: ...
 
-    def end_commit(self, changes: Changes, kept: Kept, bodies: dict[int, bytes]) -> bool:
+    def end_commit(self, kept: Kept, bodies: dict[int, bytes]) -> bool:
         """Return whether it has more to commit."""
 
 
@@ -223,10 +224,11 @@ class Journal:
         if has_changes:
             changes = commit.changes
             changes.next_number, changes.bodies = self.next_number, set(commit.bodies)
+            changes.groups = {id: copy(row) for id, row in changes.groups.items()}
             for backlog in self.dirty.values():
                 backlog.begin_commit(changes)
-            transaction.changes, transaction.bodies = encode(changes), list(commit.bodies.items())
-            transaction.count = sum(map(len, (*changes.jobs.values(), *changes.published.values())))
+            transaction.changes, transaction.packed = changes, encode(changes)
+            transaction.bodies = list(commit.bodies.items())
         self._is_synced = commit.sync or (self._is_synced and not has_changes)
         self._joinable.clear()
         while self._queries and len(commit.queries) < MAX_QUERIES:
@@ -244,7 +246,7 @@ class Journal:
         assert commit is not None
         self.health.end(outcome.commit_seconds, outcome.error)
         for id, backlog in list(self.dirty.items()):
-            if not backlog.end_commit(commit.changes, outcome.kept, commit.bodies):
+            if not backlog.end_commit(outcome.kept, commit.bodies):
                 del self.dirty[id]
         if outcome.error:
             self._try_again(commit, outcome.kept)
@@ -267,7 +269,10 @@ class Journal:
         if unanswered := commit.queries[len(outcome.results) :]:
             self._queries.extendleft(reversed(unanswered))
             self._is_wanted = True
-        defer(self._end_transaction)
+        if commit.waiters or commit.queries:
+            defer(self._end_transaction)
+        else:
+            self._end_transaction()
 
     def _try_again(self, failed: _Commit, kept: Kept) -> None:
         """All but its operations go into the next transaction, ahead of what is newer."""

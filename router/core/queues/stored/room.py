@@ -13,6 +13,7 @@ KEPT_FOR_EMPTY = 16  # likewise, what is kept for groups that are empty
 class Room:
     def __init__(self, limit: int, disk_free: int, history: int) -> None:
         self.limit, self.disk_free, self.history = limit, disk_free, history
+        self._before_last_part = limit - limit // KEPT_FOR_EMPTY
         self.used = 0  # by jobs, dead letters and keys
         self.unwritten = 0  # of that
         self.dead = self.dead_size = 0
@@ -33,8 +34,8 @@ class Room:
         A follow-up may go a little past both limits. Only finished jobs make room, and none would
         finish if every worker waited to publish to its own full group.
         """
-        free, is_last_part = self.free(), self.limit - self.used < self.limit // KEPT_FOR_EMPTY
-        if (size < free or granted) and (not is_last_part or is_empty()):
+        free = self.free()
+        if (size < free or granted) and (self.used <= self._before_last_part or is_empty()):
             return free
         whole = self.used + free
         return free if is_follow_up and size < whole * 9 // 16 and free > whole // 32 else 0
