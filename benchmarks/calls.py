@@ -1,6 +1,8 @@
 """What single calls cost: in latency at a steady rate, and in processor time."""
 
 import itertools
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -85,3 +87,24 @@ def publish_cost(seconds, patterns):
             count += 1
         assert taken.receive(1).queue == f"{stem}.q0"
         return (server.cpu_seconds() - before) / count * 1e6
+
+
+def client_costs(port, count, **options):
+    """Microseconds of a client's processor time for a publish, and for a job taken and acked.
+
+    It is a program of its own, so that `options` can have it import a release.
+    """
+    program = f"""if True:
+        import time, router
+        with router.connect({port}) as client:
+            client.declare_group("jobs", "workers")
+            began = time.process_time()
+            for _ in range({count}):
+                client.publish("jobs", bytes(100))
+            between = time.process_time()
+            for _, job in zip(range({count}), client.subscribe("jobs", group="workers")):
+                job.ack()
+            print(between - began, time.process_time() - between)
+    """
+    output = subprocess.check_output([sys.executable, "-c", program], timeout=120, **options)
+    return [float(seconds) / count * 1e6 for seconds in output.split()]

@@ -16,9 +16,8 @@ from benchmarks import driver, servers
 from benchmarks.dialects import SlotRouter
 from router.server.preflight import reserve_descriptors
 from router.wire import frames
-from router.wire.batches import Batch, ranges
-from router.wire.frames import Mode
-from router.wire.parts import split_frame
+from router.wire.bundles import Bundle, ranges
+from router.wire.frames import Mode, split_frame
 from router.wire.vocabulary import Verdict
 from tests.support import raw
 from tests.support.processes import free_port
@@ -206,7 +205,7 @@ def _take_jobs(client, count):
     while len(held) < count:
         if (frame := client.frame())[4] == frames.JOBS.type:
             _, first, attempt, *_, batch = frames.JOBS.unpack(memoryview(frame)[4:])
-            held |= dict.fromkeys(range(first, first + len(Batch(batch).lengths)), attempt)
+            held |= dict.fromkeys(range(first, first + len(Bundle(batch).lengths)), attempt)
     return held
 
 

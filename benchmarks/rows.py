@@ -355,6 +355,13 @@ def threads(seconds):
     return [figures]
 
 
+def client_time(seconds):
+    with servers.slot_router() as server, TemporaryDirectory() as folder:
+        measure = partial(calls.client_costs, server.port, int(5_000 * seconds))
+        costs = zip(measure(), measure(cwd=release.unpack(folder, 2)), strict=True)
+        return [{US: ours, "0.3.0": released} for ours, released in costs]
+
+
 def patterns(seconds):
     return [{US: calls.publish_cost(seconds, 10_000), "100": calls.publish_cost(seconds, 100)}]
 
@@ -639,6 +646,13 @@ WORKLOADS = {
                 " µs",
                 [Target(2, ("a client each",))],
             )
+        ],
+    ),
+    "client": Workload(
+        client_time,
+        [
+            Row(f"Client time for {what}", " µs", [Target(0.6, ("0.3.0",))])
+            for what in ("a publish", "a job taken and acked")
         ],
     ),
     "patterns": Workload(

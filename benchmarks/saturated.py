@@ -29,7 +29,7 @@ class SlotRouter:
         self._serials, self._partitions = count(1), partitions
         options = JobOptions(key=b"?" * 16 * with_keys, partition=b"?" * 4 * bool(partitions))
         options = options.pack() if with_keys or partitions else b""
-        flags, batch = frames.HAS_OPTIONS * bool(options), raw.pack_batch([options + PAYLOAD])
+        flags, batch = frames.HAS_OPTIONS * bool(options), raw.pack_bundle([options + PAYLOAD])
         frame = frames.PUBLISH.pack(1, 0, 1, 0, 2**62, 0, 0, flags, b"jobs", batch)
         self._start, _, self._end = frame.partition(b"?" * (4 if partitions else 16))
         self._with_keys = with_keys
@@ -43,7 +43,7 @@ class SlotRouter:
 
     def worker(self, port):
         sock = self.publisher(port)
-        sock.sendall(frames.SUBSCRIBE.pack(1, frames.Mode.NAMED, 1, 0, b"jobs", b"workers", b""))
+        sock.sendall(frames.SUBSCRIBE.pack(1, 0, 1, 0, b"jobs", b"workers", b""))
         identity = int(json.loads(_read_frame(sock)[14:])["identity"])
         self._ack = frames.ACK_JOBS.pack(identity, 0, 1)[:13]
         return sock

@@ -25,8 +25,8 @@ from router.client.errors import (
     UnknownJob,
     Unreachable,
 )
-from router.client.sending.publishes import JobId, NewJob
 from router.client.sending.requests import Reply
+from router.client.sending.sends import JobId, NewJob
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_PAYLOAD
 

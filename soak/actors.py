@@ -3,15 +3,14 @@
 from contextlib import suppress
 from functools import partial
 
-from router.client import calls, job_commands
+from router.client.calls import base
 from router.client.connection.dialer import Dial
 from router.client.connection.options import Options
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.errors import Closed, ConnectionLost, Refused, RouterError
-from router.client.sending.publishes import NewJob
-from router.client.session import Session
-from router.client.shell import Shell
+from router.client.sending.sends import NewJob
+from router.client.session import Session, Shell
 from router.core.broker import CLOSE, MORE, READ
 from router.core.counters import Cause
 from router.net.tcp import Endpoint
@@ -149,7 +148,7 @@ class Client(Actor):
         if self.wire:
             self.wire.broken, self.wire = True, None
         self.session = Session(self._options, Shell(self, Message, Job, BaseDeadLetter))
-        self.session.channel.set_time(self.world.now)
+        self.session.channel.now, self.calls = self.world.now, base.BaseClient(self)
         self.sends, self.holding, self._groups, self.procedures = [], [], {}, {}
 
     def clock(self):
@@ -157,6 +156,11 @@ class Client(Actor):
 
     def step(self, action, *arguments):
         return action(*arguments)
+
+    start = step
+
+    def own_session(self):
+        return self.session
 
     def connected(self):
         self.session.connected(Dial(self._options.endpoints[0], 0))
@@ -191,22 +195,22 @@ class Client(Actor):
         for entry in [entry for entry in self.sends if entry[0].done]:
             self.sends.remove(entry)
             self.world.model.concluded(*entry)
-            entry[0].abandon()
+            self.session.sends.end_bulk(entry[0])
         for procedure, pending in list(self.procedures.items()):
             if pending.done:
                 del self.procedures[procedure]
                 if not pending.error:
-                    self.perform(procedure, pending.value)
+                    self.perform(procedure)
 
-    def perform(self, procedure, answer=None):
+    def perform(self, procedure):
         """Take one of the operator's calls a step further."""
         with suppress(StopIteration, RouterError, TimeoutError):
-            self.procedures[procedure] = procedure.send(answer)(self.session)
+            self.procedures[procedure] = next(procedure)
 
     def pour(self, to, count, timeout, **options):
         if len(self.sends) < 6:
             payloads = self.world.model.make(count, to, self.wire, self.world.now, options)
-            self._flush(calls.send_many(self.session, to, timeout, **options), payloads, payloads)
+            self._pour(self.calls.send_many, to, payloads, payloads, timeout=timeout, **options)
 
     def publish(self, queue, timeout, options):
         """There is a job for each of `options`."""
@@ -217,19 +221,21 @@ class Client(Actor):
             jobs = [NewJob(*make(options=each), **each) for each in options]
             payloads = [job.payload for job in jobs]
             if len(jobs) > 1:
-                return self._flush(calls.publish_many(self.session, queue, timeout), jobs, payloads)
-            self.sends.append(
-                (calls.publish(self.session, queue, *jobs, timeout, False, False), payloads)
-            )
+                return self._pour(self.calls.publish_many, queue, jobs, payloads, timeout=timeout)
+            send = self.calls.publish(queue, *payloads, timeout=timeout, **options[0])
+            self.sends.append((send, payloads))
 
-    def _flush(self, send, messages, payloads):
-        for message in messages:
-            send.add(message)
-        self.sends.append((self.session.sends.flush(send), payloads))
+    def _pour(self, call, to, messages, payloads, **options):
+        """All at once, so that the messages of a later call cannot get in between."""
+        send = next(procedure := call(to, source := iter(messages), **options))
+        while send.has_more:
+            send.fill(source)
+        send.procedure = procedure  # which would end the call if it were dropped
+        self.sends.append((send, payloads))
 
     def cancel(self, id):
         def procedure():
-            if (yield from job_commands.cancel(self, id)):
+            if (yield from self.calls.cancel(id)):
                 self.world.model.rules.cancelled.add(int(id, 16))
 
         self.world.model.may_be_cancelled.add(id)
@@ -239,10 +245,9 @@ class Client(Actor):
         """Put it back with the same payload. The Ack that follows must leave it alone."""
 
         def procedure():
-            yield lambda session: calls.release(
-                session, job.handle, job.payload, delay, job.headers, None
-            )
-            job._ack()
+            terms = {"delay": delay, "headers": job.headers, "timeout": None}
+            yield from self.calls.release(job.handle, job.payload, **terms)
+            job.ack()
 
         self.world.model.requeued.add(int.from_bytes(job.payload[:4]))
         self.perform(procedure())
@@ -252,7 +257,7 @@ class Client(Actor):
             payloads = self.world.model.make(
                 1, to, self.wire, self.world.now, options, is_request=True
             )
-            request = calls.request(self.session, to, payloads[0], timeout, **options)
+            request = self.calls.request(to, payloads[0], timeout=timeout, **options)
             request.add_listener(partial(self.world.model.request_ended, request))
             self.sends.append((request, payloads))
 
@@ -262,9 +267,9 @@ class Client(Actor):
         except Closed:  # it was stopped, and has finished
             return self.restart()
         if message and message.is_request and message.payload[3] % 5 == 0:
-            calls.fail(self.session, message, message.payload[:4].hex())
+            message.fail(message.payload[:4].hex())
         elif message and message.is_request:
-            calls.reply(self.session, message, message.payload[::-1], message.headers)
+            message.reply(message.payload[::-1], headers=message.headers)
         return message
 
     def take_job(self, consumer):
@@ -285,7 +290,7 @@ class Client(Actor):
         else:
             self.world.model.done.add(((job.group or "").encode(), job.payload[:4]))
         has_result = isinstance(job, Job) and self.group_of(job._delivery) and job._number % 7 == 0
-        job._ack(job.payload[:3_000] if has_result else None)
+        job.ack(job.payload[:3_000] if has_result else None)
 
     def group_of(self, delivery):
         """The group that a delivery came from, even after its consumer has moved on."""

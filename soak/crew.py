@@ -11,6 +11,7 @@ import router
 from soak import team
 from tests.support.processes import Process, python, until
 
+PAUSE = 0.003  # seconds between the quickest publisher's jobs
 FLOOD = 6_000  # jobs that are acked one by one while the store stalls
 
 # Each goes on until its standard input ends, and then prints how many jobs it published.
@@ -19,19 +20,19 @@ PUBLISHERS = {
         with router.connect(port, timeout=30) as client:
             while is_wanted():
                 client.publish("short", f"{name} {next(numbers)}")
-                time.sleep(0.003)
+                time.sleep(pause)
     """,
     "bulk": """
         with router.connect(port, timeout=30) as client:
             while is_wanted():
                 client.publish_many("short", [f"{name} {next(numbers)}" for _ in range(20)])
-                time.sleep(0.03)
+                time.sleep(10 * pause)
     """,
     "tasks": """
         async def task(client):
             while is_wanted():
                 await client.publish("short", f"{name} {next(numbers)}")
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(7 * pause)
         async def main():
             async with router.aio.connect(port, timeout=30) as client:
                 await asyncio.gather(*(task(client) for _ in range(8)))
@@ -45,7 +46,7 @@ WEB_PUBLISHER = """
         while is_wanted():
             payload = f"{name} {next(numbers)}"
             assert web.insist("queues/web", payload, key=payload).status == 202
-            time.sleep(0.005)
+            time.sleep(2 * pause)
 """
 NAMED_PUBLISHER = f"""
         with router.connect(port, timeout=30) as client:
@@ -55,11 +56,11 @@ NAMED_PUBLISHER = f"""
                 first, second = (client.publish("named", payload, **terms) for _ in range(2))
                 assert (first, first.duplicate, second.duplicate) == (second, False, True)
                 assert n % 9 or client.cancel(client.publish("named", "cancelled", delay=60))
-                time.sleep(0.02)
+                time.sleep(7 * pause)
 """
 PUBLISHER = """
         import asyncio, itertools, os, select, sys, time, router, router.aio
-        port, name, numbers = sys.argv[1], sys.argv[2], itertools.count()
+        port, name, pause, numbers = *sys.argv[1:3], float(sys.argv[3]), itertools.count()
         def is_wanted(): return not select.select([0], [], [], 0)[0]
         {}
         print(next(numbers))
@@ -137,12 +138,16 @@ class Crew:
         assert self._start(LONG_JOBS, address).finish() == (0, b"", "")
         self._wanted.update(f"long {n} 1" for n in range(6))
         self._publishers = {
-            name: self._start(PUBLISHER.format(body), address, name)
+            name: self._start(PUBLISHER.format(body), address, name, PAUSE)
             for name, body in PUBLISHERS.items()
         }
         if http:
-            self._publishers["web"] = self._start(PUBLISHER.format(WEB_PUBLISHER), http, "web")
-            self._publishers["named"] = self._start(PUBLISHER.format(NAMED_PUBLISHER), address, "")
+            self._publishers["web"] = self._start(
+                PUBLISHER.format(WEB_PUBLISHER), http, "web", PAUSE
+            )
+            self._publishers["named"] = self._start(
+                PUBLISHER.format(NAMED_PUBLISHER), address, "", PAUSE
+            )
         until(lambda: self._have_run(f"{name} 0 1" for name in self._publishers))
 
     @contextmanager

@@ -9,27 +9,25 @@ from types import SimpleNamespace
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.client import calls, commands, job_commands
+from router.client.calls.base import BaseClient
 from router.client.connection.options import Options
 from router.client.errors import RouterError
-from router.client.sending.publishes import NewJob
-from router.client.session import Session
-from router.client.shell import Shell
+from router.client.session import Session, Shell
 from router.net.tcp import Endpoint
 from router.wire import frames
-from router.wire.vocabulary import Status, Sweep
+from router.wire.vocabulary import Status
 from soak.invariants import Run, check_broker
 from tests.core.rig import Rig
 from tests.support import raw
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 LAYOUTS = [value for value in vars(frames).values() if isinstance(value, frames.Layout)]
 TEXTS = [b"", b"q", b"q", b"q", b"g", b"q.*", b"_dead", b"me", b"2:1", b"\xff", b"a b", b"x" * 255]
 TAILS = [
     *(bytes(33), b"\xff" * 33, b"\x7f" * 33),  # as long as a cursor
-    *(b"\0\5\0\1a\0\0x", pack_batch([b"\0\5\0\1a\0\0", b"\0\0"]), bytes(8), b"\xff" * 12),
+    *(b"\0\5\0\1a\0\0x", pack_bundle([b"\0\5\0\1a\0\0", b"\0\0"]), bytes(8), b"\xff" * 12),
     *(b"", b"x", raw.LARGEST + b"!", b"\0\0", b"[]", b"[1]", b"null", b"[" * 5_000),
-    *(pack_batch(batch) for batch in ([b""], [b"a", b"bc"], [raw.LARGEST], [b""] * 1_025)),
+    *(pack_bundle(batch) for batch in ([b""], [b"a", b"bc"], [raw.LARGEST], [b""] * 1_025)),
     *(
         b'{"window": %s, "retry_timeout": %s}' % (n, n)
         for n in (b"4", b"-1", b"0", b"1e999", b"NaN")
@@ -157,40 +155,32 @@ def client_parser(pieces, progress, step):
     """Only our own errors come out, and once the connection is over no call is left waiting."""
     driver = SimpleNamespace(clock=lambda: 0, step=lambda action, *arguments: action(*arguments))
     session = Session(Options((Endpoint("", 0),)), Shell(driver))
+    driver.session, driver.own_session, driver.start = session, lambda: session, driver.step
     session.connected(*session.start_dials())
     greeting = [
         raw.register(raw.pack_id(0, 1)),
         frames.ANSWER.pack(0, Status.ACCEPTED, 0, SERVER_INFO),
     ]
     session.receive(b"".join(greeting[:progress]))
-    consumer = calls.subscribe(session, "q", None, False, None, None, None)
+    calls = BaseClient(driver)
+    consumer = calls._subscribe("q")
     waiting = [
         consumer.opening,
-        calls.request(session, "a", b"", 1),
-        calls.publish(session, "q", NewJob(b""), 1, False, False),
-        *(
-            next(call)(session)
-            for call in (
-                commands.peers(driver),
-                commands.groups(driver),
-                job_commands.peek(driver, "q", "g", 1),
-                commands.stats(driver),
-            )
-        ),
-        commands.sweep_step(Sweep.LIST, commands.LetterFilter(b"", b"", b"", b""), None, None)(
-            session
-        ),
+        calls.request("a", b"", timeout=1),
+        calls.publish("q", b"", timeout=1),
     ]
+    procedures = calls.peers(), calls.groups(), calls.peek("q", "g", 1), calls.stats()
+    waiting += map(next, (*procedures, calls.list_dead_letters()))
     step = max(step, 500)
     with suppress(RouterError):
         for piece in pieces:
             for at in range(0, len(piece), step):
                 session.receive(piece[at : at + step])
-            session.channel.set_time(session.channel.now + 0.05)
+            session.channel.now += 0.05
             session.tick()
             assert session.tick_interval() > 0
             if job := consumer.take():
-                job._ack()
+                job.ack()
     session.close_now()
     session.lost(None)
     assert all(call.done for call in waiting)

@@ -3,12 +3,12 @@
 from collections import Counter
 
 from router.core.counters import Discard
-from router.core.queues.memory.lossy import Lossy
+from router.core.queues.groups.group import Group
+from router.core.queues.memory.paged import Lossy
 from router.core.queues.memory.plain import Plain
-from router.core.queues.stored.group import Group
 from router.store.dump import Tables, read_dump
 from router.store.log import Log
-from router.store.records import DAMAGED, DEAD, HISTORY, ORPHANS, PLAIN, position, state_of
+from router.store.records import DAMAGED, DEAD, HISTORY, ORPHANS, PLAIN_LETTERS, position, state_of
 from router.store.rows import JobRow, unpack
 from router.store.schema import JOBS, KEYS, LOG, TOTALS
 from router.store.tables import read_totals
@@ -40,7 +40,7 @@ def check_broker(broker, run):
     assert broker.counters.in_flight == plain + sum(lease.weight for lease in leases)
     lanes = [lane for group in groups for lane in group.backlog.lanes]
     lanes += [lane for lane, _ in letters._feeds.values()]
-    assert engine.storage.heads.used == sum(job.size for lane in lanes for job in lane.head), (
+    assert engine.commons.heads.used == sum(job.size for lane in lanes for job in lane.head), (
         "the read-ahead miscounts"
     )
     for lane in lanes:
@@ -64,7 +64,7 @@ def check_store(store):
     """
     tables = Tables(store.disk)
     totals = {row[0]: read_totals(row) for row in tables.rows(TOTALS)}
-    owners = {PLAIN, *totals}
+    owners = {PLAIN_LETTERS, *totals}
     counted, used = Counter(), set()
     for row in map(JobRow._make, tables.rows(JOBS)):
         if state_of(row.lane) != DAMAGED:

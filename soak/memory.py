@@ -20,7 +20,7 @@ from router.wire.vocabulary import Status
 from tests.support import raw
 from tests.support.processes import started_server
 from tests.support.questions import publish, subscribe
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 MIB = 2**20
 
@@ -87,7 +87,7 @@ def everything_full(slots=1_024, queue_memory=256 * MIB):
             payloads = [raw.LARGEST] + [b""] * 255  # behind it in line
             _ask(client, [publish(t, name, p, stream=t) for t, p in enumerate(payloads, 400)])
             _until_busy(
-                feeder, frames.SEND_BATCH.pack(1, client.address, pack_batch([raw.LARGEST]))
+                feeder, frames.SEND_BUNDLE.pack(1, client.address, pack_bundle([raw.LARGEST]))
             )
             client.write(raw.send(raw.pack_id(0, 0)) * 8_000)
         _ask(feeder, [frames.PING.pack(1)])

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
-from router.client.sending.publishes import JobId
 from router.client.sending.requests import Request
+from router.client.sending.sends import JobId
 from router.store.records import DEAD, DONE, Kept, charge
 from router.wire.headers import unpack_message
 from router.wire.limits import MAX_PAYLOAD
@@ -74,7 +74,7 @@ class Model:
     def concluded(self, send, payloads):
         self.answered(payloads[: send.accepted], True)
         error, sent = send.error, self.sent[int.from_bytes(payloads[0][:4])]
-        if not error and isinstance(id := send.value, JobId):
+        if not error and len(payloads) == 1 and isinstance(id := send.value, JobId):
             if key := sent.options.get("key"):
                 self.rules.answered(key, id)
             if not id.duplicate:

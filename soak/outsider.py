@@ -1,7 +1,5 @@
 """The simulation's accounts, and a client of another team that tries what it may not."""
 
-from router.client import calls, commands, job_commands
-from router.client.sending.publishes import NewJob
 from router.core.accounts import Accounts
 from router.wire.names import hash_token
 from soak.actors import Client
@@ -21,20 +19,17 @@ class Outsider(Client):
 
     def trespass(self, _):
         def procedure():
-            assert (yield from attempt) is False, "an account did what it may not"
-
-        def one(call, *arguments):
-            yield lambda session: call(session, *arguments)
+            assert (yield from attempt()) is False, "an account did what it may not"
 
         id = self.world.rng.choice(self.world.model.known_ids or ["0" * 32])
         attempt = self.world.rng.choice(
             (
-                one(calls.publish, "a.x", NewJob(b"none"), 1, False, False),
-                one(calls.send, "ann", b"none", 1),
-                job_commands.cancel(self, id),
-                job_commands.unschedule(self, "s.s", "it"),
-                commands.purge(self, ">", "all"),
-                commands.declare_group(self, "own.q", "other", into=">"),
+                lambda: self.calls.publish("a.x", b"none", timeout=1),
+                lambda: self.calls.send("ann", b"none", timeout=1),
+                lambda: self.calls.cancel(id),
+                lambda: self.calls.unschedule("s.s", "it"),
+                lambda: self.calls.purge(">", "all"),
+                lambda: self.calls.declare_group("own.q", "other", into=">"),
             )
         )
         if len(self.procedures) < 3:

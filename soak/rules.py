@@ -5,7 +5,7 @@ It follows what each commit has stored, and what the server hands out.
 
 from collections import defaultdict
 
-from router.core.queues.stored.limits import SLACK
+from router.core.queues.groups.limits import SLACK
 from router.store.records import BEHIND, DEAD, GONE, LENT
 from router.wire.headers import read_headers, split_headers
 

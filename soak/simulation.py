@@ -3,7 +3,6 @@
 import random
 from contextlib import closing
 
-from router.client import calls, commands, job_commands
 from router.client.arguments import DEFAULT
 from router.client.consuming.inbox import INBOX_BYTES
 from router.client.consuming.jobs import BaseDeadLetter
@@ -81,7 +80,7 @@ class World:
         self.transaction = self.outcome = None
         self.server_run = Run(self.broker)
         # So small that what groups have read ahead is often dropped.
-        self.broker.engine.storage.heads.limit = self.rng.choice((2_000, 100_000, 2**22))
+        self.broker.engine.commons.heads.limit = self.rng.choice((2_000, 100_000, 2**22))
 
     def run(self):
         # Each seed leans on other moves, so that some runs are calm and others are all crashes.
@@ -155,10 +154,10 @@ class World:
             if not operator.procedures and operator.is_back():
                 if not (self.has_jobs() or engine.journal.error):
                     break
-                operator.perform(job_commands.unschedule(operator, SCHEDULED, "it"))
-                operator.perform(commands.purge_dead_letters(operator))
+                operator.perform(operator.calls.unschedule(SCHEDULED, "it"))
+                operator.perform(operator.calls.purge_dead_letters())
                 for key in engine.groups:
-                    operator.perform(commands.purge(operator, *map(bytes.decode, key)))
+                    operator.perform(operator.calls.purge(*map(bytes.decode, key)))
         else:
             raise AssertionError("purging made no room")
         self.model.purged_before = len(self.model.sent)
@@ -197,7 +196,7 @@ class World:
     def forget_history(self):
         keeper = self.clients[0]
         for key in self.broker.engine.groups:
-            keeper.perform(commands.declare_group(keeper, *map(bytes.decode, key), keep=0))
+            keeper.perform(keeper.calls.declare_group(*map(bytes.decode, key), keep=0))
         for _ in range(300):
             self.step(self.connect_and_commit)
             if not (self.broker.engine.room.used or check_store(self.store)):
@@ -225,16 +224,16 @@ class World:
         joined = {consumer.options.group for consumer in wide if not consumer.ended}
         for pattern, group in TERMS[:3]:
             if group.encode() not in joined:
-                calls.subscribe(keeper.session, pattern, group, False, DRAINING_WINDOW, None, None)
+                keeper.calls._subscribe(pattern, group=group, window=DRAINING_WINDOW, max_hold=None)
         for group in self.broker.engine.groups.values():
             if group.is_paused() and not keeper.procedures:
-                keeper.perform(commands.resume(keeper, group.pattern.decode(), group.name.decode()))
+                keeper.perform(keeper.calls.resume(group.pattern.decode(), group.name.decode()))
             if group.policy.rate and not keeper.procedures:
-                keeper.perform(commands.declare_group(keeper, "*.x", "ax", rate=DEFAULT))
+                keeper.perform(keeper.calls.declare_group("*.x", "ax", rate=DEFAULT))
         if self.broker.engine.schedules.by_key and not keeper.procedures:
-            keeper.perform(job_commands.unschedule(keeper, SCHEDULED, "it"))
+            keeper.perform(keeper.calls.unschedule(SCHEDULED, "it"))
         if b"_dead" not in joined:
-            calls.dead_letters(keeper.session, DRAINING_WINDOW)
+            keeper.calls._dead_letters(window=DRAINING_WINDOW)
 
     def connect_and_commit(self):
         for wire in list(self.wires):
@@ -265,7 +264,7 @@ class World:
         self.now += seconds
         self.broker.tick(self.now, EPOCH + self.now)
         for client in (*self.clients, self.outsider):
-            client.session.channel.set_time(self.now)
+            client.session.channel.now = self.now
             client.tick()
 
     def write_to(self, wire, most):
@@ -443,19 +442,19 @@ class World:
     def look_up(self, client):
         if self.model.known_ids and self.rng.random() < 0.7:
             id = self.rng.choice(self.model.known_ids)
-            client.perform(job_commands.result(client, id, timeout=0.3))
+            client.perform(client.calls.result(id, timeout=0.3))
         else:
-            client.perform(job_commands.find_jobs(client, ">", "all", limit=20))
+            client.perform(client.calls.find_jobs(">", "all", limit=20))
 
     def declare(self, client):
         count = self.rng.choice((1, 1, 3)) if self.seed % 2 else 1
         self.rules.per_partition[b"all"] = max(count, self.rules.per_partition[b"all"])
-        client.perform(commands.declare_group(client, ">", "all", per_partition=count))
-        client.perform(commands.declare_group(client, "*.x", "ax", **self.rules.policies[b"ax"]))
+        client.perform(client.calls.declare_group(">", "all", per_partition=count))
+        client.perform(client.calls.declare_group("*.x", "ax", **self.rules.policies[b"ax"]))
 
     def schedule(self, client):
         terms = {"name": "it", "every": EVERY, "replace": self.rng.random() < 0.5}
-        client.perform(job_commands.schedule(client, SCHEDULED, "tick", **terms))
+        client.perform(client.calls.schedule(SCHEDULED, "tick", **terms))
 
     def abandon(self, client):
         if client.sends:
@@ -468,14 +467,13 @@ class World:
         if len(client.session.consumers) >= 3:
             return
         if self.rng.random() < 0.15:
-            calls.dead_letters(client.session, 4)
+            client.calls._dead_letters(window=4)
         else:
             pattern, group = self.rng.choice(TERMS)
             lossy, window = not group and self.rng.random() < 0.5, self.rng.choice((1, 4, 40))
             tap = lossy and window == 4
-            calls.subscribe(
-                client.session, pattern, group, lossy, window, None, self.timeout(), tap=tap
-            )
+            terms = {"group": group, "lossy": lossy, "tap": tap, "window": window}
+            client.calls._subscribe(pattern, **terms, max_hold=self.timeout())
 
     def unsubscribe(self, client):
         if client.session.consumers:
@@ -487,31 +485,29 @@ class World:
             if self.rng.random() < 0.2:
                 consumer.stop()
             else:
-                calls.resize(
-                    client.session, consumer, self.rng.choice((1, consumer.options.window))
-                )
+                consumer.resize(self.rng.choice((1, consumer.options.window)))
 
     def delete_group(self, client):
-        client.perform(commands.delete_group(client, "a.*", "brief"))
+        client.perform(client.calls.delete_group("a.*", "brief"))
         if self.rng.random() < 0.5:
-            calls.subscribe(client.session, "a.*", "brief", False, 40, None, None)
+            client.calls._subscribe("a.*", group="brief", window=40, max_hold=None)
 
     def operate(self, client):
         terms, luck = self.rng.choice(TERMS[:3]), self.rng.random()
         if luck < 0.3:
-            client.perform((commands.pause if luck < 0.1 else commands.resume)(client, *terms))
+            client.perform((client.calls.pause if luck < 0.1 else client.calls.resume)(*terms))
         elif luck < 0.5:
-            client.perform(job_commands.peek(client, *terms, 30))
+            client.perform(client.calls.peek(*terms, 30))
         elif luck < 0.7:
             self.model.purged.add(b"brief")
             queue = self.rng.choice((None, "a.x"))
-            client.perform(commands.purge(client, "a.*", "brief", queue))
+            client.perform(client.calls.purge("a.*", "brief", queue))
         elif luck < 0.8:
-            client.perform(commands.kick(client, self.address()))
+            client.perform(client.calls.kick(self.address()))
         else:
             self.model.keeps_order = False
             queue = self.rng.choice((None, "b"))
-            client.perform(commands.requeue_dead_letters(client, queue=queue, timeout=1))
+            client.perform(client.calls.requeue_dead_letters(queue=queue, timeout=1))
 
     def reload_accounts(self, _):
         self.broker.set_accounts(accounts(f"spare {self.steps}"))
@@ -538,20 +534,20 @@ class World:
             elif isinstance(job, BaseDeadLetter):
                 self.requeue(client, job)
             elif luck < 0.8:
-                job._nack(self.rng.choice((0, 0, 0.5)))
+                job.nack(self.rng.choice((0, 0, 0.5)))
             elif luck < 0.82 and job.attempt == 1:
                 job._fail(KeyError())
             elif luck < 0.85:
-                job._reject("no")
+                job.reject("no")
             elif luck < 0.9:
-                job._release(0.2 * (luck < 0.87 and bool(client.group_of(job._delivery))))
+                list(job.release(0.2 * (luck < 0.87 and bool(client.group_of(job._delivery)))))
             elif luck < 0.94 and self.seed & 64 and client.group_of(job._delivery):
                 client.rewrite(job, 0.2 * (luck < 0.92))  # the rest time out
 
     def requeue(self, client, letter):
         self.model.requeued.add(int.from_bytes(letter.payload[:4]))
         try:
-            calls.requeue(client.session, letter, 0)
+            next(letter.requeue(timeout=0))
         except Refused:
             return
         client.holding.append(letter)

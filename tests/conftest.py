@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 import router
+from soak import crew
 from tests.core.rig import Rig
 from tests.support.postgres import Postgres
 from tests.support.processes import Process
@@ -32,6 +33,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would go through all that the tests import
+
+
+def pytest_collection_modifyitems(items):
+    """Have each worker begin with one of the long tests, so that none is left until the end."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    long = [item for item in items if item.get_closest_marker("long")]
+    share, items[:] = len(items) // workers, [item for item in items if item not in long]
+    for number, item in enumerate(long):
+        items.insert(number % workers * (share + 1) + 1, item)
+
+
+@pytest.fixture(autouse=True)
+def a_light_crew(monkeypatch):
+    monkeypatch.setattr(crew, "PAUSE", 0.015)
 
 
 @pytest.fixture(autouse=True)

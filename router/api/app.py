@@ -10,10 +10,11 @@ from werkzeug.exceptions import HTTPException
 
 from router.api import openapi
 from router.api.call import ApiError, Call, Host, Line
-from router.api.endpoints import BYTES, ENDPOINTS, IN_PATH, Endpoint
-from router.api.fields import read_object, read_query
+from router.api.endpoints import BYTES, IN_PATH, OPERATIONS, Operation
+from router.api.fields import Field, read_object, read_query
 from router.core.accounts import Account
 from router.wire.errors import BadValue, Refusal
+from router.wire.headers import parse_header
 from router.wire.names import hash_token
 from router_admin.access import is_own_host
 
@@ -29,10 +30,10 @@ _CONDITIONS = {
 def create_app(host: Host, is_loopback: bool) -> Flask:
     app = Flask(__package__, static_folder=None)
     app.url_map.merge_slashes = False
-    for endpoint in ENDPOINTS:
-        rule = endpoint.path.replace("{lease}", "<lease>").replace("{", "<path:").replace("}", ">")
-        view = partial(_serve, host, is_loopback, endpoint)
-        app.add_url_rule(rule, endpoint.handle.__name__, view, False, methods=[endpoint.method])
+    for operation in OPERATIONS:
+        rule = operation.path.replace("{lease}", "<lease>").replace("{", "<path:").replace("}", ">")
+        view = partial(_serve, host, is_loopback, operation)
+        app.add_url_rule(rule, operation.handle.__name__, view, False, methods=[operation.method])
     document = openapi.document()
     app.add_url_rule("/v1/openapi.json", "openapi", lambda: _json(document, 200))
     probing = ["GET", "OPTIONS"]  # the second is HAProxy's habit
@@ -52,7 +53,7 @@ def _readyz(host: Host) -> Response:
     return _text("draining" if driver else "standby", 503)
 
 
-def _serve(host: Host, is_loopback: bool, endpoint: Endpoint, **in_path: str) -> Response:
+def _serve(host: Host, is_loopback: bool, operation: Operation, **in_path: str) -> Response:
     environ = request.environ
     line: Line = environ[LINE]
     token = _read_token(host, is_loopback, environ)
@@ -67,29 +68,31 @@ def _serve(host: Host, is_loopback: bool, endpoint: Endpoint, **in_path: str) ->
     account = authenticate()
     if (driver := host.driver()) is None:
         raise ApiError("standby", "this router stands by: ask the one that leads")
-    _check_headers(endpoint, environ)
-    given = _read_parameters(endpoint, environ, in_path)
+    _check_headers(operation, environ)
+    given = _read_parameters(operation, environ, in_path)
     call = Call(driver, line, account, token_hash)
-    check = partial(call.broker.access.check, call, endpoint.needs, given)
+    check = partial(call.broker.access.check, call, operation.needs, given)
     try:
-        if endpoint.needs != "take":  # which names its group in its body
+        if operation.needs != "take":  # which names its group in its body
             check()
-        body = line.read_body(endpoint.limit or call.broker.settings.max_payload)
+        body = line.read_body(operation.limit or call.broker.settings.max_payload)
     except (ApiError, Refusal) as error:
-        if endpoint.needs == "publish":
+        if operation.needs == "publish":
             call.note_refusal(error)
         raise
-    if endpoint.body:
-        given["body"] = body if endpoint.body is BYTES else _read_json(endpoint, body)
+    if operation.body:
+        given["body"] = body if operation.body is BYTES else _read_json(operation, body)
     elif body.strip() not in (b"", b"{}"):
         raise BadValue("this call takes no body: give its parameters in the query")
     call.account = authenticate()  # again, since accounts can change while a body arrives
     check()
     line.admit(call.account, token_hash)
-    answer = endpoint.handle(call, **given)
-    if endpoint.answer is BYTES:
+    answer = operation.handle(call, **given)
+    if operation.answer is BYTES:
         return Response(answer, content_type="application/octet-stream")
-    return _json(answer, endpoint.status) if endpoint.answer else Response(status=endpoint.status)
+    return (
+        _json(answer, operation.status) if operation.answer else Response(status=operation.status)
+    )
 
 
 def _read_token(host: Host, is_loopback: bool, environ: dict[str, Any]) -> str:
@@ -103,18 +106,18 @@ def _read_token(host: Host, is_loopback: bool, environ: dict[str, Any]) -> str:
     return str(token.strip()) if scheme.lower() == "bearer" else ""
 
 
-def _check_headers(endpoint: Endpoint, environ: dict[str, Any]) -> None:
+def _check_headers(operation: Operation, environ: dict[str, Any]) -> None:
     if environ.get("HTTP_CONTENT_ENCODING", "").lower() not in ("", "identity"):
         why = "a body is taken as it is, so send it with no Content-Encoding"
         raise ApiError("bad_encoding", why)
-    if endpoint.method != "GET" and (conditions := environ.keys() & _CONDITIONS):
+    if operation.method != "GET" and (conditions := environ.keys() & _CONDITIONS):
         raise BadValue(f"the header {_CONDITIONS[min(conditions)]} cannot be honoured")
-    if endpoint.if_repeated and "HTTP_IDEMPOTENCY_KEY" in environ:
-        raise BadValue(f"the header Idempotency-Key cannot be honoured: {endpoint.if_repeated}")
+    if operation.if_repeated and "HTTP_IDEMPOTENCY_KEY" in environ:
+        raise BadValue(f"the header Idempotency-Key cannot be honoured: {operation.if_repeated}")
 
 
 def _read_parameters(
-    endpoint: Endpoint, environ: dict[str, Any], in_path: dict[str, str]
+    operation: Operation, environ: dict[str, Any], in_path: dict[str, str]
 ) -> dict[str, Any]:
     try:
         environ["PATH_INFO"].encode("latin-1").decode()
@@ -123,19 +126,22 @@ def _read_parameters(
     except UnicodeError:
         raise BadValue("the path, the query or the key is not valid UTF-8") from None
     given = read_object(map(IN_PATH.__getitem__, in_path), in_path)
-    given |= read_query(endpoint.query, pairs)
-    if "HTTP_IDEMPOTENCY_KEY" in environ and endpoint.needs == "publish":
+    given |= read_query(operation.query, pairs)
+    if "header" in given:
+        given["headers"] = dict(map(parse_header, given.pop("header")))
+    if "HTTP_IDEMPOTENCY_KEY" in environ and operation.needs == "publish":
         given["idempotency_key"] = key
     return given
 
 
-def _read_json(endpoint: Endpoint, body: bytes) -> Any:
-    assert endpoint.body is not None
+def _read_json(operation: Operation, body: bytes) -> Any:
     try:
         value = json.loads(body.strip() or b"{}")
     except (ValueError, RecursionError) as error:
         raise BadValue(f"the body is not JSON: {error}") from None
-    return endpoint.body.read("the body", value)
+    if isinstance(operation.body, Field):
+        return operation.body.read(value, is_text=False)
+    return read_object(operation.body, value)
 
 
 def _text(text: str, status: int) -> Response:

@@ -4,14 +4,12 @@ from functools import partial
 from typing import Any
 
 from router.api.call import ApiError, Call
-from router.core.protocol.policies import recording_policy
+from router.core.protocol.access import recording_policy
 from router.core.queues.verbs.groups import describe_group
 from router.core.scheduler import Verb
 from router.store.records import Kept
-from router.wire.errors import BadValue
 from router.wire.names import Wanted, check_job_id
-from router.wire.policy import check_changes
-from router.wire.records import as_record
+from router.wire.text import as_record
 from router.wire.vocabulary import JobState
 
 
@@ -66,8 +64,4 @@ def declare_group(call: Call, pattern: bytes, group: bytes, body: dict[str, Any]
         yield from call.engine.journal.stored(Kept.SETTINGS)
         return describe_group(declared)
 
-    try:
-        check_changes(body)
-    except TypeError as error:
-        raise BadValue(str(error)) from None
     return call.run(declare())

@@ -13,7 +13,7 @@ from gevent.event import AsyncResult
 from router.core.accounts import Account, Accounts
 from router.core.broker import Broker
 from router.core.connections.output import Output
-from router.core.counters import Refused
+from router.core.counters import RefusalCause
 from router.core.scheduler import Alarm, Verb, reporting, run
 from router.core.shares import Shares
 from router.wire.errors import Code, Refusal
@@ -118,7 +118,7 @@ class Call:
 
     def note_refusal(self, error: Exception) -> None:
         """Of a publish, for the status."""
-        self.broker.counters.note_refusal(Refused.RULE, self.broker.scheduler.now, error)
+        self.broker.counters.note_refusal(RefusalCause.RULE, self.broker.scheduler.now, error)
 
     @contextmanager
     def waiting(self, on_gone: Callable[[], object]) -> Iterator[None]:

@@ -1,121 +1,105 @@
 """Every call of the API. The app checks each request by this table, and documents it from it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from router.api import asking, publishing, requests, shapes, working
-from router.api.fields import TEXT, Field, Kind, name, seconds
+from router.api.fields import Field, Schema, seconds
 from router.core.queues.verbs.lending import Ticket
 from router.wire.limits import MAX_RESULT, MAX_WAIT
 
-BYTES = Kind({"type": "string", "format": "binary"}, lambda _, body: body)
+BYTES: Schema = {"type": "string", "format": "binary"}
 MAX_JSON = 2**20  # of a body, so that parsing one holds up nobody
 
 
-class Endpoint(NamedTuple):
-    method: str
-    path: str
+class Operation(NamedTuple):
+    route: str  # its method, and its path after /v1/
     handle: Callable[..., Any]  # is given the Call, and then all that was sent, by name
     needs: str  # its entry in `Access`
     query: tuple[Field, ...] = ()
-    body: Kind | None = None
-    status: int = 204
-    answer: Kind | None = None
+    body: Any = None  # BYTES, or in JSON one Field or an object's
+    answer: Schema | None = None
     limit: int | None = MAX_JSON  # of the body. With None, it is a payload's
     if_repeated: str = ""  # why it can take no Idempotency-Key
 
+    @property
+    def method(self) -> str:
+        return self.route.partition(" ")[0]
+
+    @property
+    def path(self) -> str:
+        return f"/v1/{self.route.partition(' ')[2]}"
+
+    @property
+    def status(self) -> int:
+        return 202 if self.needs == "publish" else 200 if self.answer else 204
+
 
 IN_PATH = {
-    "queue": Field("queue", TEXT, "The queue's name.", True),
-    "name": Field("name", TEXT, "The service's name.", True),
-    "id": Field(
-        "id",
-        TEXT._replace(schema={"type": "string", "pattern": "^[0-9a-f]{32}$"}),
-        "The job's id.",
-        True,
-    ),
-    "lease": Field("lease", name(Ticket.read), "As the take gave it.", True),
+    "queue": Field("queue", str, "The queue's name.", is_required=True),
+    "name": Field("name", str, "The service's name.", is_required=True),
+    "id": Field("id", Annotated[str, Meta(pattern="^[0-9a-f]{32}$")], "The job's id.", str, True),
+    "lease": Field("lease", str, "As the take gave it.", Ticket.read, True),
 }
 _PUBLISH = *shapes.OPTIONS, shapes.HEADER
-_FOR_A_BATCH = tuple(each for each in _PUBLISH if each.name != "key")
+_FOR_MANY = tuple(each for each in _PUBLISH if each.name != "key")
 _LOOK_UP = shapes.WAIT, shapes.GROUP[1]._replace(is_required=False, help="The group to answer.")
-_KEY = IN_PATH["queue"], Field("key", TEXT, "The job's key.", True)
-_REQUEST = shapes.HEADER, Field("timeout", seconds(0, MAX_WAIT), "For the reply: 5 s by default.")
+_KEY = IN_PATH["queue"], Field("key", str, "The job's key.", is_required=True)
+_REQUEST = shapes.HEADER, seconds("timeout", 0, MAX_WAIT, "For the reply: 5 s by default.")
 
-ENDPOINTS = (
-    Endpoint(
-        "POST",
-        "/v1/queues/{queue}",
+OPERATIONS = (
+    Operation(
+        "POST queues/{queue}",
         publishing.publish,
         "publish",
         _PUBLISH,
         BYTES,
-        202,
         shapes.PUBLISHED,
         None,
     ),
-    Endpoint(
-        "POST",
-        "/v1/batches/{queue}",
+    Operation(
+        "POST batches/{queue}",
         publishing.publish_batch,
         "publish",
-        _FOR_A_BATCH,
-        shapes.BATCH,
-        202,
-        shapes.BATCH_PUBLISHED,
-        if_repeated="give each job of a batch its own key",
+        _FOR_MANY,
+        shapes.MANY_JOBS,
+        shapes.ALL_PUBLISHED,
+        if_repeated="give each of the jobs its own key",
     ),
-    Endpoint(
-        "POST",
-        "/v1/take",
+    Operation(
+        "POST take",
         working.take,
         "take",
         (),
         shapes.TAKE,
-        200,
         shapes.TAKEN,
         if_repeated="a take that is repeated gets other jobs",
     ),
-    Endpoint("POST", "/v1/leases/{lease}/ack", working.ack, "settle", (), BYTES, limit=MAX_RESULT),
-    Endpoint(
-        "POST",
-        "/v1/leases/{lease}/nack",
-        working.nack,
-        "settle",
-        (shapes.RETRY_DELAY, shapes.REASON),
+    Operation("POST leases/{lease}/ack", working.ack, "settle", (), BYTES, limit=MAX_RESULT),
+    Operation(
+        "POST leases/{lease}/nack", working.nack, "settle", (shapes.RETRY_DELAY, shapes.REASON)
     ),
-    Endpoint(
-        "POST", "/v1/leases/{lease}/release", working.release, "settle", (shapes.RETRY_DELAY,)
+    Operation("POST leases/{lease}/release", working.release, "settle", (shapes.RETRY_DELAY,)),
+    Operation("POST leases/{lease}/reject", working.reject, "settle", (shapes.REASON,)),
+    Operation("POST leases/{lease}/hold", working.hold, "settle", (shapes.PROGRESS,)),
+    Operation("GET jobs/{id}", asking.job, "job", _LOOK_UP, None, shapes.JOB),
+    Operation("DELETE jobs/{id}", asking.cancel, "cancel", (), None, shapes.CANCELLED),
+    Operation("GET job", asking.job_by_key, "job", _KEY + _LOOK_UP, None, shapes.JOB),
+    Operation("DELETE job", asking.cancel_by_key, "cancel", _KEY, None, shapes.CANCELLED),
+    Operation("GET group", asking.group, "group", shapes.GROUP, None, shapes.GROUP_INFO),
+    Operation(
+        "PUT group", asking.declare_group, "group", shapes.GROUP, shapes.POLICY, shapes.GROUP_INFO
     ),
-    Endpoint("POST", "/v1/leases/{lease}/reject", working.reject, "settle", (shapes.REASON,)),
-    Endpoint("POST", "/v1/leases/{lease}/hold", working.hold, "settle", (shapes.PROGRESS,)),
-    Endpoint("GET", "/v1/jobs/{id}", asking.job, "job", _LOOK_UP, None, 200, shapes.JOB),
-    Endpoint("DELETE", "/v1/jobs/{id}", asking.cancel, "cancel", (), None, 200, shapes.CANCELLED),
-    Endpoint("GET", "/v1/job", asking.job_by_key, "job", _KEY + _LOOK_UP, None, 200, shapes.JOB),
-    Endpoint(
-        "DELETE", "/v1/job", asking.cancel_by_key, "cancel", _KEY, None, 200, shapes.CANCELLED
-    ),
-    Endpoint("GET", "/v1/group", asking.group, "group", shapes.GROUP, None, 200, shapes.GROUP_INFO),
-    Endpoint(
-        "PUT",
-        "/v1/group",
-        asking.declare_group,
-        "group",
-        shapes.GROUP,
-        shapes.POLICY,
-        200,
-        shapes.GROUP_INFO,
-    ),
-    Endpoint(
-        "POST",
-        "/v1/requests/{name}",
+    Operation(
+        "POST requests/{name}",
         requests.request,
         "request",
         _REQUEST,
         BYTES,
-        200,
         BYTES,
         None,
-        if_repeated="a request that is repeated reaches the service again",
+        "a request that is repeated reaches the service again",
     ),
 )

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 from router.api.call import ApiError, Call
+from router.api.fields import read_object
 from router.api.shapes import NEW_JOB
 from router.core.queues.messages import Publish, Result
-from router.wire.batches import fitting
+from router.wire.bundles import fitting
 from router.wire.errors import BadValue, Code, Refusal
 from router.wire.headers import pack_headers
-from router.wire.limits import MAX_BATCH_BYTES
+from router.wire.limits import MAX_BUNDLE_BYTES
 from router.wire.names import check_label, check_queue
 from router.wire.options import NO_OPTIONS, Ids, JobOptions
 from router.wire.vocabulary import Status
@@ -27,7 +28,7 @@ def publish(
         key = check_label(idempotency_key.strip().removeprefix('"').removesuffix('"'), "key")
         if given.setdefault("key", key) != key:
             raise BadValue("the parameter key and the header Idempotency-Key differ")
-    message = _message(call, headers=dict(given.pop("header", ())), payload_base64=body, **given)
+    message = _message(call, payload_base64=body, **given)
     ((id, is_duplicate),) = _publish_all(call, check_queue(queue), [message])
     return {"id": id, "duplicate": is_duplicate}
 
@@ -37,11 +38,12 @@ def publish_batch(call: Call, queue: str, body: list[Any], **defaults: Any) -> A
 
     If it stops midway, the answer is 422, with `accepted` and the `ids` of the first jobs.
     """
-    defaults["headers"] = dict(defaults.pop("header", ()))
     messages, ids = list[Message](), list[str]()
     for index, job in enumerate(body):
         try:
-            messages.append(_message(call, **defaults | NEW_JOB.read("a job", job)))
+            own = read_object(NEW_JOB, {"payload": job} if isinstance(job, str) else job)
+            given = {name: value for name, value in own.items() if value is not None}
+            messages.append(_message(call, **defaults | given))
         except Refusal as refusal:
             why = f"the job at index {index}: {refusal}"
             raise ApiError(refusal.code.name.lower(), why, index=index) from None
@@ -59,7 +61,7 @@ def publish_batch(call: Call, queue: str, body: list[Any], **defaults: Any) -> A
 
 def _message(
     call: Call,
-    headers: dict[str, str],
+    headers: dict[str, str] | None = None,
     payload: str | None = None,
     payload_base64: bytes | None = None,
     delay: float | datetime = 0.0,
@@ -85,7 +87,7 @@ def _publish_all(call: Call, queue: bytes, messages: list[Message]) -> Iterator[
     start, sizes = 0, [len(data) + len(options.key) for options, data in messages]
     while start < len(messages):
         options, datas = zip(
-            *messages[start : start + (fitting(sizes[start:], MAX_BATCH_BYTES) or 1)], strict=True
+            *messages[start : start + (fitting(sizes[start:], MAX_BUNDLE_BYTES) or 1)], strict=True
         )
         has_options = any(each is not NO_OPTIONS for each in options)
         request = Publish(

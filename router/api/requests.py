@@ -11,9 +11,9 @@ from gevent.event import AsyncResult
 from router.api.call import ApiError, Call
 from router.core.connections.output import Output
 from router.wire import frames
+from router.wire.frames import Assembly
 from router.wire.headers import pack_headers, unpack_message
 from router.wire.names import check_name
-from router.wire.parts import Assembly
 from router.wire.vocabulary import Status
 
 DEFAULT_TIMEOUT = 5.0
@@ -21,16 +21,13 @@ FREE_SLOTS = 16  # one in this many is left for clients that connect
 
 
 def request(
-    call: Call, name: str, body: bytes, header: Any = (), timeout: float = DEFAULT_TIMEOUT
+    call: Call, name: str, body: bytes, headers: Any = None, timeout: float = DEFAULT_TIMEOUT
 ) -> bytes:
     """Send the body to a service, and answer with its reply."""
     broker, slots = call.broker, call.broker.slots
     outcome: AsyncResult[Any] = AsyncResult()
-    layout, message = (
-        (frames.REQUEST_WITH, pack_headers(dict(header)) + body)
-        if header
-        else (frames.REQUEST, body)
-    )
+    layout = frames.REQUEST_WITH if headers else frames.REQUEST
+    message = pack_headers(headers) + body if headers else body
     frame = memoryview(layout.pack(1, check_name(name), message))[4:]
     has_room = slots.total - slots.used > slots.total // FREE_SLOTS
     with call.waiting(partial(outcome.set, ApiError("no_reply", "the caller has gone"))):

@@ -3,34 +3,20 @@
 import re
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from router.api.fields import (
-    BASE64,
-    DOUBLE,
-    FLAG,
-    HEADERS,
-    NUMBER,
-    TEXT,
-    TOTAL,
-    Field,
-    Kind,
-    count,
-    list_of,
-    name,
-    object_of,
-    seconds,
-    with_defaults,
-)
+from msgspec import Meta
+
+from router.api.fields import Field, count, number, object_of, read_seconds, seconds, shaped
 from router.units import parse_rate
 from router.wire.errors import BadValue
-from router.wire.headers import parse_header
 from router.wire.limits import (
-    MAX_BATCH,
+    MAX_BUNDLE,
     MAX_DELAY,
     MAX_PRIORITY,
     MAX_RETRIES,
     MAX_SECONDS,
+    MAX_TEXT,
     MAX_WAIT,
     MIN_RETRY_TIMEOUT,
 )
@@ -40,128 +26,115 @@ from router.wire.vocabulary import JobState
 
 MAX_TAKEN = 256
 
-_DURATION = seconds(0, MAX_DELAY)
 _SPACED_OFFSET = re.compile(r"(:[\d.]+) (?=\d)")  # in a query, a + that is not escaped is a space
+_NAME: Any = Annotated[str, Meta(min_length=1, max_length=MAX_TEXT)]
+_NUMBER, _TOTAL, _DURATION = number(), count(0, 2**63 - 1), number(0, MAX_DELAY)
 
 
-def _read_delay(name: str, value: Any) -> float | datetime:
-    if not (isinstance(value, str) and ":" in value):
-        return float(_DURATION.read(name, value))
-    text = _SPACED_OFFSET.sub(r"\1+", value.strip().upper())
-    if (moment := datetime.fromisoformat(text)).utcoffset() is None:
+def _read_moment(text: str) -> float | datetime:
+    if ":" not in text:
+        return read_seconds(text)
+    moment = datetime.fromisoformat(_SPACED_OFFSET.sub(r"\1+", text.strip().upper()))
+    if moment.utcoffset() is None:
         raise BadValue(f"the time {moment} has no time zone; end it with Z or an offset")
     return moment
 
 
-_DELAY = Kind(TEXT.schema, _read_delay, _DURATION.from_text)
-_PAIR = Kind({"type": "string", "pattern": "^[^=]+="}, lambda _, text: parse_header(text))
-_RATE = Kind(
-    {"anyOf": [DOUBLE | {"exclusiveMinimum": 0}, {"type": "string"}]},
-    lambda _, value: parse_rate(value) if isinstance(value, str) else value,
-)
+def _label(name: str, help: str) -> Field:
+    return Field(name, _NAME, help, partial(check_label, what=name))
+
+
+def _list(type: Any, most: int) -> Any:
+    return Annotated[list[type], Meta(max_length=most)]
+
+
+def _always(**types: Any) -> list[Field]:
+    return [Field(name, type, is_required=True) for name, type in types.items()]
+
 
 OPTIONS = (
-    Field("delay", _DELAY, "Seconds, a time such as 10min, or a date and time."),
+    Field(
+        "delay", _DURATION | str, "Seconds, a time such as 10min, or a date and time.", _read_moment
+    ),
     Field("priority", count(0, MAX_PRIORITY), "Higher ones go first."),
-    Field("key", name(partial(check_label, what="key")), "A second job with it is a duplicate."),
-    Field("replace", FLAG, "Publish even so, and cancel the job that has the key."),
-    Field("partition", name(partial(check_label, what="partition")), "Its jobs run in order."),
+    _label("key", "A second job with it is a duplicate."),
+    Field("replace", bool, "Publish even so, and cancel the job that has the key."),
+    _label("partition", "Its jobs run in order."),
 )
-HEADER = Field("header", list_of(_PAIR, 256), "NAME=VALUE. It may be repeated.")
-_PAYLOAD = (
-    Field("payload", TEXT, "If it is UTF-8 text."),
-    Field("payload_base64", BASE64, "If it is not."),
+HEADER = Field(
+    "header",
+    _list(Annotated[str, Meta(extra_json_schema={"pattern": "^[^=]+="})], 256),
+    "NAME=VALUE. It may be repeated.",
 )
-_JOB_OBJECT = with_defaults(
-    [
-        *_PAYLOAD,
-        OPTIONS[0]._replace(
-            kind=_DELAY._replace(schema={"anyOf": [_DURATION.schema, TEXT.schema]})
-        ),
-        *OPTIONS[1:],
-        Field("headers", HEADERS, "Text by name."),
-    ]
-)
-NEW_JOB = Kind(
-    {"anyOf": [_JOB_OBJECT.schema, TEXT.schema]},
-    lambda name, job: _JOB_OBJECT.read(name, {"payload": job} if isinstance(job, str) else job),
-)
+_PAYLOAD = Field("payload", str, "If it is UTF-8 text."), Field("payload_base64", bytes, "If not.")
+NEW_JOB = *_PAYLOAD, *OPTIONS, Field("headers", dict[str, str], "Text by name.")
 # Its handler reads the jobs, so as to say which one is wrong.
-BATCH = list_of(NEW_JOB._replace(read=lambda _, job: job), MAX_BATCH)
+MANY_JOBS = Field(
+    "the body",
+    _list(shaped({"anyOf": [object_of(*NEW_JOB, nullable=True), {"type": "string"}]}), MAX_BUNDLE),
+)
 GROUP = (
-    Field("pattern", name(check_pattern), "The group's pattern.", is_required=True),
-    Field("group", name(partial(check_name, what="group name")), "Its name.", is_required=True),
+    Field("pattern", _NAME, "The group's pattern.", check_pattern, is_required=True),
+    Field("group", _NAME, "Its name.", partial(check_name, what="group name"), is_required=True),
 )
-WAIT = Field("wait", seconds(0, MAX_WAIT), "How long to wait. By default it does not.")
-TAKE = with_defaults(
-    [
-        *GROUP,
-        Field(
-            "retry_timeout",
-            seconds(MIN_RETRY_TIMEOUT, MAX_SECONDS),
-            "How long each job stays yours, from the take or from its last hold.",
-            is_required=True,
-        ),
-        Field("count", count(1, MAX_TAKEN), "The most jobs to take: 1 by default."),
-        WAIT,
-    ]
+WAIT = seconds("wait", 0, MAX_WAIT, "How long to wait. By default it does not.")
+_LEASE_HELP = "How long each job stays yours, from the take or from its last hold."
+TAKE = (
+    *GROUP,
+    seconds("retry_timeout", MIN_RETRY_TIMEOUT, MAX_SECONDS, _LEASE_HELP)._replace(
+        is_required=True
+    ),
+    Field("count", count(1, MAX_TAKEN), "The most jobs to take: 1 by default."),
+    WAIT,
 )
-RETRY_DELAY = Field("delay", seconds(0, MAX_SECONDS), "How long until it is handed out again.")
-REASON = Field("reason", TEXT, "Why it failed. The first 255 bytes are kept.")
-PROGRESS = Field("progress", TEXT, "How far it has got. The first 255 bytes are kept.")
-_POLICY = (
+RETRY_DELAY = seconds("delay", 0, MAX_SECONDS, "How long until it is handed out again.")
+REASON = Field("reason", str, "Why it failed. The first 255 bytes are kept.")
+PROGRESS = Field("progress", str, "How far it has got. The first 255 bytes are kept.")
+_STEPS = _list(number(0, MAX_SECONDS), MAX_BACKOFF_STEPS)
+POLICY = (
     Field("retries", count(0, MAX_RETRIES), "How often a job is sent again before it dies."),
-    Field("backoff", list_of(seconds(0, MAX_SECONDS), MAX_BACKOFF_STEPS), "The delays of retries."),
-    Field("expires", seconds(0.001, MAX_SECONDS), "How long the group lasts without use."),
-    Field("keep", _DURATION, "How long a finished job is remembered."),
-    Field("rate", _RATE, "The most jobs to hand out: so many a second, or as in 600/min."),
+    Field("backoff", _STEPS, "The delays of retries.", read_seconds),
+    seconds("expires", 0.001, MAX_SECONDS, "How long the group lasts without use."),
+    seconds("keep", 0, MAX_DELAY, "How long a finished job is remembered."),
+    Field(
+        "rate", _NUMBER | str, "The most jobs to hand out: a second, or as in 600/min.", parse_rate
+    ),
     Field("concurrency", count(1, MAX_CONCURRENCY), "The most jobs in flight."),
     Field("per_partition", count(1, MAX_PER_PARTITION), "The most of one partition in the line."),
-    Field("into", TEXT, "The pattern of a group of the same name, which gets its jobs instead."),
+    Field("into", str, "The pattern of a group of the same name, which gets its jobs instead."),
 )
-_OR_DEFAULT = [each._replace(kind=each.kind.or_null()) for each in _POLICY]
-POLICY = object_of(_OR_DEFAULT)
 
-
-def _always(**kinds: Kind) -> list[Field]:
-    return [Field(name, kind, name.replace("_", " "), True) for name, kind in kinds.items()]
-
-
-_ANY_TEXT, _ANY_NUMBER, _IDS = TEXT.or_null(), NUMBER.or_null(), list_of(TEXT, MAX_BATCH)
+_TEXT, _TIME, _IDS = str | None, _NUMBER | None, _list(str, MAX_BUNDLE)
 _JOB = (
-    *_always(id=TEXT, queue=TEXT, published_at=NUMBER, headers=HEADERS),
-    *_always(attempt=TOTAL.or_null(), priority=TOTAL.or_null(), key=_ANY_TEXT, partition=_ANY_TEXT),
-    _PAYLOAD[0]._replace(kind=_ANY_TEXT),
-    _PAYLOAD[1],
+    *_always(id=str, queue=str, published_at=_NUMBER, headers=dict[str, str]),
+    *_always(attempt=_TOTAL | None, priority=_TOTAL | None, key=_TEXT, partition=_TEXT),
+    *_PAYLOAD,
 )
-PUBLISHED = object_of(_always(id=TEXT, duplicate=FLAG))
-BATCH_PUBLISHED = object_of(_always(accepted=TOTAL, ids=_IDS))
-TAKEN = object_of(_always(jobs=list_of(object_of([*_JOB, *_always(lease=TEXT)]), MAX_TAKEN)))
+PUBLISHED = object_of(*_always(id=str, duplicate=bool))
+ALL_PUBLISHED = object_of(*_always(accepted=_TOTAL, ids=_IDS))
+_TAKEN = shaped(object_of(*_JOB, *_always(lease=str), nullable=True))
+TAKEN = object_of(*_always(jobs=_list(_TAKEN, MAX_TAKEN)))
 JOB = object_of(
-    [
-        *_JOB,
-        *_always(state=TEXT._replace(schema=TEXT.schema | {"enum": list(JobState)})),
-        *_always(pattern=_ANY_TEXT, group=_ANY_TEXT, due_at=_ANY_NUMBER, finished_at=_ANY_NUMBER),
-        *_always(reason=_ANY_TEXT, worker=_ANY_TEXT, progress=_ANY_TEXT, has_lost_result=FLAG),
-        Field("result", _ANY_TEXT, "If it is UTF-8 text."),
-        Field("result_base64", BASE64, "If it is not."),
-    ]
+    *_JOB,
+    *_always(state=shaped({"type": "string", "enum": list(JobState)})),
+    *_always(pattern=_TEXT, group=_TEXT, due_at=_TIME, finished_at=_TIME),
+    *_always(reason=_TEXT, worker=_TEXT, progress=_TEXT, has_lost_result=bool),
+    Field("result", str, "If it is UTF-8 text."),
+    Field("result_base64", bytes, "If not."),
+    nullable=True,
 )
-CANCELLED = object_of(_always(cancelled=FLAG))
+CANCELLED = object_of(*_always(cancelled=bool))
 GROUP_INFO = object_of(
-    [
-        *GROUP,
-        *_always(waiting=TOTAL, held_back=TOTAL, in_flight=TOTAL, delayed=TOTAL, dead=TOTAL),
-        *_always(members=TOTAL, paused=FLAG),
-        *_OR_DEFAULT,
-    ]
+    *GROUP,
+    *_always(waiting=_TOTAL, held_back=_TOTAL, in_flight=_TOTAL, delayed=_TOTAL, dead=_TOTAL),
+    *_always(members=_TOTAL, paused=bool),
+    *POLICY,
+    nullable=True,
 )
 ERROR = object_of(
-    [
-        *_always(code=TEXT, error=TEXT),
-        Field("accepted", TOTAL, "Of a batch: how many of its first jobs were accepted."),
-        Field("ids", _IDS, "Their ids."),
-        Field("cause", TEXT, "With partly_accepted: the code of what stopped the rest."),
-        Field("index", TOTAL, "Of a batch with a bad job: that job's place, counted from 0."),
-    ]
+    *_always(code=str, error=str),
+    Field("accepted", _TOTAL, "Of many jobs: how many of the first were accepted."),
+    Field("ids", _IDS, "Their ids."),
+    Field("cause", str, "With partly_accepted: the code of what stopped the rest."),
+    Field("index", _TOTAL, "If one of many jobs is bad: its place, counted from 0."),
 )

@@ -10,18 +10,17 @@ from router.core.queues.verbs.lending import Ticket
 from router.core.scheduler import Verb, run
 from router.store.records import Job
 from router.wire.headers import read_headers, unpack_message
-from router.wire.records import as_record
-from router.wire.text import cut_text
+from router.wire.text import as_record, cut_text
 from router.wire.vocabulary import Verdict
 
 
 def take(call: Call, body: dict[str, Any]) -> Any:
     """Take a group's next jobs. Each is yours until its lease runs out, even through a restart."""
-    terms = Terms(body["pattern"], body["group"], body.get("count", 1), body["retry_timeout"], {})
+    terms = Terms(body["pattern"], body["group"], body.get("count") or 1, body["retry_timeout"], {})
     if error := call.engine.journal.error:
         raise ApiError("busy", error)
     begin = partial(lending.take, call.engine, call, terms, call.line.reserve)
-    taken, refusal = call.run_waiting(begin, body.get("wait", 0))
+    taken, refusal = call.run_waiting(begin, body.get("wait") or 0)
     if taken is None:
         raise ApiError("busy", call.engine.journal.error or "the jobs were given back")
     if refusal and not taken:

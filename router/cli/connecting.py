@@ -11,7 +11,7 @@ import click
 from router.cli.parsing import EXIT_USAGE, TIME, Failure, say
 from router.client.arguments import seconds
 from router.client.blocking.client import Client
-from router.client.connection.options import Options, TlsOptions
+from router.client.connection.options import Options, connect
 from router.client.errors import Busy, ConnectionLost, NoReply, Refused, RouterError, Unavailable
 
 EXIT_FAILED = 1
@@ -50,10 +50,10 @@ class Target:
 
     addr: str | None
     token_file: str | None
-    tls: TlsOptions
+    tls: dict[str, Any]  # the arguments of `connect` that are about it
 
     def options(self, name: str | None = None, shared: bool = False) -> Options:
-        return Options.read(self.addr, name, shared, None, ..., False, self.tls, self.token_file)
+        return connect(self.addr, name=name, shared=shared, token_file=self.token_file, **self.tls)
 
     def connect(
         self, name: str | None = None, shared: bool = False, timeout: float | None = None
@@ -125,7 +125,7 @@ def command(function: Callable[..., Any]) -> click.Command:
         try:
             if tls_client_key and not tls_client_cert:
                 raise ValueError("--tls-client-key needs --tls-client-cert as well")
-            tls = TlsOptions(tls_ca, tls_client_cert, tls_client_key)
+            tls = {"tls_ca": tls_ca, "tls_cert": tls_client_cert, "tls_key": tls_client_key}
             return function(Target(server, token_file, tls), **rest)
         except FAILURES as error:
             raise failure(error) from None

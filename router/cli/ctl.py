@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from router.cli.commands import dead, direct, groups, jobs, queries, queues, schedules, tokens
+from router.cli.commands import dead, direct, groups, jobs, queries, queues, schedules
 from router.cli.commands.load.command import load
 from router.cli.connecting import server_option
 from router.cli.parsing import SETTINGS, run
@@ -20,7 +20,7 @@ from router.cli.terminal.stdout import Quit
         *(schedules.schedule, schedules.schedules, schedules.unschedule),
         *(groups.groups, groups.declare_group, groups.delete_group, groups.peek, groups.purge),
         *(groups.pause, groups.resume, dead.dead, groups.kick),
-        *(queries.peers, queries.stats, queries.ping, tokens.new_token, load),
+        *(queries.peers, queries.stats, queries.ping, queries.new_token, load),
     ],
 )
 @server_option

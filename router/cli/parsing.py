@@ -1,7 +1,8 @@
-"""What both commands do with their arguments, and how they end."""
+"""What both commands do with their arguments and their streams, and how they end."""
 
 import os
 import re
+import select
 import sys
 import time
 from collections.abc import Callable
@@ -9,8 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from router.cli.streams import write_all
-from router.client.connection.token import read_token
+from router.client.connection.options import read_token
 from router.units import parse_duration, parse_size, plural
 from router.wire.text import printable
 
@@ -18,6 +18,24 @@ EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
 PROGRESS_SECONDS = 1.0
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+def read(descriptor: int, most: int) -> bytes:
+    """Another program may have made the stream non-blocking."""
+    while True:
+        try:
+            return os.read(descriptor, most)
+        except BlockingIOError:
+            select.select([descriptor], [], [])
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """It holds no lock and no buffer, so any thread may block in it."""
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
 
 
 class Parsed(click.ParamType[Any]):

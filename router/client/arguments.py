@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from router.units import parse_rate
+from router.wire.headers import pack_headers
 from router.wire.ids import ID_TEXT, RouterId
 from router.wire.limits import MAX_DELAY, MAX_SECONDS, check_payload, check_range
 from router.wire.names import check_job_id, check_label, check_name
@@ -136,8 +137,13 @@ def to_bytes(payload: Payload, limit: int, what: str = "payload") -> bytes:
         if not isinstance(payload, Payload):
             raise TypeError(f"a {what} must be bytes or str, not {type(payload).__name__}")
         payload = payload.encode() if isinstance(payload, str) else bytes(payload)
-    check_payload(len(payload), limit)
+    if len(payload) > limit:
+        check_payload(len(payload), limit)
     return payload
+
+
+def to_message(payload: Payload, headers: Headers, limit: int) -> bytes:
+    return pack_headers(headers) + to_bytes(payload, limit) if headers else to_bytes(payload, limit)
 
 
 def to_address(to: Address) -> bytes:

@@ -97,3 +97,12 @@ class TlsError(OSError):
 def code_name(number: int) -> str:
     """For `Refused.code`. A newer server may give a number that is not known here."""
     return next((code for code in Code if code == number), Code.OTHER).name.lower()
+
+
+def describe_error(error: BaseException) -> str:
+    """Its type and its text."""
+    try:
+        text = str(error)
+    except Exception:  # the job or the call must be ended all the same
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

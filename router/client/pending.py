@@ -1,6 +1,6 @@
 """What a shell can wait for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -29,7 +29,8 @@ class Flag(Signal):
 
     def set(self) -> None:
         self.is_set = True
-        self.notify()
+        if self._listeners:
+            self.notify()
 
     def take(self) -> bool | None:
         was_set, self.is_set = self.is_set, False
@@ -45,7 +46,8 @@ class Pending(Signal, Generic[T]):
 
     def succeed(self, value: T) -> Self:
         self.value, self.error, self.done = value, None, True
-        self.notify()
+        if self._listeners:
+            self.notify()
         return self
 
     def fail(self, error: Exception) -> None:
@@ -59,6 +61,11 @@ class Pending(Signal, Generic[T]):
         if self.error:
             raise self.error
         return self.value
+
+    def __iter__(self) -> Generator[Self, None, T]:
+        """For a procedure, which waits with `yield from`."""
+        yield self
+        return self.result()
 
     def abandon(self) -> None:
         """The caller has stopped waiting: send no more for it, and undo what can be undone."""

@@ -2,7 +2,7 @@
 
 A shell does the I/O that the session asks for, and tells it what happened:
 
-- Before anything else, it calls `channel.set_time`.
+- Before anything else, it sets `channel.now`.
 - For each of `start_dials`, side by side, it opens a socket and reads its first bytes, or calls
   `dial_failed`.
 - If `accepts` wants that socket, it ends the one it has, calls `connected`, and uses the new one.
@@ -14,33 +14,34 @@ A shell does the I/O that the session asks for, and tells it what happened:
 
 import logging
 import math
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from router.client.connection.channel import Callbacks, Channel, ServerInfo
+from router.client.connection.channel import Callbacks, Channel, Question, ServerInfo, Waits
 from router.client.connection.dialer import Dial, Dialer, describe
-from router.client.connection.handshake import REGISTER_HEAD, Handshake
+from router.client.connection.handshake import REGISTER_HEAD, Greeting
 from router.client.connection.heartbeat import GIVE_UP, Heartbeat
 from router.client.connection.options import Options
-from router.client.connection.waits import Waits
 from router.client.consuming.consumers import Consumers
-from router.client.consuming.inbox import Inbox
+from router.client.consuming.inbox import BaseMessage, Inbox
+from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.errors import Closed, ConnectionLost, Mismatch, Refused, RouterError, Unreachable
 from router.client.pending import Pending
-from router.client.sending.requests import PendingRequests
+from router.client.sending.requests import Requests
 from router.client.sending.send_queues import SendQueues
-from router.client.shell import LOG, Shell
 from router.net.tcp import Endpoint
 from router.units import plural
 from router.wire import frames
 from router.wire.errors import Malformed
-from router.wire.frames import Reason
+from router.wire.frames import Assembly, Reason
 from router.wire.ids import RouterId
 from router.wire.limits import MAX_LARGE_PAYLOAD, MAX_OVERHEAD, MAX_SERVER_BODY
-from router.wire.parts import Assembly
+
+LOG = logging.getLogger("router.client")
 
 TICK = 0.1
 STAY_SECONDS = 3.0  # for a server to restart, before one with another store is used
@@ -53,12 +54,28 @@ ABANDONED = Exception("the client was never closed")
 _UNREADABLE = Malformed, ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
+class Shell(NamedTuple):
+    """The classes that a shell wants its messages in, and the driver that they act through.
+
+    Every driver has `clock()`, `own_session()` and `step(action, *args)`, which runs an action on
+    the session and sends what results. Its `start` does the same for a new call, if one may begin.
+    """
+
+    driver: Any
+    message: type[BaseMessage] = BaseMessage
+    job: type[BaseJob] = BaseJob
+    dead_letter: type[BaseDeadLetter] = BaseDeadLetter
+    log: Callable[[int, str], None] = LOG.log
+    # Runs a step once the callers that are ready to run have done so. Only asyncio can know that.
+    soon: Callable[[Callable[[], None]], object] = operator.call
+
+
 class Session:
     def __init__(self, options: Options, shell: Shell) -> None:
         self.options, self.shell = options, shell
         self.channel = channel = Channel(options.timeout)
         self.sends = SendQueues(channel, shell.soon)
-        self.requests = PendingRequests(channel, self.sends)
+        self.requests = Requests(channel, self.sends)
         self.waits = Waits(channel)
         self.inbox: Inbox[Any] = Inbox(channel, shell.driver, shell.message)
         self.consumers = Consumers(channel, shell.driver)
@@ -72,10 +89,10 @@ class Session:
         self._client_id = os.urandom(16)  # whoever knows it can take this client's place
         self._heartbeat = Heartbeat(channel, len(options.endpoints) > 1)
         self._stays_until = 0.0  # with the store that it had, even if another server answers
-        self._handshake: Handshake | None = None  # of the socket that is open, if any
+        self._handshake: Greeting | None = None  # of the socket that is open, if any
         self._incoming = b""
         self._assembly: Assembly | None = None
-        self._is_news = options.lazy  # whether the log is to hear of connections coming and going
+        self._is_logged = options.lazy  # whether the log is to hear of connections coming and going
         self._close_wanted: list[BaseException | None] = []
         self._stop_wanted = False
         self._resigned_on: object = None  # the epoch
@@ -147,7 +164,7 @@ class Session:
     def connected(self, dial: Dial) -> None:
         self._dial, self._incoming, self._assembly = dial, b"", None
         self._heartbeat.await_hello()
-        self._handshake = Handshake(
+        self._handshake = Greeting(
             self.options,
             self._client_id,
             self.endpoint,
@@ -271,6 +288,12 @@ class Session:
         """Take no more direct messages, from the next tick on. It is safe in a signal handler."""
         self._stop_wanted = True
 
+    def sync(self) -> Pending[None]:
+        """Done when the Acks so far are stored."""
+        for consumer in self.consumers:
+            consumer.session.send_acks()
+        return Question(self.channel, lambda *_: None, frames.SYNC)
+
     def take_eof(self) -> bool:
         """Whether the shell is to half-close the socket now. It is True once."""
         if self._eof_due and self.channel.epoch and not self.channel.outgoing:
@@ -317,10 +340,10 @@ class Session:
         has_waiting_calls = bool(self.sends) or self.channel.has_queued()
         self._give_up_name()
         self.inbox.lose_name(refusal)
-        self.channel.set_lost_name(refusal)
+        self.channel.lost_name = refusal
         self._give_up_waiting(math.inf)
         if has_waiting_calls:
-            self.channel.set_lost_name(None)
+            self.channel.lost_name = None
 
     def _wants_connection(self) -> bool:
         if self._handshake:
@@ -377,7 +400,7 @@ class Session:
             self._eof_due = True
         again = " again" if self.first_connection.done else ""
         self._tell_log(logging.INFO, f"connected to {self.endpoint}{again}, as {self.id}")
-        self._is_news = True
+        self._is_logged = True
         self.first_connection.succeed(None)
 
     def _finish_closing(self) -> None:
@@ -395,7 +418,7 @@ class Session:
         self.channel.expire_queued(until)
 
     def _tell_log(self, level: int, line: str) -> None:
-        if self._is_news and not self.closing:
+        if self._is_logged and not self.closing:
             self.shell.log(level, line)
 
     def _explain(self, cause: OSError | None) -> RouterError:

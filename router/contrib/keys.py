@@ -33,8 +33,8 @@ class Naming(NamedTuple):
 
     def after(self, key: str | None) -> "Naming":
         """For a task that one with `key` sends to its own queue. It is no duplicate of that one."""
-        is_heir = key is not None and self.options.get("key") == key
-        return self._replace(options=self.options | {"replace": True}) if is_heir else self
+        is_successor = key is not None and self.options.get("key") == key
+        return self._replace(options=self.options | {"replace": True}) if is_successor else self
 
     def publish(
         self, client: router.Client, queue: str, payload: bytes, drop: Drop, **terms: Any
@@ -68,7 +68,7 @@ class Naming(NamedTuple):
         return job is not None and self.task_id in (job.headers.get(TASK_ID), result)
 
 
-def publish_heir(
+def publish_successor(
     client: router.Client,
     queue: str,
     payload: bytes,

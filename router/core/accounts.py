@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from router.core.queues.patterns import PatternIndex
+from router.core.queues.routes import PatternIndex
 from router.wire.errors import BadValue, Code, Refusal
 from router.wire.names import check_pattern, check_token, hash_token
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Protocol
 
 from router.core.accounts import Account, Forbidden
-from router.core.counters import Counters, Line
+from router.core.counters import Counters, LogLine
 from router.core.scheduler import Scheduler
 
 REFUSALS_LOGGED, PERIOD = 20, 10.0  # for each account, in so many seconds
@@ -82,7 +82,7 @@ class Audit:
             if value not in (b"", "", None)
         }
         words = [f"{name}={_quoted(value)}" for name, value in facts.items() if name != "action"]
-        self._counters.log(level, Line.of(" ".join([str(facts["action"]), *words]), facts))
+        self._counters.log(level, LogLine.of(" ".join([str(facts["action"]), *words]), facts))
 
 
 def _quoted(value: object) -> str:

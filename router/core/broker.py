@@ -12,14 +12,14 @@ from router.core.connections.directory import Directory
 from router.core.connections.inbound import Inbound
 from router.core.connections.output import Output
 from router.core.connections.slots import SlotTable
-from router.core.counters import Cause, Counters, Discard, Disconnect, Incident, Log, Refused
+from router.core.counters import Cause, Counters, Discard, Disconnect, Incident, Log, RefusalCause
 from router.core.direct.messages import DirectMessages
 from router.core.direct.replies import Replies
 from router.core.direct.sends import route_sends
 from router.core.large_memory import LargeMemory
 from router.core.protocol.access import Access
 from router.core.protocol.commands import Commands
-from router.core.protocol.handlers import HELLOS, MAY_BE_LARGE, list_handlers
+from router.core.protocol.handlers import MAY_BE_LARGE, list_handlers
 from router.core.protocol.handshake import Handshake, HandshakeError
 from router.core.protocol.job_calls import JobCalls
 from router.core.protocol.named_commands import NamedCommands
@@ -276,7 +276,7 @@ class Broker:
     def _handle(self, connection: Connection, body: memoryview, may_wait: bool = True) -> bool:
         """Return False, having changed nothing, if the frame must wait for a flush."""
         handler = self._handlers.get(body[0] if body else 0)
-        if not (handler and (connection.extended or handler.layout in HELLOS)):
+        if not (handler and (connection.extended or handler.layout is frames.HELLO)):
             self._fail_unknown(connection, body)
             return True
         is_owed = False
@@ -323,7 +323,7 @@ class Broker:
         source.stop_waiting(tag)
         source.refuse(tag, refusal)
         if type in (frames.PUBLISH.type, frames.LARGE.type):
-            self.counters.note_refusal(Refused.RULE, self.scheduler.now, refusal)
+            self.counters.note_refusal(RefusalCause.RULE, self.scheduler.now, refusal)
 
     def _fail(self, connection: Connection, reason: Reason, detail: str) -> None:
         cause = Cause.NO_TOKEN if reason is Reason.NO_TOKEN else Cause.PROTOCOL_ERROR

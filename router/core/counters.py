@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 Log = Callable[[int, str], None]  # takes a `logging` level and a line, and never blocks
 
 
-class Line(str):
+class LogLine(str):
     """A line of the log that also has its facts as data."""
 
     facts: Mapping[str, object]
@@ -41,7 +41,7 @@ class Discard(StrEnum):
     STORE_DAMAGED = "store_damaged"
 
 
-class Refused(StrEnum):
+class RefusalCause(StrEnum):
     """The causes of a refused message that leave no other trace."""
 
     NO_SUBSCRIPTION = "no_subscription"
@@ -129,7 +129,7 @@ class Counters:
         self.in_flight = 0  # the weight of the copies that are handed out and not yet settled
         self.discards = dict.fromkeys(Discard, 0)
         self.last_discards: dict[Discard, Incident] = {}
-        self.last_refusals: dict[Refused, Incident] = {}
+        self.last_refusals: dict[RefusalCause, Incident] = {}
         self.last_limits: dict[str, Incident] = {}  # that refused someone, by what they limit
         self.disconnects = dict.fromkeys(Cause, 0)
         self.recent_disconnects: deque[Disconnect] = deque(maxlen=20)
@@ -139,7 +139,7 @@ class Counters:
             self.discards[reason] += count
             self.last_discards[reason] = Incident(at, pattern.decode())
 
-    def note_refusal(self, cause: Refused, at: float, where: object = "") -> None:
+    def note_refusal(self, cause: RefusalCause, at: float, where: object = "") -> None:
         self.last_refusals[cause] = Incident(at, str(where))
 
     def count_disconnect(self, disconnect: Disconnect) -> None:

@@ -8,7 +8,7 @@ from router.wire.limits import MAX_CLIENT_BODY
 SLOT_BYTES = 133_141
 RECEIVE_BUFFER_BYTES = 4 + MAX_CLIENT_BODY
 SEND_BUFFER_BYTES = SLOT_BYTES - RECEIVE_BUFFER_BYTES
-PAGE_BYTES = 68 * 1024  # holds the largest batch, so no message spans two pages
+PAGE_BYTES = 68 * 1024  # holds the largest bundle, so no message spans two pages
 
 
 def region_bytes(slots: int, queue_memory: int) -> int:

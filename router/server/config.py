@@ -1,9 +1,13 @@
 """Everything about a server that is fixed at its start."""
 
 import os
+import tomllib
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from router.core.accounts import Accounts
 from router.core.settings import MAX_GROUPS, Settings
+from router.net.certificates import File
 from router.net.tcp import Endpoint
 from router.wire.limits import MAX_SECONDS, check_count, check_range
 
@@ -64,3 +68,18 @@ class ServerConfig(Settings):
     def http_memory(self) -> int:
         """The bytes for the bodies of all requests and answers."""
         return max(32 * 2**20, 2 * self.max_payload)
+
+
+def load_accounts(token: str | None, path: File) -> Accounts:
+    """Raises ValueError."""
+    try:
+        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        if not tables:  # as it is for a moment while it is being saved
+            raise ValueError("it has no account")
+        return Accounts.read(token, tables)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

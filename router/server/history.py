@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import gevent
 
 from router.core.broker import Broker
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
 from router.server.pacing import Pacer
 
 HISTORY_SECONDS = 300

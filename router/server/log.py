@@ -4,7 +4,7 @@ import logging
 import queue
 from contextlib import suppress
 
-from router.core.counters import Line, Log
+from router.core.counters import Log, LogLine
 from router.server.native import new_queue, start_thread
 from router.units import plural
 from router.wire.text import printable
@@ -37,7 +37,7 @@ class BoundedLog:
         reported = 0
         for level, line in iter(self._lines.get, None):
             with suppress(OSError):  # nobody reads the log any more
-                self._sink(level, Line.of(printable(line), getattr(line, "facts", {})))
+                self._sink(level, LogLine.of(printable(line), getattr(line, "facts", {})))
                 if self._lines.empty() and (lost := self.dropped - reported):
                     reported += lost
                     self._sink(

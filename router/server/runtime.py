@@ -16,11 +16,13 @@ from router.core.accounts import Accounts
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
 from router.core.counters import Cause, Log
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
 from router.core.region import region_bytes
 from router.net import tcp
 from router.server import preflight
+from router.server.committer import Committer
 from router.server.config import ServerConfig
+from router.server.election import Opened
 from router.server.history import History
 from router.server.pacing import Pacer
 from router.server.preflight import StartError
@@ -29,8 +31,6 @@ from router.server.sockets.closing import LingeringClose, hang_up, unsent
 from router.server.sockets.flusher import Flusher
 from router.server.sockets.tls import Tls
 from router.server.sockets.transport import Transport
-from router.server.storage.committer import Committer
-from router.server.storage.election import Opened
 from router.store.database import SessionLost, StoreError
 from router.store.records import Contents, Outcome, Transaction
 from router.units import format_size, plural

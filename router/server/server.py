@@ -17,8 +17,8 @@ from router.core.connections.slots import GenerationsUsedUp
 from router.core.counters import Cause, Log
 from router.net.tcp import Endpoint
 from router.server import preflight
-from router.server.accounts import load_accounts
-from router.server.config import ServerConfig
+from router.server.config import ServerConfig, load_accounts
+from router.server.election import Election, Opened, Risks, try_to_lead
 from router.server.log import BoundedLog
 from router.server.pacing import Pacer
 from router.server.preflight import StartError
@@ -26,8 +26,7 @@ from router.server.runtime import Runtime
 from router.server.sockets.flusher import Flusher
 from router.server.sockets.listener import Listener
 from router.server.sockets.tls import MAX_HANDSHAKES, Tls
-from router.server.status.source import Status
-from router.server.storage.election import Election, Opened, Risks, try_to_lead
+from router.server.status.source import StatusSource
 from router.server.watching import Watched
 from router.store.database import SessionLost, StoreError
 from router.store.location import open_local, shared_store
@@ -65,7 +64,7 @@ class Server:
             self._log = BoundedLog(sink)
             resources.callback(self._log.close)
             self._risks = Risks(self._log)
-            self._status = Status(self, config, self._log, self.pacer)
+            self._status = StatusSource(self, config, self._log, self.pacer)
             preflight.check_memory(config)
             handshakes = MAX_HANDSHAKES if config.tls_cert else 0
             for_http = preflight.MAX_HTTP_CONNECTIONS if config.http else 0

@@ -18,7 +18,7 @@ from router.store.records import (
     DEAD,
     JOB_BYTES,
     ORPHANS,
-    PLAIN,
+    PLAIN_LETTERS,
     RETURNED,
     Changes,
     GroupRow,
@@ -161,7 +161,7 @@ def write_dump(
     dump: Dump, database: Database, checks_bodies: bool, progress: Callable[[int], object]
 ) -> Written:
     """Fill tables that are empty, but for the bodies. The totals are counted afresh."""
-    reads, totals = Reads(database), {PLAIN: Totals(), ORPHANS: Totals()}
+    reads, totals = Reads(database), {PLAIN_LETTERS: Totals(), ORPHANS: Totals()}
     edit, written, next_number = Edit(database, reads, totals, count(1)), 0, dump.next_number
     rebuilt = {row[0]: _rebuild(*row[:3]) for row in dump.damaged_groups if row[0] > ORPHANS}
     groups = {id: row for id, row in dump.groups.items() if not row.deleted} | rebuilt

@@ -9,7 +9,7 @@ from router.store.records import (
     DEAD,
     DONE,
     GONE,
-    PLAIN,
+    PLAIN_LETTERS,
     Changes,
     GroupRow,
     Job,
@@ -39,7 +39,7 @@ def plan_fold(
     for id, jobs in changes.jobs.items():
         if _is_deleted(id, groups):
             jobs = _gone(jobs, {state for state in range(GONE) if state != DEAD})
-        elif id != PLAIN:
+        elif id != PLAIN_LETTERS:
             jobs = jobs if groups[id].keep else _gone(jobs, range(DONE, GONE))
             keyed += filter(_KEY, jobs.values())
         changed[id] = _gone(jobs, range(DONE, GONE)) if is_lean else jobs
@@ -86,7 +86,7 @@ def bodies_of(changes: Changes) -> set[int]:
 
 
 def _is_deleted(id: int, groups: Mapping[int, GroupRow]) -> bool:
-    return id != PLAIN and (id not in groups or bool(groups[id].deleted))
+    return id != PLAIN_LETTERS and (id not in groups or bool(groups[id].deleted))
 
 
 def _gone(jobs: dict[bytes, Job], states: range | set[int]) -> dict[bytes, Job]:

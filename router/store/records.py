@@ -19,7 +19,7 @@ INLINE_BYTES = 4_096  # a longer message is stored apart from its job, as a body
 
 # Two ids that are no group's. One counts the dead letters of plain subscriptions, and the other
 # those of groups that have been deleted.
-PLAIN, ORPHANS = 0, 1
+PLAIN_LETTERS, ORPHANS = 0, 1
 
 Time = float | int  # a 0 is packed in one byte, and stays so when it is read and packed again
 

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from router.store import sql, tidying
-from router.store.damage import Scrub, set_aside
 from router.store.database import Blocked, Damaged, Database, DiskFull, Mark, StoreError
 from router.store.folding import bodies_of, endings, plan_fold, rest_of
 from router.store.log import Log
@@ -24,7 +23,7 @@ from router.store.records import (
     HISTORY,
     LENT,
     ORPHANS,
-    PLAIN,
+    PLAIN_LETTERS,
     START,
     Changes,
     Contents,
@@ -41,6 +40,7 @@ from router.store.records import (
 from router.store.rows import Row, encode, is_sealed
 from router.store.schema import BODIES, GROUPS, LOG, RECEIPTS, SCHEDULES, TOTALS, Table
 from router.store.tables import Edit, read_totals
+from router.store.tidying import Scrub, set_aside
 from router.units import plural
 
 COMMIT_BYTES = 32 * 1024  # about what a commit writes beside its jobs
@@ -151,7 +151,7 @@ class Store:
         self._id = sql.value(database, "SELECT id FROM store")
         self._row_ids = count(1 + (sql.value(database, "SELECT max(id) FROM jobs") or 0))
         self._groups = {row[0]: GroupRow(*row) for row in self._all_of(GROUPS)}
-        self._totals = {id: Totals() for id in (PLAIN, ORPHANS, *self._groups)}
+        self._totals = {id: Totals() for id in (PLAIN_LETTERS, ORPHANS, *self._groups)}
         self._totals |= {row[0]: read_totals(row) for row in self._all_of(TOTALS)}
         self._history = sum(each.history for each in self._totals.values())
         log, faults = Log.read(database.execute(f"SELECT {LOG.columns} FROM log"))
@@ -221,7 +221,7 @@ class Store:
 
     def _fold(self, transaction: Transaction | None = None) -> None:
         """Within a `transaction`, history is kept to its time and its limit as well."""
-        self._must_fold, outcome, dropped = True, self._outcome, tidying.Dropped()
+        self._must_fold, outcome, dropped = True, self._outcome, tidying.Forgotten()
         logged = self.reads.log.changes
         with self._folding(logged, sync=False) as edit:  # if it is lost, the log still has them
             if transaction:
@@ -270,7 +270,7 @@ class Store:
                 if id in groups and groups[id].keep and not groups[id].deleted:
                     history = [job for job in jobs.values() if job.state in HISTORY]
                     self._count(
-                        tidying.Dropped(len(history), sum(bool(j.message) for j in history))
+                        tidying.Forgotten(len(history), sum(bool(j.message) for j in history))
                     )
         outcome.kept = Kept.ENDINGS
         if settings := {id: row for id, row in new.groups.items() if not row.deleted}:
@@ -278,7 +278,7 @@ class Store:
                 pass
         outcome.kept = Kept.SETTINGS
 
-    def _count(self, dropped: tidying.Dropped) -> None:
+    def _count(self, dropped: tidying.Forgotten) -> None:
         self._outcome.history_dropped += dropped.jobs
         self._outcome.results_dropped += dropped.results
         self._outcome.is_untidy |= dropped.is_more
@@ -318,7 +318,7 @@ class Store:
         first = heapq.nsmallest(TIDIED_GROUPS, (each for each in ends if each[0] <= now))
         return [self._groups[id] for _, id in first]
 
-    def _forget(self, edit: Edit, transaction: Transaction) -> tidying.Dropped:
+    def _forget(self, edit: Edit, transaction: Transaction) -> tidying.Forgotten:
         groups, logged = self._overdue(transaction.now), self.reads.log.changes.groups
         is_more = [tidying.expire(edit, logged.get(it.id, it), transaction.now) for it in groups]
         self._outcome.is_untidy |= any(is_more) or len(groups) == TIDIED_GROUPS

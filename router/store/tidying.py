@@ -1,24 +1,58 @@
-"""Giving room back, a step at a time."""
+"""What the store does in spare moments, a step at a time: giving room back, and finding damage."""
 
 import heapq
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from router.store import sql
-from router.store.records import ORPHANS, GroupRow, Totals
-from router.store.rows import ROW_BYTES, JobRow, mend, unpack
-from router.store.schema import DEAD_LANE, HISTORY_LANES, JOBS
+from router.store.database import Damaged, Database
+from router.store.reads import BAD_INDEX
+from router.store.records import DEAD, ORPHANS, GroupRow, Totals, state_of
+from router.store.rows import ROW_BYTES, JobRow, Row, is_sealed, mend, unpack
+from router.store.schema import (
+    DAMAGED_LANE,
+    DEAD_LANE,
+    HISTORY_LANES,
+    IS_DEAD,
+    IS_IN_PARTITION,
+    JOBS,
+    KEYS,
+)
 from router.store.tables import SUMMARY, Edit, Summary
 
+MOST_ROWS, STEP_BYTES = 256, 2**20
+
+# After each row's columns, the ids that the indexes have in its place.
+_NEXT_ROWS = f"""
+    SELECT {JOBS.columns}, (
+        SELECT id FROM jobs WHERE group_id = its.group_id AND lane = its.lane AND due = its.due
+            AND turn = its.turn AND id + 0 = its.id
+    ), (
+        SELECT id FROM jobs WHERE block = its.block AND group_id = its.group_id
+            AND high = its.high AND low = its.low AND id + 0 = its.id
+    ), CASE WHEN NOT ({IS_DEAD}) THEN id ELSE (
+        SELECT id FROM jobs WHERE {IS_DEAD} AND turn = its.turn AND id + 0 = its.id
+    ) END, CASE WHEN NOT ({IS_IN_PARTITION}) THEN id ELSE (
+        SELECT id FROM jobs WHERE {IS_IN_PARTITION} AND group_id = its.group_id
+            AND part = its.part AND lane = its.lane AND turn = its.turn AND id + 0 = its.id
+    ) END
+    FROM jobs AS its WHERE id > ? ORDER BY its.id LIMIT ?
+"""
+_NEXT_KEYS = f"""
+    SELECT {KEYS.columns} FROM keys WHERE (name, group_id) > (?, ?)
+    ORDER BY name, group_id LIMIT {MOST_ROWS}
+"""
+_FIRST_ROW, _FIRST_KEY = -(2**63), (b"", 0)
 # In one step.
-ROWS, KEYS, SWEPT_BYTES, EVICTIONS = 512, 2_048, 4 * 2**20, 16
+ROWS, MOST_KEYS, SWEPT_BYTES, EVICTIONS = 512, 2_048, 4 * 2**20, 16
 
 _OLDEST = f"group_id = a AND lane = b AND due < 1e18 ORDER BY due, turn LIMIT {ROWS}"
 _OF_GROUP = f"group_id = a AND lane >= b AND lane < c LIMIT {ROWS}"
 _KEYS_BETWEEN = "FROM keys WHERE group_id = ? AND ended_at > ? AND ended_at <= ?"
 
 
-class Dropped(NamedTuple):
+class Forgotten(NamedTuple):
     jobs: int = 0
     results: int = 0
     is_more: bool = False
@@ -38,13 +72,13 @@ def expire(edit: Edit, group: GroupRow, now: float) -> bool:
     return totals.oldest <= until
 
 
-def evict(edit: Edit, limit: int) -> Dropped:
+def evict(edit: Edit, limit: int) -> Forgotten:
     """While there is more history than `limit`, the group that has most loses its oldest."""
     jobs = results = 0
     for _ in range(EVICTIONS):
         history = edit.history()
         if (excess := sum(history.values()) - limit) <= 0:
-            return Dropped(jobs, results)
+            return Forgotten(jobs, results)
         group, second = heapq.nlargest(2, history, history.__getitem__)
         room = min(excess, max(history[group] - history[second], limit // 64, ROW_BYTES))
         dropped = []
@@ -59,7 +93,7 @@ def evict(edit: Edit, limit: int) -> Dropped:
         jobs += sum(row.count for row in dropped)
         results += _count_results(edit, dropped)
         edit.write()
-    return Dropped(jobs, results, is_more=True)
+    return Forgotten(jobs, results, is_more=True)
 
 
 def sweep(edit: Edit, groups: list[int]) -> list[int]:
@@ -72,7 +106,7 @@ def sweep(edit: Edit, groups: list[int]) -> list[int]:
             if room > 0:
                 edit.delete(row)
                 room -= row.size + SWEPT_BYTES // ROWS
-        if (room := room - _delete_keys(edit, group, -1.0, 1e18) * SWEPT_BYTES // KEYS) <= 0:
+        if (room := room - _delete_keys(edit, group, -1.0, 1e18) * SWEPT_BYTES // MOST_KEYS) <= 0:
             break
         if letters := edit.totals_of(group).lanes.get(DEAD_LANE):
             count, size = edit.totals_of(ORPHANS).lanes.get(DEAD_LANE, (0, 0))
@@ -100,7 +134,7 @@ def _count_results(edit: Edit, rows: list[Summary]) -> int:
 
 def _delete_keys(edit: Edit, group: int, after: float, until: float) -> int:
     """Some of those that ended between two times, oldest first. Return how many."""
-    statement = f"SELECT name {_KEYS_BETWEEN} ORDER BY ended_at LIMIT {KEYS}"
+    statement = f"SELECT name {_KEYS_BETWEEN} ORDER BY ended_at LIMIT {MOST_KEYS}"
     values = group, after, until
     count = sql.value(edit.database, f"SELECT count(*) FROM ({statement}) AS oldest", *values)
     if count:
@@ -109,3 +143,64 @@ def _delete_keys(edit: Edit, group: int, after: float, until: float) -> int:
         totals = edit.totals_of(group)
         totals.keys = max(0, totals.keys - count)
     return int(count)
+
+
+class Scrub:
+    """It goes through all the jobs and the keys, and starts over when it reaches the end.
+
+    A row is checked whenever it is read. But one whose group, lane or due time is damaged, in the
+    table or in an index, may never be read.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._after_row, self._rows = _FIRST_ROW, 32
+        self._after_key: Row | None = _FIRST_KEY  # None once one is damaged
+        self.is_first_round = True
+
+    def check_jobs(self) -> list[int]:
+        """Return the ids of the next rows that are damaged. Raises Damaged for an index."""
+        found = list(self._database.execute(_NEXT_ROWS, (self._after_row, self._rows)))
+        damaged, size, width = [], 1, len(JOBS.types)
+        for each in found:
+            row = JobRow._make(each[:width])
+            if is_sealed(row):
+                size += len(row.packed)
+                if set(each[width:]) != {row.id}:
+                    raise Damaged(BAD_INDEX)
+            elif row.lane != DAMAGED_LANE:
+                damaged.append(row.id)
+        is_more = len(found) == self._rows
+        self.is_first_round &= is_more
+        self._after_row = found[-1][0] if is_more else _FIRST_ROW
+        self._rows = max(16, min(MOST_ROWS, STEP_BYTES * len(found) // size))
+        return damaged
+
+    def check_keys(self) -> str:
+        """Return what is damaged, if one of the next keys is."""
+        if self._after_key is None:
+            return ""
+        found = list(self._database.execute(_NEXT_KEYS, self._after_key))
+        if not all(map(is_sealed, found)):
+            self._after_key = None
+            return "a row of its table `keys` fails its checksum"
+        self._after_key = found[-1][:2] if len(found) == MOST_ROWS else _FIRST_KEY
+        return ""
+
+
+def set_aside(edit: Edit, ids: Iterable[int]) -> list[Summary]:
+    """Mend those rows whose jobs are sound, and take the others out of use. Return the others."""
+    statement = f"SELECT {JOBS.columns}, {SUMMARY} FROM jobs WHERE id IN ({{}})"
+    lost, width = [], len(JOBS.types)
+    for found in sql.with_list(edit.database, statement, ids):
+        row, summary = JobRow._make(found[:width]), Summary._make(found[width:])
+        if mended := mend(row):
+            sql.put(edit.database, JOBS, [mended])
+        elif state_of(summary.lane) > DEAD:  # it is only history
+            edit.delete(summary)
+        else:
+            edit.count(summary, -1)
+            update = f"UPDATE jobs SET lane = {DAMAGED_LANE}, part = ? WHERE id = ?"
+            edit.database.execute(update, (b"", row.id))
+            lost.append(summary)
+    return lost

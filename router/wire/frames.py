@@ -1,11 +1,13 @@
 """Every frame's layout. docs/reference/protocol.md says what each one means."""
 
 import struct
+from collections.abc import Iterator
 from enum import IntEnum, IntFlag
 from typing import Any
 
 from router.wire.errors import Malformed
 
+PART_BYTES = 65_000
 LENGTH = struct.Struct(">I")
 START = struct.Struct(">IB")  # of a frame: its length and its type
 MAGIC = b"SLOTROUT"
@@ -41,7 +43,6 @@ class Mode(IntFlag):
     SHUT = 2  # its window stays at 0 until it sends Resize
     TAP = 4  # it is lossy, and does not count as a receiver
     RESUMING = 8  # its policy counts only if the group has to be made again
-    NAMED = 16  # it is to be told the keys and the partitions of its jobs
 
 
 class Layout:
@@ -88,7 +89,7 @@ class Layout:
         return fields
 
 
-class Question(Layout):
+class QuestionLayout(Layout):
     """A frame type that is answered."""
 
     is_answered = True
@@ -112,36 +113,39 @@ PROTOCOL_ERROR = Layout(7, "B")  # reason
 
 # From the client. Each gets one Answer with its tag, which for Hello is 0.
 # magic, version, shared, credit, client id, process id; name, token, host
-HELLO = Question(29, "8sHIBI16sI", texts=3)
-PING = Question(17, "Q")  # tag
-HEARTBEAT = Question(30, "Q")  # tag
-SEND_BATCH = Question(18, "Q", texts=1, tail=True)  # tag; address; batch
-REQUEST = Question(19, "Q", texts=1, tail=True)  # tag; address; payload
-REPLY = Question(20, "Q12sQ", tail=True)  # tag, caller, call; payload
-SEND_WITH = Question(67, "Q", texts=1, tail=True)  # as SendBatch, with headers in each message
-REQUEST_WITH = Question(68, "Q", texts=1, tail=True)  # likewise
-REPLY_WITH = Question(69, "Q12sQ", tail=True)  # likewise
-RESIGN = Question(77, "Q")  # tag
-# tag, stream, serial, resend, sent after, delay, priority, flags; queue; batch
-PUBLISH = Question(64, "QIQBQQBB", texts=1, tail=True)
+HELLO = QuestionLayout(29, "8sHIBI16sI", texts=3)
+PING = QuestionLayout(17, "Q")  # tag
+HEARTBEAT = QuestionLayout(30, "Q")  # tag
+SEND_BUNDLE = QuestionLayout(18, "Q", texts=1, tail=True)  # tag; address; bundle
+REQUEST = QuestionLayout(19, "Q", texts=1, tail=True)  # tag; address; payload
+REPLY = QuestionLayout(20, "Q12sQ", tail=True)  # tag, caller, call; payload
+SEND_WITH = QuestionLayout(
+    67, "Q", texts=1, tail=True
+)  # as SendBundle, with headers in each message
+REQUEST_WITH = QuestionLayout(68, "Q", texts=1, tail=True)  # likewise
+REPLY_WITH = QuestionLayout(69, "Q12sQ", tail=True)  # likewise
+RESIGN = QuestionLayout(77, "Q")  # tag
+# tag, stream, serial, resend, sent after, delay, priority, flags; queue; bundle
+PUBLISH = QuestionLayout(64, "QIQBQQBB", texts=1, tail=True)
 # tag, mode, window, retry timeout; pattern, group; policy
-SUBSCRIBE = Question(65, "QBII", texts=2, tail=True)
-RESIZE = Question(66, "QQI")  # tag, subscriber, window
-UNSUBSCRIBE = Question(23, "QQ")  # tag, subscriber
-SYNC = Question(31, "Q")  # tag
-REQUEUE = Question(25, "QQQ")  # tag, subscriber, number
-DECLARE_GROUP = Question(70, "Q", texts=2, tail=True)  # tag; pattern, group; policy
-DELETE_GROUP = Question(24, "QB", texts=2)  # tag, if empty; pattern, group
-GROUPS = Question(71, "Q", texts=2)  # tag; the pattern and the name to go on after
-PEEK = Question(72, "QI", texts=2, tail=True)  # tag, limit; pattern, group; cursor
-PURGE = Question(73, "QB", texts=3, tail=True)  # tag, only count; pattern, group, queue; cursor
-PAUSE = Question(74, "QB", texts=2)  # tag, paused; pattern, group
+SUBSCRIBE = QuestionLayout(65, "QBII", texts=2, tail=True)
+RESIZE = QuestionLayout(66, "QQI")  # tag, subscriber, window
+UNSUBSCRIBE = QuestionLayout(23, "QQ")  # tag, subscriber
+SYNC = QuestionLayout(31, "Q")  # tag
+REQUEUE = QuestionLayout(25, "QQQ")  # tag, subscriber, number
+DECLARE_GROUP = QuestionLayout(70, "Q", texts=2, tail=True)  # tag; pattern, group; policy
+DELETE_GROUP = QuestionLayout(24, "QB", texts=2)  # tag, if empty; pattern, group
+GROUPS = QuestionLayout(71, "Q", texts=2)  # tag; the pattern and the name to go on after
+PURGE = QuestionLayout(
+    73, "QB", texts=3, tail=True
+)  # tag, only count; pattern, group, queue; cursor
+PAUSE = QuestionLayout(74, "QB", texts=2)  # tag, paused; pattern, group
 # tag, action, first, end, limit; pattern, group, queue, id
-SWEEP_DEAD = Question(76, "QBQQI", texts=4)
-PEERS = Question(27, "QI")  # tag, first slot
-STATS = Question(28, "Q")  # tag
-KICK = Question(75, "Q", texts=1)  # tag; address
-COMMAND = Question(78, "Q", texts=1, tail=True)  # tag; name; arguments, in MessagePack
+SWEEP_DEAD = QuestionLayout(76, "QBQQI", texts=4)
+PEERS = QuestionLayout(27, "QI")  # tag, first slot
+STATS = QuestionLayout(28, "Q")  # tag
+KICK = QuestionLayout(75, "Q", texts=1)  # tag; address
+COMMAND = QuestionLayout(78, "Q", texts=1, tail=True)  # tag; name; arguments, in MessagePack
 
 # From the client too: statements, which get no answer.
 CREDIT = Layout(32, "I")  # bytes
@@ -160,7 +164,7 @@ RELEASE = Layout(37, "QQ")  # subscriber, number
 REJECT = Layout(38, "QQ", texts=1)  # subscriber, number; reason
 
 # In both directions.
-LARGE = Question(44, "QI", tail=True)  # the tag of a question, the size of a body; its start
+LARGE = QuestionLayout(44, "QI", tail=True)  # the tag of a question, the size of a body; its start
 PART = Layout(45, tail=True)  # more of that body
 
 # From the server.
@@ -174,9 +178,9 @@ CALL_WITH = Layout(57, "12sQ", tail=True)  # likewise
 RETURN_WITH = Layout(58, "Q", tail=True)  # likewise
 FAILED = Layout(96, "Q", texts=1)  # tag of a Request; why
 ABANDONED = Layout(97, "12sQ")  # caller, call
-# subscriber, first number, attempt, first id, published at, has headers; queue; batch
+# subscriber, first number, attempt, first id, published at, has headers; queue; bundle
 JOBS = Layout(59, "QQI16sQB", texts=1, tail=True)
-# As Jobs, and then the size of the keys; queue, partition; keys, batch
+# As Jobs, and then the size of the keys; queue, partition; keys, bundle
 NAMED_JOBS = Layout(63, "QQI16sQBI", texts=2, tail=True)
 # subscriber, number, attempts, origin, id, published at, died at, has headers;
 # queue, pattern, group, reason; message
@@ -184,6 +188,29 @@ DEAD_LETTER = Layout(60, "QQIQ16sQQB", texts=4, tail=True)
 LOST = Layout(55, "QQH")  # subscriber, first number, count
 
 # Only inside an Answer.
-# id, published at, due at, attempt, priority, has headers; queue; message
-WAITING = Layout(61, "16sQQIBB", texts=1, tail=True)
 SWEPT = Layout(62, "QQIB")  # next number, end, letters with no home, stopped at a full home
+
+
+def split_frame(tag: int, head: bytes, payload: bytes | memoryview) -> Iterator[bytes]:
+    """One that is too large travels in parts, which others can pass. `head` is its start."""
+    yield LARGE.pack(tag, len(head) - 4 + len(payload), head[4:])
+    view = memoryview(payload)
+    for at in range(0, len(view), PART_BYTES):
+        part = view[at : at + PART_BYTES]
+        yield PART.head(len(part)) + part
+
+
+class Assembly:
+    """The body of a frame that is arriving in parts."""
+
+    def __init__(self, size: int) -> None:
+        self.body = memoryview(bytearray(size))
+        self._filled = 0
+
+    def add(self, part: memoryview) -> bool:
+        """Return whether it is now whole."""
+        start, self._filled = self._filled, self._filled + len(part)
+        if self._filled > len(self.body):
+            raise Malformed("the parts of a frame add up to more than its size")
+        self.body[start : self._filled] = part
+        return self._filled == len(self.body)

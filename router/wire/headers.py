@@ -1,4 +1,4 @@
-"""A message's headers. They travel in front of its payload, so a batch need not know of them.
+"""A message's headers. They travel in front of its payload, so a bundle need not know of them.
 
 Such a message is a u16 size, that many bytes of headers, and the payload. Each header is its name
 and then its value, and each of those is a u16 size and that many bytes of UTF-8.

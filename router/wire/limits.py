@@ -13,8 +13,8 @@ MAX_BODY = 65_536  # before Hello, and of a Send at any time
 MAX_CLIENT_BODY = 65_792  # after Hello: room for a queue name beside the largest payload
 MAX_SERVER_BODY = 67_000  # room for all that a dead letter carries
 
-MAX_BATCH = 1_024  # messages in one frame
-MAX_BATCH_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for each
+MAX_BUNDLE = 1_024  # messages in one frame
+MAX_BUNDLE_BYTES = MAX_PAYLOAD + 2  # their payloads and two bytes of length for each
 
 MAX_NUMBER = 2**62  # of a job, and of a serial
 MAX_WINDOW = 4_096
@@ -23,7 +23,7 @@ MAX_PEEK = 1_000
 MAX_RESULT = 60 * 1024  # of a job; and the payload of a schedule
 MAX_WAIT = 60  # seconds for which one question may wait for a job
 MAX_CALLS = 256  # requests that one connection may await replies to
-MAX_WAITS = 256  # refused batches that one connection may await room for
+MAX_WAITS = 256  # refused bundles that one connection may await room for
 MAX_JOB_WAITS = 4_096  # on one connection
 
 MIN_RETRY_TIMEOUT = 0.01

@@ -100,10 +100,10 @@ class Handle(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """Those of a batch are consecutive, except that a duplicate has its original's."""
+    """Those of a bundle are consecutive, except that a duplicate has its original's."""
 
     first: int
-    duplicates: dict[int, int]  # by their places in the batch
+    duplicates: dict[int, int]  # by their places in the bundle
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:

@@ -1,10 +1,9 @@
 """A group's policy: how it retries, what it remembers, how fast it goes, and whether it expires."""
 
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import msgpack
+from msgspec import MsgspecError, msgpack
 
 from router.wire.errors import BadValue, Malformed
 from router.wire.limits import MAX_DELAY, MAX_RETRIES, MAX_SECONDS, check_count, check_range
@@ -17,8 +16,6 @@ MAX_PER_PARTITION = 1_000
 MAX_RATE = 1_000_000
 
 Changes = Mapping[str, Any]  # new values by name, where None puts one back to its default
-
-_NOT_GIVEN = 2**32 - 1
 
 
 class Policy(NamedTuple):
@@ -45,21 +42,15 @@ def merge(stored: Changes, changes: Changes) -> Changes:
 
 
 def pack_changes(changes: Changes) -> bytes:
-    return bytes(msgpack.packb(changes)) if changes else b""
+    return msgpack.encode(changes) if changes else b""
 
 
 def unpack_changes(packed: bytes | memoryview) -> Changes:
-    """A MessagePack map, or the row of u32 that release 0.2.0 sends and has stored."""
-    if not packed:
-        return {}
     try:
-        if packed[0] >> 4 == 8:
-            return dict(msgpack.unpackb(packed, use_list=False))
-        retries, expires, *steps = struct.unpack(f">{len(packed) // 4}I", packed)
-    except (ValueError, struct.error):
-        raise Malformed("a policy is neither a map nor two or more u32") from None
-    given = {"backoff": tuple(ms / 1000 for ms in steps) or None, "expires": expires / 1000 or None}
-    return merge({} if retries == _NOT_GIVEN else {"retries": retries}, given)
+        changes = msgpack.decode(packed, type=dict[str, Any]) if packed else {}
+    except (MsgspecError, ValueError, RecursionError):
+        raise Malformed("a policy is not a map in MessagePack") from None
+    return {name: tuple(it) if isinstance(it, list) else it for name, it in changes.items()}
 
 
 def check_changes(changes: Changes) -> Changes:

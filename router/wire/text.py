@@ -1,6 +1,9 @@
 """Users' text, made fit to be stored, shown or searched."""
 
+import base64
 import unicodedata
+from collections.abc import Mapping
+from typing import Any
 
 from router.wire.limits import MAX_TEXT
 
@@ -21,3 +24,14 @@ def searchable(text: str) -> str:
         return text.lower()
     letters = unicodedata.normalize("NFKD", text.casefold())
     return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def as_record(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Bytes that are not UTF-8 go in base64, under a name that ends in `_base64`."""
+    record = {}
+    for name, value in facts.items():
+        try:
+            record[name] = value.decode() if isinstance(value, bytes) else value
+        except UnicodeDecodeError:
+            record[f"{name}_base64"] = base64.b64encode(value).decode()
+    return record

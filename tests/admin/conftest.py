@@ -8,18 +8,21 @@ expect.set_options(timeout=30_000)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
-@pytest.fixture
-def visit(cleanup):
-    """Open a server's page. At the end, check that it raised no error and went nowhere else."""
+@pytest.fixture(scope="module")
+def browser():
     path = tool("chromium")
-    browser = cleanup.enter_context(sync_playwright()).chromium.launch(
-        executable_path=path, args=QUIET
-    )
-    cleanup.callback(browser.close)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, cleanup):
+    """Open a server's page. At the end, check that it raised no error and went nowhere else."""
     faults = []
 
     def open_page(server, query="", prepare=None, **options):
         page, url = browser.new_page(**options), f"http://{server.admin_addr}/"
+        cleanup.callback(page.close)
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request))

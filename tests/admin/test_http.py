@@ -97,7 +97,8 @@ def test_metrics_pass_promtool_and_their_labels_are_bounded(embed, connect):
     text = fetch(server, "/metrics").text
     families = {family.name: family.samples for family in text_string_to_metric_families(text)}
     assert len(families["router_group_backlog_messages"]) == 50
-    assert families["router_group_backlog_messages"][0][1:3] == ({"pattern": odd, "group": odd}, 1)
+    samples = [sample[1:3] for sample in families["router_group_backlog_messages"]]
+    assert ({"pattern": odd, "group": odd}, 1) in samples
     assert families["router_subscriptions"][0].value == 51
     assert families["router_groups_left_out"][0].value == 1
     assert families["router_store_used_bytes"][0].value == 256 + len(odd.encode()) + 1

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import router
-from router.core.queues.stored import group as groups
+from router.core.queues.groups import group as groups
 from router.core.status import diagnostics, findings
 
 

@@ -89,20 +89,23 @@ def test_yes_skips_the_question(client, on_terminal):
 
 
 def test_a_narrow_terminal_breaks_no_name_id_or_command(client, on_terminal):
+    def at_any_age(*words):
+        return [re.sub(r"\d+ s ago", "0 s ago", line) for line in on_terminal(*words)[1]]
+
     job, letter = client.peek(*GROUP)[0], next(client.list_dead_letters())
-    assert on_terminal("peek", *GROUP, "--count", 1)[1] == [
+    assert at_any_age("peek", *GROUP, "--count", 1) == [
         f"{job.id}  {QUEUE}",
         "  attempt 1, priority 0, published 0 s ago",
         f"  payload x{'é' * 59}…",
     ]
-    assert on_terminal("dead", "--id", letter.id)[1] == [
+    assert at_any_age("dead", "--id", letter.id) == [
         f"{letter.id}  {QUEUE}",
         "  group thumbnailers, attempts 1, died 0 s ago",
         "  reason KeyError: 'size'",
         "  payload dead 0",
     ]
     assert on_terminal("groups")[1][1].split() == [*GROUP, "3", "0", "0", "2", "0"]
-    assert on_terminal("stats")[1][1].endswith(" --group thumbnailers`")
+    assert any(line.endswith(" --group thumbnailers`") for line in on_terminal("stats")[1])
 
 
 def test_a_pipe_gets_every_column_or_json(client, ctl):

@@ -215,7 +215,7 @@ def test_a_hung_worker_that_is_kicked_is_not_sent_the_job_again(server, connect)
     stuck_on, before = jobs.receive(30), worker.id
     operator.kick("w")
     until(lambda: worker.id != before and operator.groups()[0].members == 1)
-    worker.ping(), worker.ping()
+    worker.ping(), worker.peek("q", "g"), worker.ping()  # by when its Reclaim has been refused
     assert operator.subscribe("q", group="g").receive(30).id == stuck_on.id
     assert jobs.receive(30).payload == b"b"
 

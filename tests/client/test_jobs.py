@@ -10,8 +10,8 @@ import pytest
 
 import router
 from router.client.connection.channel import Channel, ServerInfo
-from router.client.consuming.consumer_session import ConsumerSession
 from router.client.consuming.jobs import BaseJob, Delivery
+from router.client.consuming.sessions import ConsumerSession
 from router.wire import frames
 from tests.support.processes import until
 
@@ -187,10 +187,10 @@ def test_a_hold_is_sent_at_once_if_the_job_may_have_waited_in_the_socket(silence
     channel = Channel(5)
     channel.go_online(ServerInfo())
     for now in (100, 100 + silence):
-        channel.set_time(now)
+        channel.now = now
         channel.heard()
     session = ConsumerSession(channel, time.monotonic, 1, 1, retry_timeout=100)
-    BaseJob(Delivery(None, session, channel.heard_before, "q", 1, 0, 0, 0), 0, b"")._hold()
+    BaseJob(Delivery(None, session, channel.heard_before, b"q", 1, 0, b"", 0), 0, b"")._hold()
     assert channel.outgoing == frames.HOLD.pack(1, 0, 1) * is_sent
 
 

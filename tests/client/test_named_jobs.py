@@ -12,7 +12,7 @@ import pytest
 import router
 import router.aio
 from router import NewJob
-from router.client.connection import waits
+from router.client.connection import channel
 from router.core.protocol import named_commands
 from tests.support.processes import free_port, until
 from tests.support.proxy import Proxy
@@ -51,7 +51,7 @@ def test_a_job_is_followed_from_its_publish_to_its_result(client, background):
 
 
 def test_waits_past_a_connections_share_queue_in_the_client(client, background, monkeypatch):
-    monkeypatch.setattr(waits, "MAX_JOB_WAITS", 2)
+    monkeypatch.setattr(channel, "MAX_JOB_WAITS", 2)
     monkeypatch.setattr(named_commands, "MAX_JOB_WAITS", 2)
     client.declare_group("q", "g")
     ids = [client.publish("q", str(n)) for n in range(5)]

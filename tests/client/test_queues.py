@@ -7,7 +7,7 @@ import time
 import pytest
 
 import router
-from router.client.consuming import consumer_session
+from router.client.consuming import sessions
 from tests.support.processes import until
 from tests.support.raw import LARGEST
 
@@ -97,8 +97,8 @@ def test_a_job_that_is_not_held_times_out(server, connect):
 def test_an_exception_in_a_with_block_retries_later_and_is_raised(
     server, connect, monkeypatch, group
 ):
-    assert consumer_session.DEFAULT_BACKOFF == (1, 10, 60)
-    monkeypatch.setattr(consumer_session, "DEFAULT_BACKOFF", (0.05, 0.1, 0.2))
+    assert sessions.DEFAULT_BACKOFF == (1, 10, 60)
+    monkeypatch.setattr(sessions, "DEFAULT_BACKOFF", (0.05, 0.1, 0.2))
     client = connect(server)
     jobs = client.subscribe("q", group=group, backoff=group and [0.05, 0.1, 0.2])
     client.publish("q", "x")

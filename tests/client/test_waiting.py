@@ -9,10 +9,9 @@ from contextlib import suppress
 import pytest
 
 import router
-from router.client import calls
+from router.client.consuming.inbox import BaseMessage
 from router.client.pending import Pending
-from router.client.sending.pending_send import PendingSend
-from router.client.sending.single_send import SingleSend
+from router.client.sending.sends import Send
 from tests.support.processes import PATIENCE, Restartable, free_port, python, until
 
 
@@ -108,7 +107,7 @@ def test_a_child_that_a_signal_handler_forks_does_not_wait_for_ever(server, spaw
     assert b"belongs to the parent process" in spawn(python(source, server.port)).finish()[1]
 
 
-@pytest.mark.parametrize("kind", [SingleSend, PendingSend])
+@pytest.mark.parametrize("kind", ["request", "send"])
 def test_an_interrupt_while_a_call_is_being_ended_still_ends_it(
     server, connect, background, monkeypatch, kind
 ):
@@ -118,13 +117,13 @@ def test_an_interrupt_while_a_call_is_being_ended_still_ends_it(
         return Pending.succeed(send, value)
 
     service, caller = connect(server), connect(server)
-    background(caller.request if kind is SingleSend else caller.send, service.id, "x")
+    background(getattr(caller, kind), service.id, "x")
     message, driver = service.receive(PATIENCE), service._driver
     until(lambda: not caller._driver.session.sends)
     reply = None
     with driver._lock, monkeypatch.context() as patch:  # so that this thread reads the answer
-        patch.setattr(kind, "succeed", interrupt)
-        reply = driver.start(calls.reply, message, "y")
+        patch.setattr(Send, "succeed", interrupt)
+        reply = BaseMessage.reply(message, "y")
         with pytest.raises(KeyboardInterrupt):
             until(lambda: driver.step(driver._read) is None)
     assert isinstance(reply.error, router.ConnectionLost)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from router.core.queues.stored.group import TAKER_SECONDS
+from router.core.queues.groups.group import TAKER_SECONDS
 from tests.support.processes import until
 
 

@@ -9,7 +9,7 @@ import weakref
 from itertools import count
 from typing import NamedTuple
 
-import msgpack
+from msgspec import msgpack
 
 from router.client.answers import read_dead_letter, read_swept
 from router.core.broker import CLOSE, FLUSH, MORE, READ, Broker
@@ -20,16 +20,16 @@ from router.core.status.diagnostics import survey
 from router.core.status.query import Query
 from router.core.status.snapshot import snapshot
 from router.wire import frames
-from router.wire.batches import Batch
+from router.wire.bundles import Bundle
+from router.wire.frames import split_frame
 from router.wire.headers import read_headers, unpack_message
 from router.wire.limits import MAX_CLIENT_BODY
 from router.wire.options import Ids
-from router.wire.parts import split_frame
 from router.wire.policy import pack_changes
 from router.wire.vocabulary import Status, Sweep, Verdict
 from router_admin.trouble import explain
 from tests.support import questions, raw
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 from tests.support.stores import QuickStore
 
 EVERYTHING = 2**40
@@ -208,13 +208,14 @@ class Peer:
         got, self.got = bytes(self.got), bytearray()
         return got
 
-    def take(self, layout):
-        """Remove the frames of one type from what has come, and return their fields."""
+    def take(self, *layouts):
+        """Remove the frames of some types from what has come, and return their fields."""
         arrived = raw.split(self.got)
         whole = [frame for frame in map(self._assemble, arrived) if frame]
-        kept = [frame for frame in whole if frame[4] != layout.type]
+        wanted = {layout.type: layout for layout in layouts}
+        kept = [frame for frame in whole if frame[4] not in wanted]
         self.got[: sum(map(len, arrived))] = b"".join(kept)
-        return [list(layout.unpack(memoryview(f)[4:])) for f in whole if f[4] == layout.type]
+        return [list(wanted[f[4]].unpack(memoryview(f)[4:])) for f in whole if f[4] in wanted]
 
     def _assemble(self, frame):
         """A frame as it is, or a large one at its last part."""
@@ -246,7 +247,7 @@ class Peer:
         return self.answer()
 
     def send(self, to, *payloads, tag=None):
-        return self.ask(frames.SEND_BATCH, to, pack_batch(payloads), tag=tag)
+        return self.ask(frames.SEND_BUNDLE, to, pack_bundle(payloads), tag=tag)
 
     def publish(self, queue, *payloads, tag=None, **options):
         return self._ask(questions.publish(self._new_tag(tag), queue, *payloads, **options))
@@ -261,11 +262,13 @@ class Peer:
         ]
 
     def start_command(self, command, /, **arguments):
-        self.write(frames.COMMAND.pack(self._new_tag(), command.encode(), msgpack.packb(arguments)))
+        self.write(
+            frames.COMMAND.pack(self._new_tag(), command.encode(), msgpack.encode(arguments))
+        )
 
     def command_answers(self):
         return [
-            msgpack.unpackb(detail)
+            msgpack.decode(detail)
             if status == Status.ACCEPTED
             else Answer(Status(status), count, bytes(detail).decode())
             for _, status, count, detail in self.take(frames.ANSWER)
@@ -306,9 +309,11 @@ class Peer:
 
     def jobs(self):
         found = []
-        for subscriber, first, attempt, _, _, has_headers, _, batch in self.take(frames.JOBS):
+        for fields in self.take(frames.JOBS, frames.NAMED_JOBS):
+            subscriber, first, attempt, _, _, has_headers, *rest = fields
+            batch = rest[-1][rest[0] :] if len(rest) > 2 else rest[-1]
             identity = self._identities.get(subscriber)
-            for number, message in enumerate(Batch(batch), first):
+            for number, message in enumerate(Bundle(batch), first):
                 headers, payload = unpack_message(memoryview(message), has_headers)
                 job = Job(subscriber, number, attempt, payload, read_headers(headers), identity)
                 found.append(job)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router import NewJob
-from router.api.endpoints import ENDPOINTS
+from router.api.endpoints import OPERATIONS
 from router.core.accounts import Accounts, Forbidden, Grant
 from router.core.audit import PERIOD, REFUSALS_LOGGED
 from router.core.protocol import named_commands
@@ -81,7 +81,7 @@ def test_every_frame_and_command_says_what_it_needs_and_one_that_does_not_is_for
     broker = rig.broker
     run = broker._handlers[frames.COMMAND.type].handle
     assert isinstance(run.__self__, NamedCommands)
-    calls = {endpoint.needs for endpoint in ENDPOINTS} | run.__self__._commands.keys()
+    calls = {endpoint.needs for endpoint in OPERATIONS} | run.__self__._commands.keys()
     assert broker.access.needs.keys() == broker._handlers.keys() | calls
     peer = log_in(rig, b"a")
     del broker.access.needs[frames.PING.type]

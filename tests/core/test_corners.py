@@ -3,7 +3,7 @@
 import pytest
 
 from router import NewJob
-from router.core.queues.stored import partitions
+from router.core.queues.groups import partitions
 from router.store import sql
 from router.wire import frames
 from router.wire.vocabulary import Sweep

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 from router.core.accounts import ANYONE
 from router.core.queues.engine import Terms
-from router.core.queues.member import Consumer
+from router.core.queues.member import Receiver
 from router.core.queues.messages import Publish, Result
 from router.wire.vocabulary import Status
 from tests.core.rig import Rig
 
 
-class Collector(Consumer):
+class Collector(Receiver):
     def __init__(self):
         super().__init__(
             SimpleNamespace(

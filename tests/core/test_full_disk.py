@@ -95,7 +95,7 @@ def test_a_late_ack_finds_a_job_whose_retry_has_no_row(rig):
 
 
 def test_retries_do_not_pile_up_and_other_groups_go_on(rig, monkeypatch):
-    monkeypatch.setattr("router.core.queues.stored.journal.MAX_UNCOMMITTED", 10 * 1_024)
+    monkeypatch.setattr("router.core.queues.groups.journal.MAX_UNCOMMITTED", 10 * 1_024)
     worker, other = rig.member(), rig.client()
     other.subscribe(b"q", b"other")
     worker.publish(b"q", *numbered(30))

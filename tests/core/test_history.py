@@ -271,7 +271,7 @@ def test_a_search_goes_through_many_steps_and_filters(rig):
         ("jobs", {}, "there is no command 'jobs'"),
         ("job", {}, "by its id, or else"),
         ("job", {"id": "17"}, "32 hexadecimal digits"),
-        ("job", {"id": 17}, "id may not be int"),
+        ("job", {"id": 17}, "got `int` - at `$.id`"),
         ("job", {"id": "0" * 32, "wiat": 1}, "wiat"),
         ("job", {"source": 1}, "source"),
         ("cancel", {"key": "k"}, "both its queue and its key"),

@@ -8,7 +8,7 @@ from router.wire.policy import pack_changes
 from router.wire.vocabulary import Status
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import raw
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 YEAR_MS = 366 * 86_400_000
 
@@ -160,7 +160,7 @@ def test_headers_reach_every_subscriber_and_a_base_client_gets_the_payload_alone
     worker, reader, base = rig.member(window=2), rig.client(), rig.base()
     reader.subscribe(b"q")
     sender.publish(b"q", b"one", b"", headers=headers)
-    sender.ask(frames.SEND_WITH, base.address, pack_batch([pack_headers(headers) + b"direct"]))
+    sender.ask(frames.SEND_WITH, base.address, pack_bundle([pack_headers(headers) + b"direct"]))
     sender.ask(frames.REQUEST_WITH, base.address, pack_headers(headers) + b"request")
     jobs = worker.jobs()
     for got in (jobs, reader.jobs()):
@@ -187,7 +187,7 @@ def header(size):
 def test_the_server_checks_a_publish_too(publisher, under, over, words):
     def ask(*options):
         return publisher.ask(
-            frames.PUBLISH, 0, 1, 0, 0, *options[:3], b"q", pack_batch(options[3:])
+            frames.PUBLISH, 0, 1, 0, 0, *options[:3], b"q", pack_bundle(options[3:])
         )
 
     refusal = ask(*over)

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from router.wire import frames
-from router.wire.frames import Mode, Resend
-from router.wire.parts import split_frame
+from router.wire.frames import Mode, Resend, split_frame
 from router.wire.vocabulary import Status
 from tests.core.rig import Rig, payloads
 from tests.support import questions, raw

@@ -204,13 +204,12 @@ def test_there_may_be_16_taps():
 @pytest.mark.parametrize(
     ("hello", "code", "words"),
     [
-        (raw.frame(b"\x10SLOTROUT\0\1" + bytes(7)), 11, "upgrade it to Slot Router 0.2 or later"),
         (raw.hello().replace(b"\0\0\0\x1f", b"\0\0\0\1", 1), 11, "speaks only 1.31"),
         (raw.hello(id=0), 1, "choose 16 random bytes"),
     ],
-    ids=["of 0.1.0", "with only some features", "with no id"],
+    ids=["with only some features", "with no id"],
 )
-def test_an_old_hello_is_refused_with_what_to_do(hello, code, words):
+def test_a_bad_hello_is_refused_with_what_to_do(hello, code, words):
     peer = Rig().base()
     peer.write(hello)
     status, count, why = peer.answer()

@@ -3,8 +3,8 @@
 import gc
 import weakref
 
-import msgpack
 import pytest
+from msgspec import msgpack
 
 from router import NewJob
 from router.core.connections.directory import MAX_KICKED
@@ -16,7 +16,7 @@ from router.wire.policy import pack_changes
 from router.wire.vocabulary import Status
 from soak.invariants import check_store
 from tests.core.rig import Rig
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 DAY = 86_400
 
@@ -26,7 +26,7 @@ def publish(delay_ms=0, priority=0, header_bytes=None, serial=1):
     if header_bytes:
         headers = b"\0\1k" + (header_bytes - 1).to_bytes(2) + b"v" * (header_bytes - 1)
         message, flags = len(headers).to_bytes(2) + headers + message, frames.HAS_HEADERS
-    fields = 0, serial, 0, 0, delay_ms, priority, flags, b"q", pack_batch([message])
+    fields = 0, serial, 0, 0, delay_ms, priority, flags, b"q", pack_bundle([message])
     return frames.PUBLISH, *fields
 
 
@@ -34,16 +34,12 @@ def declare(**policy):
     return frames.DECLARE_GROUP, b"q", b"g", pack_changes(policy)
 
 
-def peek(limit):
-    return frames.PEEK, limit, b"q", b"g", b""
-
-
 def command(name, **arguments):
-    return frames.COMMAND, name.encode(), msgpack.packb(arguments)
+    return frames.COMMAND, name.encode(), msgpack.encode(arguments)
 
 
 def schedule(every=60, payload=b"", name="n"):
-    return frames.COMMAND, b"schedule", msgpack.packb(dict(locals(), queue="q"))
+    return frames.COMMAND, b"schedule", msgpack.encode(dict(locals(), queue="q"))
 
 
 # The question for a value, the limit, the least step past it, and a value ten times the limit.
@@ -58,7 +54,6 @@ def schedule(every=60, payload=b"", name="n"):
         (lambda n: declare(backoff=(1,) * n), 32, 1, 320),
         (lambda n: declare(backoff=(n,)), DAY, 0.001, 10 * DAY),
         (lambda n: declare(expires=n), DAY, 0.001, 10 * DAY),
-        (peek, 1_000, 1, 10_000),
         (lambda n: declare(keep=n), 366 * DAY, 1, 3_660 * DAY),
         (lambda n: declare(rate=n), 1_000_000, 1, 10_000_000),
         (lambda n: declare(rate=1 / n), 366 * DAY, DAY, 3_660 * DAY),

@@ -261,7 +261,7 @@ def test_a_dead_letter_whose_home_is_gone_stays_if_requeued_during_a_shutdown(ri
 
 def test_heads_that_do_not_fit_in_the_cache_together_do_not_keep_dropping_each_other():
     rig = Rig(groups=["q=g"])
-    rig.broker.engine.storage.heads.limit, publisher = 2_000, rig.client()
+    rig.broker.engine.commons.heads.limit, publisher = 2_000, rig.client()
     for priority in (0, 1, 2):
         publisher.publish(b"q", b"%d" % priority * 3_000, priority=priority)
     assert [payload[:1] for payload in rig.member().work_off()] == [b"2", b"1", b"0"]

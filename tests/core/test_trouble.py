@@ -3,9 +3,9 @@
 import pytest
 from msgspec import structs
 
-from router.core.queues.stored.figures import Figures
+from router.core.queues.groups.figures import Figures
 from router.wire import frames
-from router.wire.parts import split_frame
+from router.wire.frames import split_frame
 from router.wire.vocabulary import Status, Sweep
 from tests.core.rig import Rig, numbered
 from tests.support import questions, raw
@@ -97,7 +97,7 @@ def test_an_optional_publish_that_nobody_takes_is_not_counted_as_a_refusal(rig):
     client = rig.client()
     for is_optional in (True, False):
         flags = frames.IS_OPTIONAL * is_optional
-        client.write(frames.PUBLISH.pack(1, 0, 1, 0, 0, 0, 0, flags, b"x", raw.pack_batch([b""])))
+        client.write(frames.PUBLISH.pack(1, 0, 1, 0, 0, 0, 0, flags, b"x", raw.pack_bundle([b""])))
         assert client.answer().status == Status.UNAVAILABLE
         assert rig.status()["messages"]["unavailable"] == (not is_optional)
 

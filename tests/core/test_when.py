@@ -5,11 +5,11 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from msgpack import packb
+from msgspec.msgpack import encode
 
 from router import NewJob
 from router.core.queues import schedules
-from router.core.queues.stored import partitions
+from router.core.queues.groups import partitions
 from router.wire import frames
 from router.wire.errors import Code
 from router.wire.options import HANDLE, JobOptions
@@ -17,7 +17,7 @@ from router.wire.timetable import Timetable
 from router.wire.vocabulary import Status, Sweep
 from tests.core.rig import Rig, numbered, payloads
 from tests.support import questions
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 
 @pytest.fixture
@@ -329,7 +329,9 @@ def test_a_stored_schedule_that_cannot_be_read_is_trouble_until_it_is_set_again(
     at(rig, "2027-01-01T00:30Z")
     schedule(rig.client(), name="sound", cron="@hourly")
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(schedules, "msgpack", SimpleNamespace(packb=lambda _: packb(definition)))
+        elsewhere.setattr(
+            schedules, "msgpack", SimpleNamespace(encode=lambda _: encode(definition))
+        )
         schedule(rig.client(), cron="@hourly")
     rig.restart()
     worker = rig.member(window=9)
@@ -347,7 +349,7 @@ def test_a_stored_schedule_that_cannot_be_read_is_trouble_until_it_is_set_again(
 def release_with(peer, job, payload, queue=b"q", delay=0):
     message = JobOptions(delay=delay).pack() + payload + HANDLE.pack(job.identity, job.number)
     fields = 0, 0, 0, 0, 0, 0, frames.HAS_OPTIONS | frames.IS_RELEASE, queue
-    peer.write(frames.PUBLISH.pack(99, *fields, pack_batch([message])))
+    peer.write(frames.PUBLISH.pack(99, *fields, pack_bundle([message])))
 
 
 @pytest.mark.parametrize("fault", ["none", "crash before", "crash after", "full disk"])
@@ -421,7 +423,7 @@ def test_a_release_is_checked_as_a_publish_is(rig):
     # Its headers are whole only if the handle counts as part of them.
     message = b"\0\6\0\1a\0\1" + HANDLE.pack(1, job.number)
     fields = 0, 0, 0, 0, 0, 0, frames.HAS_HEADERS | frames.IS_RELEASE, b"q"
-    member.write(frames.PUBLISH.pack(99, *fields, pack_batch([message])))
+    member.write(frames.PUBLISH.pack(99, *fields, pack_bundle([message])))
     assert member.take(frames.PROTOCOL_ERROR)
     assert rig.client().command("job", id=id)["payload"] == b"old"
 

@@ -19,7 +19,7 @@ import pytest
 import yaml
 
 import router
-from router.api.endpoints import ENDPOINTS
+from router.api.endpoints import OPERATIONS
 from router.cli.ctl import routerctl
 from router.cli.serve import serve
 from router.wire import frames
@@ -433,7 +433,7 @@ def test_every_frame_option_and_command_is_documented():
             )
     for option in {option.opts[0] for option in serve.params} - {"--version", "-h"}:
         assert f"| `{option}" in PAGES["docs/reference/server.md"]
-    for endpoint in ENDPOINTS:
+    for endpoint in OPERATIONS:
         path = re.sub("{(.*?)}", lambda match: match[1].upper(), endpoint.path)
         assert f"| `{endpoint.method} {path}`" in PAGES["docs/reference/http.md"]
     for name in routerctl.commands:

@@ -70,6 +70,7 @@ def test_the_containers_limits_fit_its_settings():
 
 
 @pytest.mark.timeout(170)
+@pytest.mark.long
 def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
     port, admin = free_port(), free_port()
 

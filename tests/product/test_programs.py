@@ -375,6 +375,7 @@ def test_a_subscriptions_close_is_safe_in_a_signal_handler(embed, program):
     assert program(embed(groups=["q=g"], store_size=2**25), source).finish() == (0, b"True\n", "")
 
 
+@pytest.mark.long
 def test_by_default_jobs_that_hold_the_gil_or_wait_in_a_pool_run_once(embed, program, connect):
     """Each takes longer than a plain subscriber's timeout, which was once a group's too."""
     holds_the_gil = """

@@ -1,4 +1,4 @@
-"""The clients of release 0.2.0, taken from git, against today's server.
+"""The clients of release 0.3.0, taken from git, against today's server.
 
 Of today's code this uses only the command `slot-router`, so it never has to change with it.
 """
@@ -23,7 +23,7 @@ each_client = pytest.mark.parametrize("kind", ["blocking", "asyncio"])
 @pytest.fixture(scope="module")
 def release(releases):
     """A folder with its package `router`, and the programs that use it."""
-    release = releases(1)
+    release = releases(2)
     for program in Path(__file__).with_name("released").glob("[a-z]*.py"):
         shutil.copy(program, release)
     return release

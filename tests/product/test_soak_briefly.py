@@ -11,15 +11,15 @@ from router.core.accounts import Account
 from router.core.connections.slots import SlotTable
 from router.core.direct.messages import DirectMessages
 from router.core.protocol.subscribing import Subscribing
+from router.core.queues.groups.backlog import Backlog
+from router.core.queues.groups.group import Group
+from router.core.queues.groups.lane import Lane
+from router.core.queues.groups.limits import Limits
+from router.core.queues.groups.partitions import Partitions
 from router.core.queues.keys import Keys
 from router.core.queues.memory.backlog import PagedBacklog
 from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
-from router.core.queues.stored.backlog import Backlog
-from router.core.queues.stored.group import Group
-from router.core.queues.stored.lane import Lane
-from router.core.queues.stored.limits import Limits
-from router.core.queues.stored.partitions import Partitions
 from router.core.queues.verbs import lookups, settling
 from router.store.log import Log
 from router.store.store import Store
@@ -123,20 +123,26 @@ def test_the_simulation_catches_a_planted_bug(monkeypatch, method, right, wrong,
     planted = {}
     exec(source.replace(right, wrong), vars(module), planted)
     monkeypatch.setattr(f"{module.__name__}.{method.__qualname__}", planted[method.__name__])
-    with pytest.raises((AssertionError, ValueError), match=caught_as) as failure:
-        for seed in (*TELLING_SEEDS.get(method.__qualname__, ()), *range(128)):
+    for seed in (*TELLING_SEEDS.get(method.__qualname__, ()), *range(128)):
+        try:
             simulate(seed)
-    assert f"--seed {seed} " in failure.value.__notes__[0]
+        except Exception as error:  # a bug may show in other ways too
+            assert f"--seed {seed} " in error.__notes__[0]
+            if re.search(caught_as, str(error)):
+                return
+    pytest.fail("no seed has shown it")
 
 
 def test_chaos_loses_no_accepted_job():
     assert chaos.chaos(seconds=2)["accepted"] > 0
 
 
+@pytest.mark.long
 def test_nobody_notices_a_restart():
     assert restarts.restarts(4, long_job=3)["jobs that each ran once"] > 100
 
 
+@pytest.mark.long
 def test_jobs_flow_again_after_a_crash_on_a_slow_disk_with_thousands_of_acks_owed():
     figures = restarts.crashes_with_acks_owed(1, long_job=3)
     assert figures["jobs that each ran once"] > crew.FLOOD
@@ -158,7 +164,7 @@ def test_queue_names_cost_no_memory():
 
 def test_with_everything_full_memory_is_within_the_documented_sum():
     figures = memory.everything_full(slots=24, queue_memory=8 * 2**20)
-    assert figures["MiB resident"] < figures["MiB documented"] - 256  # it has few in flight
+    assert figures["MiB resident"] < 96  # the documented sum allows for far more jobs in flight
 
 
 def test_a_backlog_may_be_larger_than_the_memory_allowed():

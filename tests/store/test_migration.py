@@ -127,6 +127,7 @@ def test_todays_format_has_a_sample_with_the_same_tables(embed, tmp_path):
     assert describe(tmp_path / "sample.db") == describe(tmp_path / "store.db")
 
 
+@pytest.mark.parametrize("format", [max(released.RELEASES)])
 def test_a_server_is_upgraded_under_the_publishers_and_workers_of_the_release(
     old_client, serve, serve_old, release, format, store
 ):

@@ -3,10 +3,10 @@
 from contextlib import closing
 
 import router
-from router.store.damage import Scrub
 from router.store.reads import Reads, Scan
 from router.store.records import ADMITTED, BEHIND, lane_of
 from router.store.sqlite.database import SqliteDatabase
+from router.store.tidying import Scrub
 from tests.support.processes import until
 
 

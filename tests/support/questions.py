@@ -2,12 +2,12 @@
 
 from itertools import count
 
-from router.client.sending.publishes import PLAIN_JOB, JobEncoding, WithOptions
+from router.client.sending.sends import NewJob, WithOptions, job_encoder
 from router.wire import frames
 from router.wire.frames import Resend
 from router.wire.headers import pack_headers
 from router.wire.options import NO_OPTIONS
-from tests.support.raw import pack_batch
+from tests.support.raw import pack_bundle
 
 _serials = count(1)
 
@@ -29,16 +29,16 @@ def publish(
     messages = [pack_headers(headers) + payload for payload in payloads] if headers else payloads
     options = round(delay * 1000), priority, frames.HAS_HEADERS if headers else 0
     receipt = stream, serial, resend, sent_after
-    return frames.PUBLISH.pack(tag, *receipt, *options, queue, pack_batch(messages))
+    return frames.PUBLISH.pack(tag, *receipt, *options, queue, pack_bundle(messages))
 
 
 def publish_jobs(tag, queue, *jobs, serial=None, resend=Resend.NO):
-    encoding = JobEncoding(PLAIN_JOB, 2**26)
-    messages = [
-        m if type(m) is WithOptions else NO_OPTIONS.pack() + m for m in map(encoding.apply, jobs)
-    ]
+    encode = job_encoder(NewJob(b""), 2**26)
+    messages = [m if type(m) is WithOptions else NO_OPTIONS.pack() + m for m in map(encode, jobs)]
     receipt = 0, next(_serials) if serial is None else serial, resend, 2**62
-    return frames.PUBLISH.pack(tag, *receipt, 0, 0, frames.HAS_OPTIONS, queue, pack_batch(messages))
+    return frames.PUBLISH.pack(
+        tag, *receipt, 0, 0, frames.HAS_OPTIONS, queue, pack_bundle(messages)
+    )
 
 
 def subscribe(tag, pattern, group=b"", window=0, timeout=0, mode=0):

@@ -115,7 +115,7 @@ class Raw:
         self.sock.close()
 
 
-def pack_batch(payloads):
+def pack_bundle(payloads):
     """A large message is alone, and has a count of 0."""
     lengths = [len(payload) for payload in payloads if len(payloads[0]) <= len(LARGEST)]
     return struct.pack(f">{len(lengths) + 1}H", len(lengths), *lengths) + b"".join(payloads)

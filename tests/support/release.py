@@ -1,5 +1,6 @@
 """The earlier releases, taken from git."""
 
+import compileall
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ def unpack(folder, format):
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     needs(not archive.returncode, f"this copy has no commit {RELEASES[format]}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    compileall.compile_dir(folder, quiet=1)  # or many processes would, all at once
     return folder
 
 

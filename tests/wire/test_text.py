@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.core.queues.patterns import PatternIndex
+from router.core.queues.routes import PatternIndex
 from router.net.tcp import Endpoint
 from router.units import parse_duration, parse_size
-from router.wire.batches import ranges
+from router.wire.bundles import ranges
 from router.wire.ids import RouterId
 from router.wire.names import check_name, check_pattern, check_queue, check_token
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from router.cli.commands.consuming import take
-from router.cli.commands.programs import program_argument, run_program
+from router.cli.commands.programs import program_argument, run_program, take
 from router.cli.connecting import (
     Target,
     command,

@@ -1,20 +1,38 @@
 """The `routerctl` commands that inspect and change groups and clients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from router.cli.commands.policy import backoff_option, policy_option, retries_option
 from router.cli.connecting import EXIT_FAILED, Target, command
 from router.cli.parsing import COUNT, TIME, Failure, Parsed, progress
 from router.cli.terminal.confirming import confirm, must_ask, report, reporting, yes_option
 from router.cli.terminal.stdout import print_json
+from router.client.arguments import DEFAULT
 from router.client.errors import Refused
-from router.units import parse_rate, plural
+from router.units import parse_duration, parse_rate, plural
 from router.wire.limits import MAX_PEEK
-from router.wire.records import as_record
+from router.wire.text import as_record
 
 pattern_argument, group_argument = click.argument("pattern"), click.argument("group")
+
+
+def policy_option(name: str, type: Parsed, what: str) -> Callable[[Any], Any]:
+    def read(text: str) -> object:
+        return DEFAULT if text.strip().lower() == "default" else type.parse(text)
+
+    help = f"Set {what}; or `default`.  [default: as it is]"
+    return click.option(name, type=Parsed(type.name, read), help=help)
+
+
+retries_option = policy_option("--retries", COUNT, "how often a job is retried")
+
+backoff_option = policy_option(
+    "--backoff",
+    Parsed("times", lambda text: [parse_duration(step) for step in text.split(",")]),
+    "the delays before retries, as in 1s,10s,1min",
+)
 
 
 @command

@@ -10,7 +10,7 @@ from router.cli.parsing import Failure
 from router.cli.terminal.confirming import report
 from router.cli.terminal.stdout import print_json
 from router.wire.limits import MAX_PEEK
-from router.wire.records import as_record
+from router.wire.text import as_record
 from router.wire.vocabulary import JobState
 
 UNKNOWN = "no group has or remembers that job"

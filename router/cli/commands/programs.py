@@ -1,23 +1,63 @@
-"""Running the COMMAND of `routerctl work` and `routerctl reply`."""
+"""The loop of the commands that take messages, and running the COMMAND of `work` and `reply`."""
 
+import math
 import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import TypeVar
 
 import click
 
 from router.cli.connecting import EXIT_FAILED
 from router.cli.parsing import say
 from router.cli.terminal.stdout import Quit
+from router.client.errors import Closed, ConnectionLost
 
+T = TypeVar("T")
+
+_GLANCE = 0.1
 GRACE_SECONDS = 2  # between SIGTERM and SIGKILL, for a command that is over its time limit
 
 # It leads the command's process group. If we die in any way, its input ends, and it kills them all.
 _WATCHDOG = "/bin/sh", "-c", "trap '' TERM; read line; kill -KILL 0"
+
+
+def take(
+    receive: Callable[[float], T],
+    greeting: str,
+    count: int | None,
+    timeout: float | None,
+    check: Callable[[], None] = lambda: None,
+    stop: Callable[[], None] | None = None,
+) -> Iterator[T]:
+    """Yield messages until `count` or SIGTERM, which lets the current one finish.
+
+    With `stop`, SIGTERM calls that, and the messages go on until they end.
+    """
+    terminated: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stop() if stop else terminated.append(number))
+    say(greeting)
+    limit = math.inf if timeout is None else timeout
+    taken, since = 0, time.monotonic()
+    while taken != count and not terminated:
+        check()
+        try:
+            message = receive(min(_GLANCE, limit))
+        except TimeoutError:
+            if time.monotonic() - since >= limit:
+                raise TimeoutError(f"no message came within {limit:g} s") from None
+        except Closed:
+            return
+        except ConnectionLost as gap:
+            say(str(gap))
+        else:
+            yield message
+            taken, since = taken + 1, time.monotonic()
 
 
 def _find_program(_: click.Context, __: click.Parameter, words: Sequence[str]) -> Sequence[str]:

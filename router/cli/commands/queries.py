@@ -1,9 +1,12 @@
-"""`routerctl peers`, `stats` and `ping`."""
+"""`routerctl peers`, `stats`, `ping` and `new-token`."""
+
+import secrets
 
 import click
 
 from router.cli.connecting import Target, command, timeout_option
 from router.cli.terminal.stdout import print_json, write
+from router.wire.names import hash_token
 from router_admin.trouble import aimed_at
 
 answer_timeout_option = timeout_option(
@@ -68,3 +71,19 @@ def ping(target: Target, count: int, timeout: float | None, as_json: bool) -> No
                 print_json({"seconds": round(seconds, 6)})
             else:
                 write(f"answered in {seconds * 1000:.3f} ms\n".encode())
+
+
+@click.command("new-token")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def new_token(as_json: bool) -> None:
+    """Print a new token, and then its line for the accounts file. It needs no server.
+
+    \b
+    Example:
+      routerctl new-token
+    """
+    token = secrets.token_hex(32)
+    if as_json:
+        print_json({"token": token, "hash": hash_token(token.encode())})
+    else:
+        write(f'{token}\ntokens = ["{hash_token(token.encode())}"]\n'.encode())

@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from router.cli.commands.consuming import take
-from router.cli.commands.policy import backoff_option, retries_option
-from router.cli.commands.programs import program_argument, run_program
+from router.cli.commands.groups import backoff_option, retries_option
+from router.cli.commands.programs import program_argument, run_program, take
 from router.cli.connecting import Target, command, count_option, name_option, timeout_option
 from router.cli.parsing import TIME, say
 from router.cli.terminal.stdin import (

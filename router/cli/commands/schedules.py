@@ -10,7 +10,7 @@ from router.cli.parsing import TIME, Failure, say
 from router.cli.terminal.confirming import report
 from router.cli.terminal.stdin import header_option
 from router.cli.terminal.stdout import print_json
-from router.wire.records import as_record
+from router.wire.text import as_record
 
 
 @command

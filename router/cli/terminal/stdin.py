@@ -10,8 +10,7 @@ from typing import Any
 import click
 
 from router.cli.connecting import FAILURES, Target, failure
-from router.cli.parsing import Parsed, say
-from router.cli.streams import read
+from router.cli.parsing import Parsed, read, say
 from router.cli.terminal.stdout import print_json
 from router.client.blocking.client import Client
 from router.wire.headers import parse_header

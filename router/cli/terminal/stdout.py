@@ -7,10 +7,8 @@ import select
 from typing import Any
 
 from router.cli.connecting import EXIT_FAILED
-from router.cli.parsing import say
-from router.cli.streams import write_all
-from router.wire.records import as_record
-from router.wire.text import printable
+from router.cli.parsing import say, write_all
+from router.wire.text import as_record, printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

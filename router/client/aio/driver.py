@@ -6,21 +6,22 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast
 
 from router.client.aio.dialling import open_socket
 from router.client.connection.dialer import Dial
 from router.client.connection.options import Options
 from router.client.errors import RouterError, TlsError
 from router.client.pending import Pending, Signal
-from router.client.session import ABANDONED, Session
-from router.client.shell import Shell
+from router.client.session import ABANDONED, Session, Shell
 
 if TYPE_CHECKING:
     from router.client.connection.tls import Cipher
 
 T = TypeVar("T")
-P = ParamSpec("P")
+A = TypeVarTuple("A")
+P = TypeVar("P", bound=Pending[Any])
 
 _drivers: "weakref.WeakSet[AsyncDriver]" = weakref.WeakSet()
 
@@ -42,19 +43,19 @@ class AsyncDriver:
         if self.session.options.lazy:
             return
         try:
-            await self.finish(self.session.first_connection)
+            (await self.finish(self.session.first_connection)).result()
         except BaseException:
             self._shut()
             raise
 
-    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def step(self, action: Callable[[*A], T], *args: *A) -> T:
         """Run `action`, and send what results. Nothing else changes the session."""
         session, channel = self.session, self.session.channel
         if asyncio._get_running_loop() is not self._loop:
             channel.check_open()
             raise RuntimeError("this client belongs to another event loop: connect in this one")
-        channel.set_time(self.clock())
-        result = action(*args, **kwargs)
+        channel.now = self.clock()
+        result = action(*args)
         if transport := self._transport:
             while channel.outgoing and not (self._is_paused or transport.is_closing()):
                 transport.write(self._encode(channel.outgoing))
@@ -67,23 +68,27 @@ class AsyncDriver:
     def soon(self, action: Callable[[], None]) -> None:
         self._loop.call_soon(self.step, action)
 
-    def start(self, call: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
-        """Start one of `calls`, unless the client is closed."""
+    def own_session(self) -> Session:
+        return self.session
+
+    def start(self, action: Callable[[*A], T], *args: *A) -> T:
+        """A step that begins a call, unless the client is closed."""
         self.session.channel.check_ready()
-        return self.step(call, self.session, *a, **k)
+        return self.step(action, *args)
 
-    async def run(
-        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
-    ) -> T:
-        return await self.finish(self.start(call, *a, **k))
-
-    async def finish(self, pending: Pending[T]) -> T:
-        try:
-            await self.wait(pending, pending.if_done)
-        except BaseException:
-            self.step(pending.abandon)
-            raise
-        return pending.result()
+    async def finish(self, pending: P) -> P:
+        """Wait for what a step has just begun."""
+        while not pending.done:
+            woken = self._loop.create_future()
+            pending.add_listener(wake := partial(_wake, woken))
+            try:
+                await woken
+            except BaseException:
+                self.step(pending.abandon)
+                raise
+            finally:
+                pending.remove_listener(wake)
+        return pending
 
     async def wait(
         self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf
@@ -275,6 +280,11 @@ class _TlsProtocol(_Protocol):
         except TlsError:  # as for any failed write, the driver hears of it after its step
             self._transport.abort()
             return b""
+
+
+def _wake(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def _after_fork() -> None:

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Generic, Self, TypeVar
+from typing import Self, TypeVar
 
-from router.client import calls
 from router.client.aio.driver import AsyncDriver
-from router.client.arguments import Duration, Headers, Moment, Payload, Timeout, seconds
+from router.client.arguments import Duration, seconds
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
-from router.client.consuming.reasons import describe_error
 from router.client.consuming.signals import EXITS, stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
 from router.client.consuming.working import (
@@ -19,28 +17,17 @@ from router.client.consuming.working import (
     check_ran,
     ending_forks,
 )
-from router.client.errors import Closed
+from router.client.errors import Closed, describe_error
+from router.client.twins import Awaited
 
 
-class Message(BaseMessage):
+class Message(BaseMessage, Awaited):
     """A direct message or a request. `payload` is its bytes.
 
     `async with message:` reports an exception to the caller, and lets it through.
     """
 
     __slots__ = ()
-
-    async def reply(self, payload: Payload, *, headers: Headers = None) -> bool:
-        """Answer a request, or else send to the sender. Return False if nobody is there for it."""
-        return bool(await self._driver.run(calls.reply, self, payload, headers))
-
-    async def decline(self) -> None:
-        """If it is a request, have its caller raise NoReply now."""
-        self._driver.step(calls.decline, self._driver.session, self)
-
-    async def fail(self, reason: str) -> None:
-        """If it is a request, have its caller raise RemoteError with 255 bytes of `reason`."""
-        self._driver.step(calls.fail, self._driver.session, self, reason)
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,52 +37,10 @@ class Message(BaseMessage):
             await self.fail(describe_error(error))
 
 
-class Job(BaseJob):
+class Job(BaseJob, Awaited):
     """A queue message. `async with job:` holds it, then acks it, or nacks it on an exception."""
 
     __slots__ = ()
-
-    async def ack(self, result: Payload | None = None) -> None:
-        """Settle it as done. A group keeps a `result` of up to 60 KiB, for `client.result`."""
-        self._ack(result)
-
-    async def nack(self, delay: Moment = 0, reason: str = "nacked") -> None:
-        """Have it sent again, after `delay` seconds. That uses up a retry.
-
-        If it was the last, `reason` is the dead letter's.
-        """
-        self._delivery.driver.step(self._nack, delay, reason)
-
-    async def release(
-        self, delay: Moment = 0, *, payload: Payload | None = None, headers: Headers = None
-    ) -> None:
-        """Give it back, to be sent again at once or after `delay`. That uses up nothing.
-
-        With a new `payload` or new `headers`, it returns once they are stored, as a publish does.
-        """
-        if payload is None and headers is None:
-            self._delivery.driver.step(self._release, delay)
-        elif not self._settled:
-            await self._delivery.driver.run(
-                calls.release, *self._rewritten(delay, payload, headers)
-            )
-            self._ack()  # of its old number, which only frees its place in the window
-
-    async def progress(self, text: str) -> None:
-        """Say how far it has got, in up to 255 bytes, for `client.job`. It holds the job too."""
-        self._delivery.driver.step(self._progress, text)
-
-    async def hold(self) -> None:
-        """Keep it from timing out until it is settled, for up to `max_hold` from now."""
-        self._delivery.driver.step(self._hold)
-
-    async def reject(self, reason: str = "rejected") -> None:
-        """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
-        self._delivery.driver.step(self._reject, reason)
-
-    async def cancel(self, reason: str = "cancelled") -> None:
-        """In a group, end it as cancelled. It is not sent again, and its key is free."""
-        self._delivery.driver.step(self._cancel, reason)
 
     async def __aenter__(self) -> Self:
         self._enter_block()
@@ -110,17 +55,14 @@ class DeadLetter(Job, BaseDeadLetter):
 
     __slots__ = ()
 
-    async def requeue(self, *, timeout: Timeout = ...) -> None:
-        """Return it to its own group alone, as new. Raises Unavailable if that group is gone."""
-        await self._delivery.driver.run(calls.requeue, self, timeout)
-        self._settled = True
-
 
 J = TypeVar("J", bound=Job)
 
 
-class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
+class Subscription(BaseSubscription[J], Awaited):
     """Queue messages, for `async for` or `receive`. Leaving its `async with` block closes it."""
+
+    _driver: AsyncDriver
 
     async def receive(self, timeout: Duration | None = None) -> J:
         """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
@@ -142,7 +84,7 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
                 yield job
             finally:
                 held.discard(job)
-        await self._driver.finish(self._driver.step(consumer.wind_down))
+        (await self._driver.finish(self._driver.step(consumer.wind_down))).result()
 
     async def work(self, handler: Callable[[J], Awaitable[object]], concurrency: int = 1) -> None:
         """Await `handler` for each job, and ack it. Whatever that raises fails only its own job.
@@ -182,10 +124,6 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
         if errors:
             raise errors[0]
 
-    async def resize(self, window: int) -> None:
-        """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""
-        await self._driver.run(calls.resize, self._consumer, window)
-
     async def close(self) -> None:
         """Unsubscribe now. What is unsettled goes back to its group, and costs no attempt."""
         await self.__aexit__(None, None, None)
@@ -196,4 +134,4 @@ class Subscription(BaseSubscription[J, AsyncDriver], Generic[J]):
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         leaving = self._driver.step(self._consumer.close, error)
         if error is None:
-            await self._driver.finish(leaving)
+            (await self._driver.finish(leaving)).result()

@@ -18,21 +18,17 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, TypeVarTuple
 
-from router.client import calls
 from router.client.blocking import process
-from router.client.blocking.dialling import open_socket
-from router.client.blocking.doorbell import Doorbell
-from router.client.blocking.polling import wait_for_socket
-from router.client.blocking.tls_socket import Stream
+from router.client.blocking.sockets import Doorbell, Stream, open_socket, wait_for_socket
 from router.client.connection.dialer import Dial
 from router.client.connection.options import Options
 from router.client.errors import RouterError
 from router.client.pending import Pending, Signal
-from router.client.session import ABANDONED, Session
-from router.client.shell import LOG, Shell
+from router.client.session import ABANDONED, LOG, Session, Shell
 
 T = TypeVar("T")
 A = TypeVarTuple("A")
+P = TypeVar("P", bound=Pending[Any])
 
 SLICE = 0.05  # no wait is longer, so a flag that a signal handler has set is soon seen
 STALE = 0.005  # after this long without a read, look for a lost connection before sending
@@ -64,33 +60,27 @@ class BlockingDriver:
 
     def step(self, action: Callable[[*A], T], *args: *A) -> T:
         """Run `action` under the lock, and send what results. Nothing else changes the session."""
-        self._session_here()
+        if self._pid != os.getpid():  # uWSGI forks without running Python's hooks
+            self.leave_parent()
         with self._lock:
             return self._step(action, args)
 
-    def start(self, call: Callable[[Session, *A], T], *args: *A) -> T:
-        """Start one of `calls`, unless the client is closed."""
-        self.own_session()
+    def start(self, action: Callable[[*A], T], *args: *A) -> T:
+        """A step that begins a call on `own_session()`, unless the client is closed."""
         with self._lock:
-            started: T = self._step(self._start, (call, args))
-        return started
+            if not (self._reader or time.monotonic() - self._read_at < STALE):
+                self._step(self._read, ())
+            self.session.channel.check_ready()
+            return self._step(action, args)
 
-    def run(self, call: Callable[[Session, *A], Pending[T]], *args: *A) -> T:
-        return self.finish(self.start(call, *args))
-
-    def finish(self, pending: Pending[T]) -> T:
+    def finish(self, pending: P) -> P:
         """Wait for what a step has just begun."""
         try:
-            self._wait(pending, pending.if_done, math.inf, has_stepped=True)
+            self.wait(pending, pending.if_done, math.inf, False)
         except BaseException:
             self.step(pending.abandon)
             raise
-        return pending.result()
-
-    def wait(self, signal: Signal, attempt: Callable[[], T | None], timeout: float = math.inf) -> T:
-        """Read until `attempt`, which runs under the lock, gives something, as `signal` tells."""
-        self._session_here()
-        return self._wait(signal, attempt, timeout, has_stepped=False)
+        return pending
 
     def wait_for_news(self, timeout: float) -> bool:
         news = self.own_session().consumers.news
@@ -108,10 +98,18 @@ class BlockingDriver:
         self.own_session()
         return self.step(self._open_doorbell)
 
-    def _wait(
-        self, signal: Signal, attempt: Callable[[], T | None], timeout: float, has_stepped: bool
+    def wait(
+        self,
+        signal: Signal,
+        attempt: Callable[[], T | None],
+        timeout: float = math.inf,
+        steps: bool = True,
     ) -> T:
-        channel, me, looked = self.session.channel, threading.get_ident(), False
+        """Read until `attempt`, which runs under the lock, gives something, as `signal` tells.
+
+        Unless it `steps`, it has nothing to send.
+        """
+        channel, me, looked = self._session_here().channel, threading.get_ident(), False
         deadline = time.monotonic() + timeout
         reading: Stream | None = None
         try:
@@ -119,11 +117,13 @@ class BlockingDriver:
                 if self.session.channel is not channel:
                     channel.check_open()  # which raises, since a signal handler has forked
                 with self._lock:
-                    value = attempt() if has_stepped else self._step(self._look, (reading, attempt))
-                    has_stepped, reading, left = False, None, deadline - channel.now
+                    value = (
+                        self._step(self._look, (reading, attempt)) if steps or looked else attempt()
+                    )
+                    reading = None
                     if value is not None:
                         return value
-                    if left <= 0 and looked:
+                    if (left := deadline - time.monotonic()) <= 0 and looked:
                         raise TimeoutError(f"no message came within {timeout:g} s")
                     looked, pause = True, SLICE if left > SLICE else max(0.0, left)
                     unsent = bool(channel.outgoing)
@@ -168,7 +168,7 @@ class BlockingDriver:
 
     def see_acks_through(self) -> None:
         if self._has_thread:
-            self.run(calls.sync)
+            self.finish(self.start(self.own_session().sync)).result()
 
     def drop(self) -> None:
         """The client object is gone."""
@@ -190,13 +190,14 @@ class BlockingDriver:
 
     def own_session(self) -> Session:
         """The session, which in a forked child begins to connect at its first use."""
-        session = self._session_here()
+        if self._pid != os.getpid():
+            self.leave_parent()
         if not self._has_thread:
             self._start_thread()
-        return session
+        return self.session
 
     def _session_here(self) -> Session:
-        if self._pid != os.getpid():  # uWSGI forks without running Python's hooks
+        if self._pid != os.getpid():
             self.leave_parent()
         return self.session
 
@@ -271,7 +272,7 @@ class BlockingDriver:
         session = self.session
         try:
             self._stepping = True
-            session.channel.set_time(time.monotonic())
+            session.channel.now = time.monotonic()
             result = action(*args)
             if session.channel.outgoing or session.closing:
                 self._write()
@@ -288,13 +289,6 @@ class BlockingDriver:
             raise
         finally:
             self._stepping = False
-
-    def _start(self, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        channel = self.session.channel
-        channel.check_ready()
-        if channel.now - self._read_at > STALE and not self._reader:
-            self._read()
-        return call(self.session, *args)
 
     def _park(self, signal: Signal, seconds: float) -> None:
         woken, parked = threading.Condition(self._lock), self._parked

@@ -1,41 +1,29 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Generic, Self, TypeVar
+from typing import Self, TypeVar
 
-from router.client import calls
-from router.client.arguments import Duration, Headers, Moment, Payload, Timeout, seconds
+from router.client.arguments import Duration, seconds
 from router.client.blocking.driver import BlockingDriver
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
-from router.client.consuming.reasons import describe_error
 from router.client.consuming.signals import stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
 from router.client.consuming.working import attempt, check_handler, check_ran, ending_forks
-from router.client.errors import Closed
+from router.client.errors import Closed, describe_error
+from router.client.twins import Blocking
 
 
-class Message(BaseMessage):
+class Message(BaseMessage, Blocking):
     """A direct message or a request. `payload` is its bytes.
 
     `with message:` reports an exception to the caller, and lets it through.
     """
 
     __slots__ = ()
-
-    def reply(self, payload: Payload, *, headers: Headers = None) -> bool:
-        """Answer a request, or else send to the sender. Return False if nobody is there for it."""
-        return bool(self._driver.run(calls.reply, self, payload, headers))
-
-    def decline(self) -> None:
-        """If it is a request, have its caller raise NoReply now."""
-        self._driver.step(calls.decline, self._driver.session, self)
-
-    def fail(self, reason: str) -> None:
-        """If it is a request, have its caller raise RemoteError with 255 bytes of `reason`."""
-        self._driver.step(calls.fail, self._driver.session, self, reason)
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +33,7 @@ class Message(BaseMessage):
             self.fail(describe_error(error))
 
 
-class Job(BaseJob):
+class Job(BaseJob, Blocking):
     """A queue message. `payload` is its bytes. Only the first call that settles it counts.
 
     `with job:` keeps it from timing out, and acks it at the end. On an exception it nacks it with
@@ -53,44 +41,6 @@ class Job(BaseJob):
     """
 
     __slots__ = ()
-
-    ack = BaseJob._ack
-
-    def nack(self, delay: Moment = 0, reason: str = "nacked") -> None:
-        """Have it sent again, after `delay` seconds. That uses up a retry.
-
-        If it was the last, `reason` is the dead letter's.
-        """
-        self._delivery.driver.step(self._nack, delay, reason)
-
-    def release(
-        self, delay: Moment = 0, *, payload: Payload | None = None, headers: Headers = None
-    ) -> None:
-        """Give it back, to be sent again at once or after `delay`. That uses up nothing.
-
-        With a new `payload` or new `headers`, it returns once they are stored, as a publish does.
-        """
-        if payload is None and headers is None:
-            self._delivery.driver.step(self._release, delay)
-        elif not self._settled:
-            self._delivery.driver.run(calls.release, *self._rewritten(delay, payload, headers))
-            self._ack()  # of its old number, which only frees its place in the window
-
-    def progress(self, text: str) -> None:
-        """Say how far it has got, in up to 255 bytes, for `client.job`. It holds the job too."""
-        self._delivery.driver.step(self._progress, text)
-
-    def hold(self) -> None:
-        """Keep it from timing out until it is settled, for up to `max_hold` from now."""
-        self._delivery.driver.step(self._hold)
-
-    def reject(self, reason: str = "rejected") -> None:
-        """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
-        self._delivery.driver.step(self._reject, reason)
-
-    def cancel(self, reason: str = "cancelled") -> None:
-        """In a group, end it as cancelled. It is not sent again, and its key is free."""
-        self._delivery.driver.step(self._cancel, reason)
 
     def __enter__(self) -> Self:
         self._enter_block()
@@ -105,22 +55,19 @@ class DeadLetter(Job, BaseDeadLetter):
 
     __slots__ = ()
 
-    def requeue(self, *, timeout: Timeout = ...) -> None:
-        """Return it to its own group alone, as new. Raises Unavailable if that group is gone."""
-        self._delivery.driver.run(calls.requeue, self, timeout)
-        self._settled = True
-
 
 J = TypeVar("J", bound=Job)
 
 
-class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
+class Subscription(BaseSubscription[J], Blocking):
     """Queue messages, to iterate over or to `receive`. Leaving its `with` block closes it."""
+
+    _driver: BlockingDriver
 
     def receive(self, timeout: Duration | None = None) -> J:
         """Take the next message. Raises TimeoutError after `timeout`, and Closed once stopped."""
         consumer = self._consumer
-        job = consumer.take() or self._driver.wait(consumer, consumer.take, seconds(timeout))
+        job = consumer.take() or self._driver.wait(consumer, consumer.take, seconds(timeout), False)
         return self._note_taken(job)
 
     def poll(self) -> J | None:
@@ -129,12 +76,12 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
 
     def __iter__(self) -> Iterator[J]:
         """Take messages until stopped. None times out during the loop's body."""
-        consumer = self._consumer
+        consumer, wait = self._consumer, self._driver.wait
         # Unless it is lossy, `poll` only calls `take`, and going there directly is quicker.
         poll = self.poll if consumer.options.lossy else consumer.take
         while True:
             try:
-                job = poll() or self.receive()
+                job = poll() or self._note_taken(wait(consumer, consumer.take, math.inf, False))
             except Closed:
                 break
             held = job._delivery.session.in_loop
@@ -143,7 +90,7 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
                 yield job
             finally:
                 held.discard(job)
-        self._driver.finish(self._driver.step(consumer.wind_down))
+        self._driver.finish(self._driver.step(consumer.wind_down)).result()
 
     def work(self, handler: Callable[[J], object], concurrency: int = 1) -> None:
         """Call `handler` for each job, and ack it. Whatever that raises fails only its own job.
@@ -177,10 +124,6 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
         if errors:
             raise errors[0]
 
-    def resize(self, window: int) -> None:
-        """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""
-        self._driver.run(calls.resize, self._consumer, window)
-
     def close(self) -> None:
         """Unsubscribe now. What is unsettled goes back to its group, and costs no attempt."""
         self.__exit__(None, None, None)
@@ -193,5 +136,5 @@ class Subscription(BaseSubscription[J, BlockingDriver], Generic[J]):
             return self._consumer.close_soon()
         leaving = self._driver.step(self._consumer.close, error)
         if error is None:
-            self._driver.finish(leaving)
+            self._driver.finish(leaving).result()
         return None

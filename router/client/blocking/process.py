@@ -11,7 +11,7 @@ from typing import Protocol
 from router.client.errors import RouterError
 
 
-class Driver(Protocol):
+class Closable(Protocol):
     def close(self, error: BaseException | None = None) -> None: ...
 
     def see_acks_through(self) -> None: ...
@@ -19,11 +19,11 @@ class Driver(Protocol):
     def leave_parent(self) -> None: ...
 
 
-_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+_drivers: "weakref.WeakSet[Closable]" = weakref.WeakSet()
 _finalized_in = 0  # the process in which multiprocessing has been told of `_end_of_child`
 
 
-def watch(driver: Driver) -> None:
+def watch(driver: Closable) -> None:
     global _finalized_in
     _drivers.add(driver)
     # A child of multiprocessing ends with os._exit, which runs no atexit function.

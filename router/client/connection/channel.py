@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from msgspec import Struct
 
 from router.client.errors import (
     Busy,
@@ -18,9 +19,8 @@ from router.client.errors import (
 )
 from router.client.pending import Pending
 from router.wire.errors import Malformed
-from router.wire.frames import Layout
-from router.wire.limits import MAX_CLIENT_BODY, MAX_LARGE_PAYLOAD
-from router.wire.parts import PART_BYTES, split_frame
+from router.wire.frames import PART_BYTES, Layout, split_frame
+from router.wire.limits import MAX_CLIENT_BODY, MAX_JOB_WAITS, MAX_LARGE_PAYLOAD
 from router.wire.vocabulary import Status
 
 T = TypeVar("T")
@@ -28,10 +28,9 @@ T = TypeVar("T")
 LONGEST_STEP = 0.25  # a longer gap between ticks is our own pause, not the server's silence
 
 
-@dataclass(slots=True)
-class Callbacks:
+class Callbacks(Struct):
     on_answer: Callable[[int, int, bytes], None]  # status, count, detail
-    on_loss: Callable[[RouterError], None] = lambda _: None
+    on_loss: Callable[[RouterError], None] | None = None
     timed: bool = True  # if its answer is overdue, the connection is given up
 
 
@@ -47,7 +46,7 @@ class Channel:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.now = 0.0
+        self.now = 0.0  # which the shell sets before each step
         self.outgoing = bytearray()
         self.epoch: object | None = None  # stands for the connection, while it is usable
         self.failure: RouterError | None = None  # why the last one ended or could not be made
@@ -64,10 +63,7 @@ class Channel:
         self._ticked_at = 0.0
         self._sealed = False
         self._closed_why: str | None = None
-        self._lost_name: Refused | None = None  # until a call has raised it
-
-    def set_time(self, now: float) -> None:
-        self.now = now
+        self.lost_name: Refused | None = None  # until a call has raised it
 
     def written(self, count: int) -> None:
         """Note that the shell has written the first `count` bytes of `outgoing`."""
@@ -143,9 +139,6 @@ class Channel:
     def has_queued(self) -> bool:
         return bool(self._offline)
 
-    def set_server_time(self, time: int) -> None:
-        self.server = self.server._replace(time=time)
-
     def close(self, why: str) -> None:
         """From now on the program can start nothing, and settle nothing."""
         self._closed_why = self._closed_why or why
@@ -156,13 +149,10 @@ class Channel:
 
     def check_ready(self) -> None:
         """Before a new call."""
-        self.check_open()
-        if refusal := self._lost_name:
-            self._lost_name = None
-            raise refusal
-
-    def set_lost_name(self, refusal: Refused | None) -> None:
-        self._lost_name = refusal
+        if self._closed_why or self.lost_name:
+            self.check_open()
+            refusal, self.lost_name = self.lost_name, None
+            raise cast(Refused, refusal)
 
     def go_online(self, server: ServerInfo) -> None:
         self.epoch, self.server = object(), server
@@ -183,19 +173,20 @@ class Channel:
         self._timed, self._sealed = 0, False
         asked, self._asked = self._asked, {}
         for callbacks in asked.values():
-            callbacks.on_loss(self.unknown_outcome())
+            if callbacks.on_loss:
+                callbacks.on_loss(self.unknown_outcome())
 
     def unknown_outcome(self) -> ConnectionLost:
         return ConnectionLost(f"{self.failure}; the outcome is unknown")
 
     def not_connected(self) -> RouterError:
-        if self._lost_name:
-            return copy(self._lost_name)
+        if self.lost_name:
+            return copy(self.lost_name)
         return Unreachable(f"not connected: {self.failure or 'no server has answered yet'}")
 
     def expire_queued(self, until: float) -> None:
         for tag in [tag for tag, (_, _, deadline) in self._offline.items() if deadline <= until]:
-            if queued := self._offline.pop(tag, None):
+            if (queued := self._offline.pop(tag, None)) and queued[1].on_loss:
                 queued[1].on_loss(self.not_connected())
 
     def tick(self) -> None:
@@ -242,3 +233,42 @@ class Question(Pending[T], Generic[T]):
             self.fail(Busy(detail.decode(errors="replace")))
         else:
             self.fail(Refused(detail.decode(errors="replace"), code_name(count)))
+
+
+Ask = Callable[[float], Pending[Any]]  # is given the seconds for which the server is to wait
+
+
+class Waits:
+    """Questions that wait for a job to end. A connection may have only so many at once."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._asked = channel, 0
+        self._line: dict[Pending[Any], tuple[Ask, float]] = {}  # each with its deadline
+
+    def add(self, ask: Ask, seconds: float) -> Pending[Any]:
+        outcome = Pending[Any]()
+        self._line[outcome] = ask, self._channel.now + seconds
+        self._move_up()
+        return outcome
+
+    def tick(self) -> None:
+        self.expire(self._channel.now)
+
+    def expire(self, until: float) -> None:
+        """One whose time is up is asked all the same. It no longer waits, and so needs no place."""
+        for outcome in [each for each, (_, deadline) in self._line.items() if deadline <= until]:
+            self._ask(outcome)
+
+    def _move_up(self) -> None:
+        while self._line and self._asked < MAX_JOB_WAITS:
+            self._ask(next(iter(self._line)))
+
+    def _ask(self, outcome: Pending[Any]) -> None:
+        def answered() -> None:
+            self._asked -= 1
+            outcome.fail(question.error) if question.error else outcome.succeed(question.value)
+            self._move_up()
+
+        ask, deadline = self._line.pop(outcome)
+        question, self._asked = ask(max(0.0, deadline - self._channel.now)), self._asked + 1
+        question.add_listener(answered)

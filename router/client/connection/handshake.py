@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Callable
 
-import msgpack
+from msgspec import msgpack
 
 from router.client.connection.channel import Callbacks, Channel, ServerInfo
 from router.client.connection.options import Options
@@ -24,7 +24,7 @@ _GREETINGS = REGISTER_HEAD, frames.PROTOCOL_ERROR.pack(0)[:5]
 _TLS_ALERT = b"\x15\x03"
 
 
-class Handshake:
+class Greeting:
     """Hello holds the token, so it waits until the other end has shown that it is a router."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Handshake:
 
         if token != self._token:
             tag = next(channel.tags)
-            frame = frames.COMMAND.pack(tag, b"authenticate", msgpack.packb({"token": token}))
+            frame = frames.COMMAND.pack(tag, b"authenticate", msgpack.encode({"token": token}))
             channel.ask_now(tag, frame, Callbacks(answered))
 
     def _hello(self) -> None:

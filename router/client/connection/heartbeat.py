@@ -64,4 +64,4 @@ class Heartbeat:
         wanted = max(LOOK_ELSEWHERE, 2 * self._longest_silence, 0.75 * self._patience)
         self._patience = min(wanted, GIVE_UP / 2)
         self._silence_before, self._longest_silence = None, 0.0
-        self._channel.set_server_time(int.from_bytes(detail[:8]))
+        self._channel.server = self._channel.server._replace(time=int.from_bytes(detail[:8]))

@@ -1,12 +1,12 @@
-"""What `connect` was given."""
+"""What `connect` takes. Each client makes its own from the one here."""
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 from router.client.arguments import File, Timeout, seconds
-from router.client.connection.token import TokenFile
 from router.net.tcp import DEFAULT_ADDRESS, Endpoint, TlsEndpoint
 from router.wire.names import check_name, check_token
 
@@ -14,6 +14,30 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
 DEFAULT_TIMEOUT = 5.0
+
+
+def read_token(path: File) -> bytes:
+    """Raises ValueError, which does not quote it."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return check_token(file.read(65_536))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+
+
+class TokenFile:
+    """Gives the last token that could be read, since the file may be half written."""
+
+    def __init__(self, path: File) -> None:
+        self._token, self._path = read_token(path), os.path.abspath(path)
+
+    def __call__(self) -> bytes:
+        with suppress(ValueError):
+            if os.path.isfile(self._path):  # a pipe can be read only once
+                self._token = read_token(self._path)
+        return self._token
 
 
 class TlsOptions(NamedTuple):
@@ -57,43 +81,6 @@ class Options:
     token_file: TokenFile | None = None  # in place of `token`
     tls: "Callable[[], SSLContext] | None" = None  # for the tls:// endpoints
 
-    @classmethod
-    def read(
-        cls,
-        addr: str | int | None,
-        name: str | None,
-        shared: bool,
-        token: str | None,
-        timeout: Timeout,
-        lazy: bool,
-        tls: TlsOptions,
-        token_file: File | None = None,
-    ) -> Self:
-        if addr is None:
-            addr = os.environ.get("ROUTER_SERVER", "").strip() or DEFAULT_ADDRESS
-        if token is not None and token_file is not None:
-            raise ValueError("give token or token_file, not both")
-        if token is token_file is None:
-            token_file = os.environ.get("ROUTER_TOKEN_FILE", "").strip() or None
-        if token is None:
-            token = os.environ.get("ROUTER_TOKEN", "")
-        if shared and name is None:
-            raise ValueError("only a name can be shared: give one")
-        if timeout is not ... and not seconds(timeout):
-            raise ValueError("a timeout of 0 leaves no time to connect; pass it to a single call")
-        endpoints = Endpoint.parse_several(addr)
-        return cls(
-            endpoints,
-            b"" if name is None else check_name(name),
-            shared,
-            check_token(token) if token.strip() else b"",
-            DEFAULT_TIMEOUT if timeout is ... else seconds(timeout),
-            0.0 if timeout is ... else seconds(timeout),
-            lazy,
-            None if token_file is None else TokenFile(token_file),
-            tls.source(endpoints),
-        )
-
     @property
     def dial_timeout(self) -> float:
         """For dialling and for closing, which must end even where the timeout is None."""
@@ -104,3 +91,62 @@ class Options:
 
     def resolve(self, timeout: Timeout) -> float:
         return self.timeout if timeout is ... else seconds(timeout)
+
+
+def connect(
+    addr: str | int | None = None,
+    *,
+    name: str | None = None,
+    shared: bool = False,
+    token: str | None = None,
+    token_file: File | None = None,
+    timeout: Timeout = ...,
+    lazy: bool = False,
+    tls_ca: File | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    tls: "SSLContext | None" = None,
+) -> Options:
+    """Connect to a server. Raises Unreachable if none answers, and Refused if it says no.
+
+    Args:
+        addr: `"host:port"`, or several with commas between them, of which the first that answers
+            is used. By default `ROUTER_SERVER`, or else `127.0.0.1:9003`.
+            `"tls://host:port"` encrypts the connection, and checks the server's certificate.
+        name: An address for this client that outlives its connections.
+        shared: Let others hold the same name; a request goes to the least busy.
+        token: The server's secret; by default `ROUTER_TOKEN`.
+        token_file: A file that has it, and is read again when it changes; by default
+            `ROUTER_TOKEN_FILE`, which then counts in place of `ROUTER_TOKEN`.
+        timeout: Seconds for which the server may owe an answer, and every call's default: 5 if it
+            is left out. If it is given, this call too waits that long for a server to come up.
+        lazy: Return at once, and connect in the background.
+        tls_ca: A PEM file of the certificates to trust; by default `ROUTER_TLS_CA`, or else the
+            system's roots.
+        tls_cert, tls_key: PEM files of a client certificate, and of its key if that is apart.
+        tls: In place of those three files, for all else that TLS can do.
+    """
+    if addr is None:
+        addr = os.environ.get("ROUTER_SERVER", "").strip() or DEFAULT_ADDRESS
+    if token is not None and token_file is not None:
+        raise ValueError("give token or token_file, not both")
+    if token is token_file is None:
+        token_file = os.environ.get("ROUTER_TOKEN_FILE", "").strip() or None
+    if token is None:
+        token = os.environ.get("ROUTER_TOKEN", "")
+    if shared and name is None:
+        raise ValueError("only a name can be shared: give one")
+    if timeout is not ... and not seconds(timeout):
+        raise ValueError("a timeout of 0 leaves no time to connect; pass it to a single call")
+    endpoints = Endpoint.parse_several(addr)
+    return Options(
+        endpoints,
+        b"" if name is None else check_name(name),
+        shared,
+        check_token(token) if token.strip() else b"",
+        DEFAULT_TIMEOUT if timeout is ... else seconds(timeout),
+        0.0 if timeout is ... else seconds(timeout),
+        lazy,
+        None if token_file is None else TokenFile(token_file),
+        TlsOptions(tls_ca, tls_cert, tls_key, tls).source(endpoints),
+    )

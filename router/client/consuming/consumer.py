@@ -9,9 +9,8 @@ from itertools import count, repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from router.client.connection.channel import Callbacks, Channel, Question
-from router.client.consuming.consumer_session import ConsumerSession
-from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
+from router.client.consuming.sessions import ConsumerSession, GroupSession
 from router.client.consuming.settlements import Settlements
 from router.client.errors import (
     Closed,
@@ -80,7 +79,7 @@ class Consumer(Signal, Generic[J]):
 
     def subscribe(self) -> None:
         lossy, tap, *rest = self.options
-        mode = Mode.NAMED | Mode.LOSSY * lossy | Mode.TAP * tap
+        mode = Mode.LOSSY * lossy | Mode.TAP * tap
         mode |= Mode.SHUT * self._joins_shut() | Mode.RESUMING * self._reclaiming
         frame = frames.SUBSCRIBE.pack(self.tag, mode, *rest)
         self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
@@ -89,18 +88,19 @@ class Consumer(Signal, Generic[J]):
         self._asked_at = now = self._clock()
         if self._stopping or self._reclaiming or self._before_gaps:
             return self._take_interrupted()
+        buffer, self._current = self.session.buffer, None
         try:
-            job: J = self.session.buffer.popleft()
-        except IndexError:
-            self._current = None
-            return None
-        self._current, job._held_since = job, now
-        return job
+            if buffer:
+                job: J = buffer.popleft()
+                self._current, job._held_since = job, now
+                return job
+        except IndexError:  # another thread was quicker
+            pass
+        return None
 
     def stop(self) -> None:
         """Hand out no more, and unsubscribe once the jobs that were taken are settled."""
-        self._stopping = True
-        self.session.stop()
+        self._stopping = self.session.is_stopping = True
 
     def is_stopping(self) -> bool:
         return self._stopping
@@ -150,7 +150,7 @@ class Consumer(Signal, Generic[J]):
     def wind_down(self) -> Pending[None]:
         """After `stop`: give back the buffer, and unsubscribe unless jobs are still being done."""
         session = self.session
-        session.stop()
+        session.is_stopping = True
         session.send_acks()
         has_taken = session.unsettled() > 0 and not self._idle_for(session.retry_timeout)
         if not (session.is_at_work() or has_taken):
@@ -204,7 +204,8 @@ class Consumer(Signal, Generic[J]):
         return (job := self._current) is not None and not job._settled
 
     def _has_work(self) -> bool:
-        return bool(self.session.buffer) or self._is_on_a_job()
+        job = self._current
+        return bool(self.session.buffer or (job and not job._settled))
 
     def _is_stuck(self) -> bool:
         return self._stuck_after == self._asked_at
@@ -286,7 +287,7 @@ class Consumer(Signal, Generic[J]):
         if identity is None:
             self.session = ConsumerSession(*terms, retry_timeout)
         elif isinstance(old, GroupSession) and old.identity == int(identity):
-            old.set_retry_timeout(retry_timeout)
+            old.retry_timeout = retry_timeout
         else:
             check_count("the identity", int(identity), 0, 2**64 - 1)
             self.session = GroupSession(*terms, retry_timeout, int(identity), self._settlements)

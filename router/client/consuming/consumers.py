@@ -8,12 +8,12 @@ from typing import Any
 from router.client.answers import read_dead_letter
 from router.client.connection.channel import Channel
 from router.client.consuming.consumer import Consumer, ConsumerOptions
-from router.client.consuming.group_session import GroupSession
 from router.client.consuming.jobs import BaseJob, Delivery
+from router.client.consuming.sessions import GroupSession
 from router.client.consuming.settlements import Settlements
 from router.client.errors import Refused
 from router.client.pending import Flag
-from router.wire.batches import Batch, slices
+from router.wire.bundles import Bundle, slices
 from router.wire.headers import pack_headers, unpack_message
 from router.wire.options import split_keys
 
@@ -64,44 +64,39 @@ class Consumers:
         keys: Sequence[bytes] = (),
         partition: bytes = b"",
     ) -> None:
-        if consumer := self._live(tag):
-            batch = Batch(data)
+        if (consumer := self._by_tag.get(tag)) and consumer.live:
+            bundle = Bundle(data)
             headers: Sequence[bytes] = ()
-            payloads: Iterable[bytes] = batch
+            payloads: Iterable[bytes] = bundle
             if has_headers:
-                messages = slices(batch.lengths, batch.payloads)
+                messages = slices(bundle.lengths, bundle.payloads)
                 headers, payloads = zip(*(unpack_message(m, True) for m in messages), strict=True)
-            facts = queue.decode(), attempt, first, int.from_bytes(id), published_at / 1e6, headers
             delivery = Delivery(
-                self._driver, consumer.session, self._channel.heard_before, *facts, keys, partition
+                self._driver,
+                consumer.session,
+                self._channel.heard_before,
+                queue,
+                attempt,
+                first,
+                id,
+                published_at,
+                headers,
+                keys,
+                partition,
             )
             consumer.deliver(delivery, payloads)
 
     def named_jobs(self, *fields: Any) -> None:
         *start, size, queue, partition, rest = fields
-        as_for_jobs: list[Any] = [
-            *start,
-            queue,
-            rest[size:],
-            split_keys(bytes(rest[:size])),
-            partition,
-        ]
-        self.jobs(*as_for_jobs)
+        self.jobs(*start, queue, rest[size:], split_keys(bytes(rest[:size])), partition)  # type: ignore[call-arg]
 
     def dead_letter(self, tag: int, *fields: Any) -> None:
         if consumer := self._live(tag):
             letter = read_dead_letter(*fields)
-            facts = letter.attempt, letter.number, int(letter.id, 16), letter.published_at
+            number, attempt, _, id, published_at, _, _, queue, *_ = fields
+            facts = self._channel.now, queue, attempt, number, id, published_at
             headers = [pack_headers(letter.headers)[2:]]
-            delivery = Delivery(
-                self._driver,
-                consumer.session,
-                self._channel.now,
-                letter.queue,
-                *facts,
-                headers,
-                death=letter,
-            )
+            delivery = Delivery(self._driver, consumer.session, *facts, headers, death=letter)
             consumer.deliver(delivery, [letter.payload])
 
     def jobs_lost(self, tag: int, first: int, count: int) -> None:

@@ -4,20 +4,23 @@ from collections import deque
 from copy import copy
 from typing import Any, Generic, TypeVar
 
+from router.client.arguments import Headers, Payload, to_message
 from router.client.connection.channel import Channel
-from router.client.consuming.local import Local
-from router.client.errors import Closed, Refused
-from router.client.pending import Signal
+from router.client.errors import Busy, Closed, Refused, Unavailable
+from router.client.pending import Pending, Signal
+from router.client.sending.sends import Send
+from router.client.twins import Local, call
 from router.wire import frames
 from router.wire.headers import read_headers, unpack_message
 from router.wire.ids import RouterId
+from router.wire.text import cut_text
 
 INBOX_BYTES = 512 * 1024  # of frames, so that empty messages count too
 LATE_CALLS = 256  # word that a call is abandoned can overtake the call, so some are kept in mind
 
 
 class BaseMessage(Local):
-    """What the two shells' messages have in common."""
+    """A direct message or a request. `payload` is its bytes."""
 
     __slots__ = ("_call", "_driver", "_epoch", "_headers", "_sender", "payload")
 
@@ -47,6 +50,43 @@ class BaseMessage(Local):
     def is_request(self) -> bool:
         """Whether the sender awaits a reply."""
         return self._call is not None
+
+    @call
+    def reply(self, payload: Payload, *, headers: Headers = None) -> Pending[bool]:
+        """Answer a request, or else send to the sender. Return False if nobody is there for it."""
+        session = self._driver.own_session()
+        message = to_message(payload, headers, session.channel.server.max_payload)
+        send = Send([message], session.options.timeout, True, (Unavailable,))
+        if self._call is None:
+            layout = frames.SEND_WITH if headers else frames.SEND_BUNDLE
+            self._driver.start(session.sends.add, (layout, str(self.sender).encode(), 0, 0), send)
+        else:
+            self._driver.start(self._reply, session, bool(headers), send)
+        return send
+
+    @call
+    def decline(self) -> None:
+        """If it is a request, have its caller raise NoReply now."""
+        self._driver.step(self._tell, frames.DECLINE)
+
+    @call
+    def fail(self, reason: str) -> None:
+        """If it is a request, have its caller raise RemoteError with 255 bytes of `reason`."""
+        self._driver.step(self._tell, frames.FAIL, cut_text(reason))
+
+    def _reply(self, session: Any, has_headers: bool, send: Send) -> None:
+        if self._call is None or self._epoch is not session.channel.epoch:
+            send.succeed(False)  # the caller was told that we went away
+            return
+        layout, tag = frames.REPLY_WITH if has_headers else frames.REPLY, next(session.channel.tags)
+        head = layout.head(len(send.unaccepted[0]), tag, self._sender, self._call)
+        send.harmless += (Busy,)
+        session.sends.add_single("the caller", tag, head, send)
+
+    def _tell(self, layout: frames.Layout, *more: bytes) -> None:
+        channel = self._driver.session.channel
+        if self._call is not None and self._epoch is channel.epoch:
+            channel.tell(layout.pack(self._sender, self._call, *more))
 
     def __repr__(self) -> str:
         return f"<Message from {self.sender}: {self.payload[:40]!r}>"

@@ -4,33 +4,36 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from router.client.answers import DeadLetterInfo
-from router.client.arguments import Headers, Moment, Payload, to_bytes, to_delay
-from router.client.consuming.consumer_session import ConsumerSession
-from router.client.consuming.local import Local
-from router.client.consuming.reasons import describe_error
-from router.client.errors import Closed
+from router.client.arguments import Headers, Moment, Payload, Timeout, to_bytes, to_delay
+from router.client.consuming.sessions import ConsumerSession
+from router.client.errors import Closed, Refused, describe_error
+from router.client.pending import Pending
+from router.client.sending.send_queues import release
+from router.client.sending.sends import Send
+from router.client.twins import Local, Procedure, call
+from router.wire import frames
 from router.wire.headers import read_headers
 from router.wire.limits import MAX_RESULT, MAX_SECONDS
 from router.wire.text import cut_text
 from router.wire.vocabulary import Verdict
 
 
-@dataclass(slots=True)
-class Delivery:
+class Delivery(Struct):
     """What the messages of one frame have in common."""
 
     driver: Any
     session: ConsumerSession
     sent_after: float  # on our clock. The frame may then have waited long in the socket
-    queue: str
+    queue: bytes
     attempt: int
     first: int  # the number of the first message, which has `id`; the others follow on
-    id: int
-    published_at: float
+    id: bytes
+    published_at: int  # in microseconds
     headers: Sequence[bytes] = ()  # of each message, packed; or none at all
     keys: Sequence[bytes] = ()  # of each message; or none at all
     partition: bytes = b""
@@ -38,7 +41,7 @@ class Delivery:
 
 
 class BaseJob(Local):
-    """What the two shells' queue messages have in common."""
+    """A queue message. `payload` is its bytes. Only the first call that settles it counts."""
 
     __slots__ = ("_bad_result", "_delivery", "_held_since", "_number", "_settled", "payload")
 
@@ -53,7 +56,7 @@ class BaseJob(Local):
     @property
     def queue(self) -> str:
         """The queue that it was published to."""
-        return self._delivery.queue
+        return self._delivery.queue.decode()
 
     @property
     def attempt(self) -> int:
@@ -63,7 +66,7 @@ class BaseJob(Local):
     @property
     def id(self) -> str:
         """It is the same in every group, and over retries, requeues and restarts."""
-        return f"{self._delivery.id + self._number - self._delivery.first:032x}"
+        return f"{int.from_bytes(self._delivery.id) + self._number - self._delivery.first:032x}"
 
     @property
     def headers(self) -> dict[str, str]:
@@ -85,7 +88,7 @@ class BaseJob(Local):
     @property
     def published_at(self) -> float:
         """When the server took it, in seconds since 1970 as `time.time()` gives them."""
-        return self._delivery.published_at
+        return self._delivery.published_at / 1e6
 
     @property
     def handle(self) -> str:
@@ -96,22 +99,64 @@ class BaseJob(Local):
         kind = type(self).__name__
         return f"<{kind} on {self.queue}, attempt {self.attempt}: {self.payload[:40]!r}>"
 
-    def _ack(self, result: Payload | None = None) -> None:
+    @property
+    def _driver(self) -> Any:
+        return self._delivery.driver
+
+    @call
+    def ack(self, result: Payload | None = None) -> None:
         """Settle it as done. A group keeps a `result` of up to 60 KiB, for `client.result`."""
         if result is not None:
-            self._delivery.driver.step(self._ack_with, result)
+            self._driver.step(self._ack_with, result)
         elif not self._settled:
             self._settled = True
             delivery = self._delivery
             if delivery.session.note_ack(self._number):
                 delivery.driver.step(delivery.session.send_acks_now)
 
-    def _rewritten(
-        self, delay: Moment, payload: Payload | None, headers: Headers
-    ) -> tuple[Any, ...]:
-        """The arguments of `calls.release`."""
-        message = self.payload if payload is None else payload
-        return self.handle, message, delay, self.headers if headers is None else headers, ...
+    @call
+    def nack(self, delay: Moment = 0, reason: str = "nacked") -> None:
+        """Have it sent again, after `delay` seconds. That uses up a retry.
+
+        If it was the last, `reason` is the dead letter's.
+        """
+        self._driver.step(self._settle, Verdict.NACK, _to_ms(delay), cut_text(reason))
+
+    @call
+    def release(
+        self, delay: Moment = 0, *, payload: Payload | None = None, headers: Headers = None
+    ) -> Procedure[None]:
+        """Give it back, to be sent again at once or after `delay`. That uses up nothing.
+
+        With a new `payload` or new `headers`, it returns once they are stored, as a publish does.
+        """
+        if payload is None and headers is None:
+            self._driver.step(self._settle, Verdict.RELEASE, _to_ms(delay))
+        elif not self._settled:
+            payload = self.payload if payload is None else payload
+            headers = self.headers if headers is None else headers
+            yield from release(self._driver, self.handle, payload, delay, headers, ...)
+            BaseJob.ack(self)  # of its old number, which only frees its place in the window
+
+    @call
+    def progress(self, text: str) -> None:
+        """Say how far it has got, in up to 255 bytes, for `client.job`. It holds the job too."""
+        self._driver.step(self._hold, cut_text(text))
+
+    @call
+    def hold(self) -> None:
+        """Keep it from timing out until it is settled, for up to `max_hold` from now."""
+        self._driver.step(self._hold)
+
+    @call
+    def reject(self, reason: str = "rejected") -> None:
+        """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
+        self._driver.step(self._settle, Verdict.REJECT, 0, cut_text(reason))
+
+    @call
+    def cancel(self, reason: str = "cancelled") -> None:
+        """In a group, end it as cancelled. It is not sent again, and its key is free."""
+        self._driver.step(self._settle, Verdict.CANCEL, 0, cut_text(reason))
 
     def _enter_block(self) -> None:
         self._delivery.session.in_block.add(self)
@@ -120,12 +165,13 @@ class BaseJob(Local):
         """Ctrl-C and a clean exit cost it nothing, unless it is known to have caused them."""
         try:
             if error is None:
-                return self._ack()
+                BaseJob.ack(self)
+                return
             with suppress(Closed):  # the program has its own error to hear of
                 if is_to_blame or not _is_clean_end(error):
-                    self._delivery.driver.step(self._fail, error)
+                    self._driver.step(self._fail, error)
                 else:
-                    self._delivery.driver.step(self._release)
+                    self._driver.step(self._settle, Verdict.RELEASE)
         finally:
             self._delivery.session.in_block.discard(self)
 
@@ -142,26 +188,11 @@ class BaseJob(Local):
             self._bad_result = True
             raise
 
-    def _nack(self, delay: Moment, reason: object = "nacked") -> None:
-        self._settle(Verdict.NACK, _to_ms(delay), cut_text(reason))
-
-    def _reject(self, reason: object) -> None:
-        self._settle(Verdict.REJECT, 0, cut_text(reason))
-
-    def _cancel(self, reason: object) -> None:
-        self._settle(Verdict.CANCEL, 0, cut_text(reason))
-
-    def _release(self, delay: Moment = 0) -> None:
-        self._settle(Verdict.RELEASE, _to_ms(delay))
-
-    def _progress(self, text: object) -> None:
-        self._hold()
-        if not self._settled:
-            self._delivery.session.report_progress(self._number, cut_text(text))
-
-    def _hold(self) -> None:
+    def _hold(self, progress: bytes | None = None) -> None:
         if not self._settled:
             self._delivery.session.hold_until_settled(self)
+            if progress is not None:
+                self._delivery.session.report_progress(self._number, progress)
 
     def _fail(self, error: BaseException, verdict: Verdict = Verdict.FAIL) -> None:
         """If its result was refused, the work is done, and a retry would only do it again."""
@@ -175,7 +206,7 @@ class BaseJob(Local):
 
 
 class BaseDeadLetter(BaseJob):
-    """What the two shells' dead letters have in common."""
+    """A message that was rejected or used up its retries. `ack()` deletes it."""
 
     __slots__ = ()
 
@@ -198,6 +229,24 @@ class BaseDeadLetter(BaseJob):
     def died_at(self) -> float:
         """When it became a dead letter, in seconds since 1970."""
         return self._death.died_at
+
+    @call
+    def requeue(self, *, timeout: Timeout = ...) -> Procedure[None]:
+        """Return it to its own group alone, as new. Raises Unavailable if that group is gone."""
+        session = self._driver.own_session()
+        yield from self._driver.start(self._requeue, session, session.options.resolve(timeout))
+        self._settled = True
+
+    def _requeue(self, session: Any, timeout: float) -> Pending[Any]:
+        holder, tag = self._delivery.session, next(session.channel.tags)
+        if self._settled or not holder.is_current():
+            why = "this dead letter is no longer held: it was settled, or the connection ended"
+            raise Refused(why, "not_held")
+        label, send = f"the home of this dead letter on {self.queue}", Send([b""], timeout)
+        session.sends.add_single(
+            label, tag, frames.REQUEUE.pack(tag, holder.tag, self._number), send
+        )
+        return send
 
     @property
     def _death(self) -> DeadLetterInfo:

@@ -18,7 +18,7 @@ class Settlements:
         self._frames: list[bytes] = []
         self._confirmed = 0  # frames, over the client's lifetime
         self._bytes = 0
-        self._releases: dict[tuple[int, int], int] = {}  # where each is, by its group and its job
+        self.releases: dict[tuple[int, int], int] = {}  # where each is, by its group and its job
         self._syncs = 0  # that await their answers
 
     def __bool__(self) -> bool:
@@ -33,13 +33,13 @@ class Settlements:
         self._channel.tell(frame)
 
     def send_release(self, identity: int, number: int, frame: bytes) -> None:
-        self._releases[identity, number] = self._confirmed + len(self._frames)
+        self.releases[identity, number] = self._confirmed + len(self._frames)
         self.send(frame)
 
     def withdraw_releases(self, identity: int, numbers: range) -> None:
         """These jobs have come again with the same attempt, so a repeat would take them away."""
-        for number in numbers if self._releases else ():
-            if (place := self._releases.pop((identity, number), None)) is not None:
+        for number in numbers:
+            if (place := self.releases.pop((identity, number), None)) is not None:
                 self._frames[place - self._confirmed] = b""
 
     def tick(self) -> None:
@@ -53,7 +53,7 @@ class Settlements:
 
     def discard(self) -> bool:
         """Return whether there were any."""
-        unconfirmed, self._frames, self._releases = self._frames, [], {}
+        unconfirmed, self._frames, self.releases = self._frames, [], {}
         self._bytes = 0
         return bool(unconfirmed)
 
@@ -75,4 +75,4 @@ class Settlements:
         if end > self._confirmed:
             self._frames, self._confirmed = self._frames[end - self._confirmed :], end
             self._bytes = sum(map(len, self._frames))
-            self._releases = {job: place for job, place in self._releases.items() if place >= end}
+            self.releases = {job: place for job, place in self.releases.items() if place >= end}

@@ -2,20 +2,20 @@
 
 import weakref
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from router.client.consuming.consumer import Consumer
 from router.client.consuming.jobs import BaseJob
-from router.client.consuming.local import Local
 from router.client.errors import Closed
+from router.client.pending import Pending
+from router.client.twins import Local, call
 from router.wire.limits import MAX_WINDOW, check_count
 
 J = TypeVar("J", bound=BaseJob)
-D = TypeVar("D")
 
 
-class BaseSubscription(Local, Generic[J, D]):
-    def __init__(self, client: object, driver: D, consumer: Consumer[J]) -> None:
+class BaseSubscription(Local, Generic[J]):
+    def __init__(self, client: object, driver: Any, consumer: Consumer[J]) -> None:
         self._client = client  # kept alive, since a client that is dropped closes
         self._driver, self._consumer = driver, consumer
         # Left open, it would take jobs from the other members, or make its queues Busy.
@@ -38,6 +38,13 @@ class BaseSubscription(Local, Generic[J, D]):
         """End the loop after the current job, giving back the buffer. Safe in a signal handler."""
         self._consumer.stop()
 
+    @call
+    def resize(self, window: int) -> Pending[None]:
+        """Change the window, down to 0. In a group, buffered jobs that no longer fit go back."""
+        check_count("the window", window, 0, MAX_WINDOW)
+        resizing: Pending[None] = self._driver.start(self._consumer.resize, window)
+        return resizing
+
     def __repr__(self) -> str:
         options = self._consumer.options
         group = f", group {options.group.decode()}" if options.group else ""
@@ -52,5 +59,5 @@ class BaseSubscription(Local, Generic[J, D]):
         """A lossy subscription's message needs no Ack from the program, so it gets one here."""
         if self._consumer.options.lossy:
             with suppress(Closed):
-                job._ack()
+                BaseJob.ack(job)
         return job

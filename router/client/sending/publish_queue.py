@@ -1,67 +1,50 @@
 """One queue's publishes. Unlike sends, they are sent again if the connection breaks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from router.client.connection.channel import Callbacks, Channel, ServerInfo
 from router.client.connection.dialer import HURRIED_PAUSE
 from router.client.errors import ConnectionLost, Unreachable
-from router.client.sending.pending_send import Destination, PendingSend
-from router.client.sending.publishes import WithOptions
-from router.client.sending.send_queue import SendQueue, pack_batch
+from router.client.sending.send_queue import Active, SendQueue
+from router.client.sending.sends import JobId, Send, WithOptions
 from router.wire import frames
-from router.wire.batches import fitting
 from router.wire.errors import Code
 from router.wire.frames import Resend
-from router.wire.limits import MAX_BATCH_BYTES
-from router.wire.options import NO_OPTIONS
+from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES
+from router.wire.options import NO_OPTIONS, Ids
 from router.wire.vocabulary import Status
 
-_NO_OPTIONS = NO_OPTIONS.pack()
+_NO_OPTIONS, _ACCEPTED = NO_OPTIONS.pack(), Status.ACCEPTED
 
 Soon = Callable[[Callable[[], None]], object]
-
-
-class Unanswered(NamedTuple):
-    """A batch whose outcome only the server's receipt can tell."""
-
-    serial: int
-    flags: int
-    lengths: bytes
-    payloads: bytes
-    server: ServerInfo  # as it was known when the batch was first sent
 
 
 class PublishQueue(SendQueue):
     """The publishes that wait while a frame is outstanding go in the next, and share a commit."""
 
-    merges = True
+    _stream: int | None = None  # which no other queue has while this one has work
+    _is_scheduled = _has_no_place = False
+    _resumed_at = 0.0  # an outage must not use up the server's time to answer
+    # The frame whose outcome only the server's receipt can tell: its serial, flags, lengths and
+    # payloads, and the server as it was known when it was first sent.
+    _unanswered: tuple[int, int, bytes, bytes, ServerInfo] | None = None
 
     def __init__(
         self,
         channel: Channel,
-        destination: Destination,
-        on_empty: Callable[[SendQueue], None],
-        stream: int,
+        active: Active,
+        name: bytes,
+        flags: int,
+        streams: list[int],
         soon: Soon,
     ) -> None:
-        """No other queue of this client may have the same `stream` while this one lasts."""
-        super().__init__(channel, destination, on_empty)
-        self.stream, self._soon = stream, soon
-        self._is_scheduled = self._has_no_place = False
-        self._unanswered: Unanswered | None = None
-        self._resumed_at = 0.0  # an outage must not use up the server's time to answer
+        """`streams` are the free ones, after the lowest that has never been used."""
+        super().__init__(
+            channel, active, name.decode(), next(channel.tags), frames.pack_texts(name)
+        )
+        self._flags, self._streams, self._soon = flags, streams, soon
 
-    def send_next(self) -> None:
-        if self._outstanding and self._channel.epoch:
-            return  # its answer will call this again
-        if not self._sends:
-            super().send_next()
-        elif not self._is_scheduled:
-            self._is_scheduled = True
-            self._soon(self._send)
-
-    def abandon(self, send: PendingSend) -> None:
+    def abandon(self, send: Send) -> None:
         if send in self._outstanding and not self._channel.epoch:
             self._end(send, self._channel.unknown_outcome())
         super().abandon(send)
@@ -88,7 +71,7 @@ class PublishQueue(SendQueue):
         for send in list(self._sends):
             # One more dial, or an outage just shorter than the timeout would fail it.
             timeout = send.timeout and send.timeout + 1.5 * HURRIED_PAUSE
-            if send.abandoned or max(send.since, self._progress_at) + timeout <= until:
+            if send.is_abandoned or max(send.since, self._progress_at) + timeout <= until:
                 was_sent = send in self._outstanding
                 self._end(send, channel.unknown_outcome() if was_sent else channel.not_connected())
         self.send_next()
@@ -97,59 +80,84 @@ class PublishQueue(SendQueue):
         self._awaits_room, self._refusal = False, None
 
     def resume(self) -> None:
-        unanswered, server = self._unanswered, self._channel.server
+        first, server = self._unanswered and self._unanswered[-1], self._channel.server
         self._resumed_at = self._channel.now
-        live = [send for send in self._outstanding if send in self._sends]
-        if unanswered and live and unanswered.server.store == server.store:
-            same_run = unanswered.server.run == server.run
-            self._ask(unanswered, Resend.SAME_RUN if same_run else Resend.AFTER_RESTART)
+        if first and first.store == server.store and self._outstanding.keys() & self._sends:
+            self._ask(Resend.SAME_RUN if first.run == server.run else Resend.AFTER_RESTART)
         else:
             self._unknown("the server has come back with another store")
-            self.send_next()
+
+    def _rest(self) -> None:
+        stream, self._stream, self._unanswered = self._stream, None, None
+        super()._rest()
+        if stream is not None:
+            self._streams.append(stream)
 
     def _send(self) -> None:
-        self._is_scheduled = False
-        if self._may_send():
-            channel, batch, flags = self._channel, self._take(), self.destination.fields[0]
-            if WithOptions in map(type, batch):
-                batch, flags = self._with_options(batch), flags | frames.HAS_OPTIONS
-            if all(send.is_optional for send in self._outstanding):
-                flags |= frames.IS_OPTIONAL
-            self._unanswered = Unanswered(
-                next(channel.tags), flags, *pack_batch(batch), channel.server
-            )
-            self._ask(self._unanswered, Resend.NO)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._soon(self._send_now)
 
-    def _with_options(self, batch: list[bytes]) -> list[bytes]:
-        """If one message has options, all must. The last few may then have to wait."""
-        batch = [each if type(each) is WithOptions else _NO_OPTIONS + each for each in batch]
-        count = fitting(list(map(len, batch)), MAX_BATCH_BYTES) or 1
-        for _ in batch[count:]:
-            send, share = self._outstanding.popitem()
-            self._outstanding |= {send: share - 1} if share > 1 else {}
-        return batch[:count]
+    def _send_now(self) -> None:
+        self._is_scheduled, channel, flags = False, self._channel, self._flags | frames.IS_OPTIONAL
+        if self._outstanding or self._awaits_room or not (self._sends and channel.epoch):
+            return
+        messages, size = list[bytes](), 0
+        for send in self._sends:
+            self._outstanding[send] = len(some := send.unaccepted[:MAX_BUNDLE])
+            messages += some
+            if not send.harmless:
+                flags = self._flags
+            if (size := size + len(some[0]) + 2) > MAX_BUNDLE_BYTES or len(messages) >= MAX_BUNDLE:
+                break
+        if WithOptions in map(type, messages):  # then all must have them
+            messages = [it if type(it) is WithOptions else _NO_OPTIONS + it for it in messages]
+            flags |= frames.HAS_OPTIONS
+        if self._stream is None:
+            self._stream = self._streams.pop()
+            if not self._streams:
+                self._streams.append(self._stream + 1)
+        lengths, payloads = self._take(messages)
+        self._unanswered = next(channel.tags), flags, lengths, payloads, channel.server
+        self._ask(0)
 
-    def _ask(self, unanswered: Unanswered, resend: Resend) -> None:
-        serial, flags, lengths, payloads, server = unanswered
-        fields = self.tag, self.stream, serial, resend, server.time, 0, 0, flags
-        frame = frames.PUBLISH.pack(
-            *fields, self.destination.fields[1], lengths, more=len(payloads)
+    def _ask(self, resend: int) -> None:
+        assert self._unanswered is not None and self._stream is not None
+        serial, flags, lengths, payloads, server = self._unanswered
+        tag, middle = self.tag, self._head + lengths
+        size = len(middle) + len(payloads)
+        head = frames.PUBLISH.head(
+            size, tag, self._stream, serial, resend, server.time, 0, 0, flags
         )
         # Each publish has its own timeout here, and a slow disk is no reason to reconnect.
-        self._channel.ask_now(self.tag, frame, Callbacks(self._answered, timed=False), payloads)
+        self._channel.ask_now(tag, head + middle, Callbacks(self._answered, None, False), payloads)
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
-        if status == Status.UNKNOWN:
-            self._unknown(detail.decode(errors="replace"))
-            self.send_next()
-        else:
-            self._unanswered = None
+        if status == _ACCEPTED:
+            self._note_ids(detail)
+        elif status == Status.UNKNOWN:
+            return self._unknown(detail.decode(errors="replace"))
+        elif (status, count) == (Status.REFUSED, Code.LIMIT):
             # Too many of our frames wait for room already, so no Room will come for this one.
-            self._has_no_place = (status, count) == (Status.REFUSED, Code.LIMIT)
-            super()._answered(Status.BUSY if self._has_no_place else status, count, detail)
+            self._has_no_place, status = True, Status.BUSY
+        self._unanswered = None
+        return super()._answered(status, count, detail)
+
+    def _note_ids(self, packed: bytes) -> None:
+        """Give each send that is still waiting the id of its first job."""
+        first, index = int.from_bytes(packed[:16]), 0
+        duplicates = Ids.unpack(packed).duplicates if len(packed) > 16 else {}
+        for send, share in self._outstanding.items():
+            if index in duplicates:
+                send.value = JobId(f"{duplicates[index]:032x}")
+                send.value.duplicate = True
+            else:
+                send.value = JobId(f"{first + index:032x}")
+            index += share
 
     def _unknown(self, why: str) -> None:
         sent, self._outstanding, self._unanswered = self._outstanding, {}, None
         for send in sent:
-            error = f"the connection broke during a publish to {self.destination.label}, and {why}"
+            error = f"the connection broke during a publish to {self.label}, and {why}"
             self._end(send, ConnectionLost(f"{error}; the outcome is unknown"))
+        self.send_next()

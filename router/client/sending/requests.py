@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from router.client.connection.channel import Channel
-from router.client.errors import Busy, NoReply, RemoteError
+from router.client.errors import Busy, Closed, NoReply, RemoteError
 from router.client.sending.send_queues import SendQueues
-from router.client.sending.single_send import SingleSend
+from router.client.sending.sends import Send
 from router.wire import frames
 from router.wire.headers import read_headers, split_headers
 from router.wire.limits import MAX_CALLS
@@ -30,24 +30,32 @@ class Reply(bytes):
         return read_headers(self._headers)
 
 
-class Request(SingleSend):
+class Request(Send):
     """Its value is the reply."""
 
+    label: str
+    tag: int
+    head: bytes  # of its frame
     on_failure: Callable[["Request"], None]
+
+    def complete(self) -> None:
+        if self.is_abandoned:
+            self.abandon()
+
+    def is_too_late(self, now: float) -> bool:
+        return now > self.since + self.timeout
+
+    def abandon(self) -> None:
+        super().abandon()
+        if not self.done and (self.accepted or not self.queue):
+            self.fail(Closed("the call was abandoned"))
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
         self.on_failure(self)
 
-    def _on_accepted(self) -> None:
-        if self.abandoned:
-            self.abandon()
 
-    def _is_too_late(self) -> bool:
-        return self._channel.now > self.since + self.timeout
-
-
-class PendingRequests:
+class Requests:
     """The server lets a connection have 256 at once. Any more wait here, in order."""
 
     def __init__(self, channel: Channel, sends: SendQueues) -> None:
@@ -55,9 +63,13 @@ class PendingRequests:
         self._active: dict[int, Request] = {}  # being sent, or awaiting their replies
         self._waiting: OrderedDict[Request, None] = OrderedDict()
 
-    def start(self, tag: int, frame: tuple[bytes, bytes], label: str, timeout: float) -> Request:
-        request = Request(self._channel, tag, frame, label, timeout)
-        request.on_failure = self._failed
+    def start(self, layout: frames.Layout, to: bytes, message: bytes, timeout: float) -> Request:
+        request, tag = Request([message], timeout), next(self._channel.tags)
+        request.label, request.tag, request.since = to.decode(), tag, self._channel.now
+        request.head, request.on_failure = (
+            layout.pack(tag, to, b"", more=len(message)),
+            self._failed,
+        )
         if len(self._active) < MAX_CALLS and not self._waiting:
             self._send(request)
         else:
@@ -106,7 +118,7 @@ class PendingRequests:
 
     def _send(self, request: Request) -> None:
         self._active[request.tag] = request
-        self._sends.add_single(request)
+        self._sends.add_single(request.label, request.tag, request.head, request)
 
     def _send_waiting(self) -> None:
         while self._waiting and len(self._active) < MAX_CALLS:
@@ -116,5 +128,7 @@ class PendingRequests:
 
     def _failed(self, request: Request) -> None:
         self._waiting.pop(request, None)
+        if request.queue:
+            request.queue.forget(request)
         if self._active.pop(request.tag, None) and request.accepted:
             self._channel.tell(frames.CANCEL.pack(request.tag))

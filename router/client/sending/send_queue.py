@@ -1,44 +1,54 @@
 """Getting one destination's messages accepted, in order, however often the answer is Busy."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Callable
 from copy import copy
 
 from router.client.connection.channel import Callbacks, Channel
-from router.client.errors import Busy, Closed, RouterError
-from router.client.sending.pending_send import Destination, PendingSend, not_accepted
+from router.client.errors import Busy, Closed, Refused, RouterError, Unavailable, code_name
+from router.client.sending.sends import Send
 from router.wire import frames
-from router.wire.batches import fitting, pack_lengths
+from router.wire.bundles import fitting, pack_lengths
 from router.wire.errors import Malformed
-from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES
-from router.wire.options import Ids
+from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES
 from router.wire.vocabulary import Status
+
+_ACCEPTED = Status.ACCEPTED
+
+Active = dict[int, "SendQueue"]  # the queues that have work, by tag
 
 
 class SendQueue:
-    """It has one frame outstanding at a time, so that no message overtakes one that got Busy."""
+    """It has one frame outstanding at a time, so that no message overtakes one that got Busy.
 
-    merges = False  # a batch to a shared name goes to just one holder, so each call has its own
+    As it is, it takes one message, as for a request. Nothing has to wait behind that.
+    """
 
-    def __init__(
-        self, channel: Channel, destination: Destination, on_empty: Callable[["SendQueue"], None]
-    ) -> None:
-        self._channel, self.destination, self._on_empty = channel, destination, on_empty
-        self.tag = next(channel.tags)
-        self._sends: OrderedDict[PendingSend, None] = OrderedDict()
-        self._outstanding: dict[PendingSend, int] = {}  # the messages that each has in the frame
-        self._awaits_room = False
-        self._refusal: str | None = None  # why it was Busy, if nothing has been accepted since
-        self._progress_at = 0.0
+    _awaits_room = False
+    _refusal: str | None = None  # why it was Busy, if nothing has been accepted since
+    _progress_at = 0.0
 
-    def add(self, send: PendingSend) -> None:
-        self._sends[send] = None
+    def __init__(self, channel: Channel, active: Active, label: str, tag: int, head: bytes) -> None:
+        """`label` names its destination in errors, and its frame begins with `head`."""
+        self._channel, self._active = channel, active
+        self.label, self.tag, self._head = label, tag, head
+        self._sends: dict[Send, None] = {}
+        self._outstanding: dict[Send, int] = {}  # the messages that each has in the frame
+
+    def add(self, send: Send) -> Send:
+        send.queue, send.done = self, False
+        send.since = send.since or self._channel.now
+        self._active[self.tag], self._sends[send] = self, None
         self.send_next()
+        return send
 
-    def abandon(self, send: PendingSend) -> None:
+    def abandon(self, send: Send) -> None:
         if send in self._sends and send not in self._outstanding:  # one sent ends with its answer
             self._end(send, Closed("the call was abandoned"))
+            self.send_next()
+
+    def forget(self, send: Send) -> None:
+        """It has ended in another way."""
+        if self._sends.pop(send, self) is None:
             self.send_next()
 
     def room(self) -> None:
@@ -46,15 +56,13 @@ class SendQueue:
         self.send_next()
 
     def send_next(self) -> None:
-        """Send a frame if one is due. With nothing left to send, the queue ends."""
+        """Send a frame if one is due. With nothing left to send, the queue rests."""
+        if self._outstanding and self._channel.epoch:
+            return  # its answer will call this again
         if not self._sends:
-            if self._awaits_room or self._refusal:
-                self._channel.tell(frames.CANCEL.pack(self.tag))
-            self._on_empty(self)
-        elif self._may_send():
-            (layout, fields, _), (lengths, payloads) = self.destination, pack_batch(self._take())
-            frame = layout.pack(self.tag, *fields, lengths, more=len(payloads))
-            self._channel.ask_now(self.tag, frame, Callbacks(self._answered), payloads)
+            self._rest()
+        elif self._channel.epoch and not self._awaits_room:
+            self._send()
 
     def tick(self) -> None:
         if self._refusal is not None:
@@ -72,7 +80,6 @@ class SendQueue:
     def lost(self) -> None:
         """A send is never sent again, since only its receiver could tell a repeat."""
         self.fail_all(self._channel.unknown_outcome())
-        self._on_empty(self)
 
     def resume(self) -> None:
         self.send_next()
@@ -85,72 +92,100 @@ class SendQueue:
     def fail_all(self, error: RouterError) -> None:
         for send in list(self._sends):
             self._end(send, copy(error))
+        self._rest()
 
-    def _may_send(self) -> bool:
-        is_free = not (self._outstanding or self._awaits_room)
-        return is_free and bool(self._sends and self._channel.epoch)
+    def _rest(self) -> None:
+        if self._refusal is not None:
+            self._channel.tell(frames.CANCEL.pack(self.tag))  # its place in the wait for room
+            self._awaits_room, self._refusal = False, None
+        self._outstanding = {}
+        self._active.pop(self.tag, None)
 
-    def _waited(self, send: PendingSend) -> float:
-        """Seconds without progress."""
-        return self._channel.now - max(send.since, self._progress_at)
+    def _send(self) -> None:
+        (send,) = self._sends
+        if send.is_too_late(self._channel.now):
+            self._end(send, self._busy() if self._refusal else self._channel.not_connected())
+            self._rest()
+        else:
+            self._outstanding[send] = 1
+            self._channel.ask_now(self.tag, self._head, Callbacks(self._answered), *send.unaccepted)
 
-    def _take(self) -> list[bytes]:
-        """The messages for the next frame."""
-        batch: list[bytes] = []
-        room = MAX_BATCH_BYTES
-        for send in self._sends:
-            unaccepted = send.unaccepted[: MAX_BATCH - len(batch)]
-            lengths = list(map(len, unaccepted))
-            if count := fitting(lengths, room) or (0 if batch else 1):  # a large one goes alone
-                self._outstanding[send] = count
-                batch += unaccepted[:count]
-                room -= sum(lengths[:count]) + 2 * count
-            if count < len(send.unaccepted) or not self.merges:
-                break
-        return batch
+    def _take(self, messages: list[bytes]) -> tuple[bytes, bytes]:
+        """The lengths and the bytes of those that fit into a frame. The rest have to wait."""
+        lengths = list(map(len, messages[:MAX_BUNDLE]))
+        count = fitting(lengths, MAX_BUNDLE_BYTES) or 1  # a large one goes alone
+        excess = len(messages) - count
+        while excess > 0:
+            send, share = self._outstanding.popitem()
+            if share > excess:
+                self._outstanding[send] = share - excess
+            excess -= share
+        return pack_lengths(lengths[:count]), b"".join(messages[:count])
 
     def _answered(self, status: int, count: int, detail: bytes) -> None:
         sent = self._outstanding
-        if status == Status.ACCEPTED and not 0 < count <= sum(sent.values()):
+        if status == _ACCEPTED and not 0 < count <= sum(sent.values()):
             raise Malformed(f"an Answer accepts {count} of {sum(sent.values())} messages")
         self._outstanding = {}
-        if status == Status.ACCEPTED:
+        if status == _ACCEPTED:
             self._refusal, self._progress_at = None, self._channel.now
-            ids, index = Ids.unpack(detail) if detail else None, 0
             for send, share in sent.items():
-                accepted = share if index + share < count else max(0, count - index)
-                if send in self._sends:  # it may have timed out meanwhile
-                    send.count_accepted(accepted)
-                    if ids and accepted:
-                        send.note_ids(ids, index)
-                    if send.abandoned or not send.unaccepted:
-                        send.succeed(send.outcome())
-                        del self._sends[send]  # last, so that an interrupt still finds it
-                index += share
+                if count > 0 and send in self._sends:  # it may have timed out meanwhile
+                    send.accepted += (accepted := share if share < count else count)
+                    del send.unaccepted[:accepted]
+                if send in self._sends and (send.is_abandoned or not send.unaccepted):
+                    send.complete()
+                    self._sends.pop(send, None)  # last, so that an interrupt still finds it
+                count -= share
         elif status == Status.BUSY:
             self._refusal, self._awaits_room = detail.decode(errors="replace"), True
             for send in sent:
-                send.count_refusal()
+                send.refusals += 1
             self._give_up_on_busy()
         else:
-            left = (count or MAX_BATCH) if status == Status.UNAVAILABLE else 1  # that it is about
+            left = (count or MAX_BUNDLE) if status == Status.UNAVAILABLE else 1  # that it is about
             for send, share in sent.items():
                 if left > 0:
-                    self._end(send, not_accepted(self.destination.label, status, count, detail))
+                    self._end(send, self._not_accepted(status, count, detail))
                 left -= share
         self.send_next()
 
+    def _waited(self, send: Send) -> float:
+        """Seconds without progress."""
+        return self._channel.now - max(send.since, self._progress_at)
+
     def _give_up_on_busy(self) -> None:
         for send in [send for send in self._sends if send not in self._outstanding]:
-            if send.abandoned or self._waited(send) >= send.timeout:
-                self._end(send, Busy(f"{self.destination.label} is busy: {self._refusal}"))
+            if send.is_abandoned or self._waited(send) >= send.timeout:
+                self._end(send, self._busy())
 
-    def _end(self, send: PendingSend, error: RouterError) -> None:
-        if send in self._sends:
+    def _busy(self) -> Busy:
+        return Busy(f"{self.label} is busy: {self._refusal or 'full'}")
+
+    def _not_accepted(self, status: int, code: int, detail: bytes) -> RouterError:
+        why = detail.decode(errors="replace")
+        if status == Status.UNAVAILABLE:
+            return Unavailable(f"{self.label} is unavailable: {why}")
+        return Refused(f"{self.label} is refused: {why}", code_name(code))
+
+    def _end(self, send: Send, error: RouterError) -> None:
+        if send in self._sends and not send.done:  # a reply can come before its Accepted
             send.fail(error)
-            del self._sends[send]
+        self._sends.pop(send, None)
 
 
-def pack_batch(messages: list[bytes]) -> tuple[bytes, bytes]:
-    """Its lengths, and its payloads."""
-    return pack_lengths(list(map(len, messages))), b"".join(messages)
+class DirectQueue(SendQueue):
+    """A frame to a shared name goes to just one holder, so each call has frames of its own."""
+
+    def __init__(
+        self, channel: Channel, active: Active, name: bytes, layout: frames.Layout
+    ) -> None:
+        super().__init__(channel, active, name.decode(), next(channel.tags), b"")
+        self._name, self._layout = name, layout
+
+    def _send(self) -> None:
+        send = next(iter(self._sends))
+        self._outstanding[send] = len(messages := send.unaccepted[:MAX_BUNDLE])
+        lengths, payloads = self._take(messages)
+        head = self._layout.pack(self.tag, self._name, lengths, more=len(payloads))
+        self._channel.ask_now(self.tag, head, Callbacks(self._answered), payloads)

@@ -6,7 +6,7 @@ from typing import Any
 
 import celery
 
-from router.contrib.celery.messages import HEIR_OF, HELD
+from router.contrib.celery.messages import HELD, SUCCESSOR_OF
 
 MANY = "group", "chord", "chunks"  # signatures that give their options to several tasks at once
 FOLLOWERS = "chain", "chord", "link", "link_error"  # the options that hold signatures
@@ -65,7 +65,7 @@ def _bequeath(signature: Any, key: str | None, partition: str | None) -> None:
     elif kind not in MANY:
         own = options.get("key") or key, options.get("partition") or partition
         if own == (key, partition):
-            options[HEIR_OF] = key, partition
+            options[SUCCESSOR_OF] = key, partition
 
 
 def _parts(value: Any) -> Iterator[Any]:

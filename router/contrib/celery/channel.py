@@ -319,7 +319,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         if message.is_running and not message.dropped:
             self._running.append(message)
             self._fit_windows()  # first, or the Ack would bring a job that has to wait
-        self._topology.patience.after(message.settle)
+        self._topology.retrying.after(message.settle)
 
     def _reject(self, message: Message) -> None:
         unknown = is_unknown(name := message.headers.get("task")) and f"NotRegistered: {name!r}"

@@ -14,7 +14,9 @@ from router.contrib import keys
 from router.contrib.names import MAX_DELAY, reason
 
 HELD = "slotrouter_job"  # the property through which a pool's process knows its task's job
-HEIR_OF = "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes over
+SUCCESSOR_OF = (
+    "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes over
+)
 STOPPED = "its worker stopped while it ran"
 
 
@@ -75,7 +77,7 @@ def is_task(headers: dict[str, Any]) -> bool:
     return "task" in headers
 
 
-def is_news(message: dict[str, Any]) -> bool:
+def is_event(message: dict[str, Any]) -> bool:
     """Whether it is an event, or a worker's reply to a control command."""
     headers, is_transient = message["headers"], message["properties"].get("delivery_mode") == 1
     return is_transient and not is_task(headers) and ("hostname" in headers or "ticket" in headers)

@@ -11,8 +11,7 @@ from kombu.exceptions import EncodeError
 import router
 from router.contrib import keys
 from router.contrib.celery import messages, sending
-from router.contrib.celery.news import News
-from router.contrib.celery.patience import Patience
+from router.contrib.celery.background import EventPublisher, RetryPolicy
 from router.contrib.celery.topology import Topology
 from router.contrib.celery.worker import is_in_loop, is_in_task, parent_of
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
@@ -28,16 +27,16 @@ class Unsendable(EncodeError, ValueError):  # type: ignore[misc]
 
 
 class Publisher:
-    def __init__(self, topology: Topology, patience: Patience) -> None:
-        self._topology, self._client, self._patience = topology, topology.client, patience
-        self._news = News(topology.client)
+    def __init__(self, topology: Topology, retrying: RetryPolicy) -> None:
+        self._topology, self._client, self._retrying = topology, topology.client, retrying
+        self._events = EventPublisher(topology.client)
 
     def publish(self, message: dict[str, Any], exchange: str, key: str, mandatory: bool) -> None:
         """AMQP drops what no queue takes. That suits an event or a result, but a task raises."""
         names = self._topology.names
         queue, payload = names.destination(exchange, key), messages.encode(message, exchange, key)
-        if messages.is_news(message):
-            return self._news.publish(queue, payload)
+        if messages.is_event(message):
+            return self._events.publish(queue, payload)
 
         is_follow_up, headers = is_in_task() or is_in_loop(), message["headers"]
         send = self._sender(message, queue, payload, AS_FOLLOW_UP if is_follow_up else {})
@@ -48,14 +47,14 @@ class Publisher:
                 send(optional=False)
 
         follow_up = partial(self._follow_up, publish, headers, payload)
-        return self._patience.run(follow_up if is_follow_up else publish)
+        return self._retrying.run(follow_up if is_follow_up else publish)
 
     def report_failure(self, message: messages.Message, why: str) -> None:
         """It goes ahead of the backlog, and only to the queue that the task was taken from."""
         job, queue = message.job, self._topology.names.own_binding(message.queue).pattern
         task = queue, messages.report(why, job.payload), job.key, job.id, job.headers
         terms = {"priority": MAX_PRIORITY, **AS_FOLLOW_UP}
-        self._patience.later(partial(keys.publish_heir, self._client, *task, **terms))
+        self._retrying.later(partial(keys.publish_successor, self._client, *task, **terms))
 
     def settle_report(self, job: router.Job, group: str) -> None:
         """Make a dead letter of it. If that has been requeued, make a task of it again."""
@@ -67,11 +66,11 @@ class Publisher:
                 return job.reject(why)
             return job.release(payload=messages.read_report(job.payload)[1])
 
-        self._patience.later(settle)
+        self._retrying.later(settle)
 
     def finish(self) -> None:
-        self._news.finish()
-        self._patience.finish()
+        self._events.finish()
+        self._retrying.finish()
 
     def _sender(
         self, message: dict[str, Any], queue: str, payload: bytes, terms: dict[str, Any]
@@ -92,7 +91,7 @@ class Publisher:
                 return publish(**options)
             tag = {keys.TASK_ID: parent.first_task_id}
             if not parent.acks_late:  # so its job is done already
-                return keys.publish_heir(
+                return keys.publish_successor(
                     client, queue, payload, parent.key, parent.id, tag, **options
                 )
             client.release(parent.handle, payload, delay=delay, headers=tag, timeout=None)

@@ -8,8 +8,8 @@ from typing import Any
 from kombu.exceptions import ChannelError, OperationalError
 
 import router
+from router.contrib.celery.background import RetryPolicy
 from router.contrib.celery.bindings import TRANSIENT_SECONDS, Binding, Names, Queue
-from router.contrib.celery.patience import Patience
 from router.contrib.keys import POLICY
 
 EXCHANGE_TYPES = frozenset(("direct", "topic", "fanout"))
@@ -26,8 +26,8 @@ def refuse_arguments(what: str, arguments: dict[str, Any] | None, *known: str) -
 
 
 class Topology:
-    def __init__(self, client: router.Client, virtual_host: str, patience: Patience) -> None:
-        self.client, self.names, self.patience = client, Names(virtual_host), patience
+    def __init__(self, client: router.Client, virtual_host: str, retrying: RetryPolicy) -> None:
+        self.client, self.names, self.retrying = client, Names(virtual_host), retrying
         self._exchanges: dict[str, str] = {}
         self._queues: dict[str, Queue] = {}
         # A group with a member does not expire. These take no jobs, and end with the connection.
@@ -113,7 +113,7 @@ class Topology:
         That is how `rpc://` results are fetched when Celery has no pool of connections.
         """
         with suppress(router.RouterError):
-            for queue in () if self.patience.has_run_out else self._queues.values():
+            for queue in () if self.retrying.has_run_out else self._queues.values():
                 if (expires := queue.awaits_consumer_for) and not queue.was_consumed:
                     for pattern, group, _ in queue.bindings:
                         self.client.declare_group(pattern, group, expires=expires)
@@ -146,7 +146,7 @@ class Topology:
 
     def _declare(self, queue: Queue, binding: Binding) -> None:
         try:
-            self.patience.run(partial(self._make_group, queue, binding))
+            self.retrying.run(partial(self._make_group, queue, binding))
         except router.ConnectionLost as error:
             if queue.goes_with_consumer:
                 # rpc:// would retry a connection error for ever, whatever its caller has asked.

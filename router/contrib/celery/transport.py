@@ -11,8 +11,8 @@ from kombu.transport import base
 from kombu.utils.url import parse_url
 
 import router
+from router.contrib.celery.background import RetryPolicy
 from router.contrib.celery.channel import Channel
-from router.contrib.celery.patience import Patience
 from router.contrib.celery.publisher import Publisher
 from router.contrib.celery.topology import EXCHANGE_TYPES, Topology
 from router.contrib.celery.worker import is_in_loop, is_in_task
@@ -29,9 +29,9 @@ class Connection:
     def __init__(self, owner: Any, client: router.Client, timeout: float | None) -> None:
         self.client = owner  # kombu's own Connection, which it looks for under this name
         self.channels: list[Channel] = []
-        self._router, self._patience = client, Patience(timeout or TIMEOUT)
-        self.topology = Topology(client, owner.virtual_host, self._patience)
-        self._publisher = Publisher(self.topology, self._patience)
+        self._router, self._retrying = client, RetryPolicy(timeout or TIMEOUT)
+        self.topology = Topology(client, owner.virtual_host, self._retrying)
+        self._publisher = Publisher(self.topology, self._retrying)
         self._hub: Any = None
         self._is_for_follow_ups = is_in_task() or is_in_loop()
 
@@ -42,7 +42,7 @@ class Connection:
     def start_consumer(self, start: Callable[[], None]) -> None:
         """With `rpc://`, whoever publishes a group of tasks also starts to consume its results."""
         if self._is_for_follow_ups:
-            self._patience.run(start)
+            self._retrying.run(start)
         else:
             start()
 

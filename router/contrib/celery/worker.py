@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from celery import bootsteps, current_task, signals
 from celery.worker import consumer
 
-from router.contrib.celery.messages import HEIR_OF, HELD, Message
+from router.contrib.celery.messages import HELD, SUCCESSOR_OF, Message
 
 _loop = threading.local()
 _held: "WeakValueDictionary[str, Message]" = WeakValueDictionary()  # with keys or partitions, by id
@@ -42,7 +42,7 @@ class Parent(NamedTuple):
     def goes_on_as(self, headers: dict[str, Any], properties: dict[str, Any]) -> bool:
         """Whether that task is its own retry, or replaces it."""
         is_retry = (headers.get("id"), headers.get("retries")) == (self.task_id, self.retries + 1)
-        return is_retry or tuple(properties.get(HEIR_OF, ())) == (self.key, self.partition)
+        return is_retry or tuple(properties.get(SUCCESSOR_OF, ())) == (self.key, self.partition)
 
 
 def parent_of(task_id: str, queue: str) -> Parent | None:

@@ -170,7 +170,7 @@ class Connection:
     ) -> None:
         """Have a Room frame sent for `tag` when it is granted room."""
         if len(self.waiters) >= MAX_WAITS:
-            raise Refusal(Code.LIMIT, f"{MAX_WAITS} batches wait for room, which is the limit")
+            raise Refusal(Code.LIMIT, f"{MAX_WAITS} bundles wait for room, which is the limit")
         room = partial(self.output.answer, frames.ROOM.pack(tag))
         self.waiters[tag] = queue.join(need, fits, room, grants)
 

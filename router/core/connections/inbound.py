@@ -5,13 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 from router.core.connections.connection import Connection
-from router.core.counters import Counters, Refused
+from router.core.counters import Counters, RefusalCause
 from router.core.large_memory import Drop, LargeMemory
 from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
 from router.wire.errors import Code, Malformed, Refusal
+from router.wire.frames import Assembly
 from router.wire.limits import MAX_OVERHEAD, MAX_WAITS
-from router.wire.parts import Assembly
 from router.wire.vocabulary import Status
 
 
@@ -88,5 +88,5 @@ class Inbound:
         if len(source.waiters) < MAX_WAITS:
             source.wait(tag, self._waiters, 0, lambda: False)
         self._counters.busy += 1
-        self._counters.note_refusal(Refused.LARGE_MEMORY, self._scheduler.now)
+        self._counters.note_refusal(RefusalCause.LARGE_MEMORY, self._scheduler.now)
         source.answer(tag, Status.BUSY, 0, b"the memory for large messages is in use")

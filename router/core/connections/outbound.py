@@ -6,8 +6,8 @@ from functools import partial
 from router.core.large_memory import STALLED_SECONDS, Drop, LargeMemory
 from router.core.scheduler import Scheduler
 from router.wire import frames
+from router.wire.frames import split_frame
 from router.wire.limits import MAX_SERVER_BODY
-from router.wire.parts import split_frame
 
 NOT_READING_SECONDS = 1.0  # TCP reopens a slow reader's window in steps, so this cannot be short
 

@@ -224,7 +224,7 @@ class Output:
         self._dirty[self] = None
         return True
 
-    def deliver_batch(
+    def deliver_bundle(
         self, layout: frames.Layout, sender: bytes, lengths: Sequence[int], payloads: memoryview
     ) -> None:
         began, at = self.end, 0

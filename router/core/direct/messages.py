@@ -1,4 +1,4 @@
-"""Direct messages from extended clients: batches and requests."""
+"""Direct messages from extended clients: bundles and requests."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from router.core.counters import Counters
 from router.core.direct.requests import PendingRequests
 from router.core.scheduler import Scheduler
 from router.wire import frames
-from router.wire.batches import Batch, check_message, fitting, strip_headers
+from router.wire.bundles import Bundle, check_message, fitting, strip_headers
 from router.wire.errors import Code, Refusal
 from router.wire.headers import split_headers
 from router.wire.limits import MAX_PAYLOAD
@@ -48,7 +48,7 @@ class DirectMessages:
         self.requests = PendingRequests(scheduler)
 
     def needs_flush(self, source: Connection, tag: int, address: bytes, data: memoryview) -> bool:
-        """Whether a SendBatch or a Request might be Busy only for lack of a write.
+        """Whether a SendBundle or a Request might be Busy only for lack of a write.
 
         The broker asks before it calls the handler, and if so has the server write first.
         """
@@ -58,7 +58,7 @@ class DirectMessages:
             output.can_flush() for output in outputs
         )
 
-    def send_batch(
+    def send_bundle(
         self,
         source: Connection,
         tag: int,
@@ -66,9 +66,9 @@ class DirectMessages:
         data: memoryview,
         has_headers: bool = False,
     ) -> None:
-        batch = Batch(data)
-        batch.check(has_headers, self._max_payload)
-        lengths, payloads = batch.lengths, batch.payloads
+        bundle = Bundle(data)
+        bundle.check(has_headers, self._max_payload)
+        lengths, payloads = bundle.lengths, bundle.payloads
         granted = bool(source.stop_waiting(tag))
         first = _Message(payloads[: lengths[0]], has_headers, _DELIVER_HEAD)
         target = self._choose(source, tag, address, first, granted)
@@ -83,7 +83,7 @@ class DirectMessages:
         else:
             count = fitting(lengths, output.direct_room(granted), _DELIVER_HEAD)
             count = min(count, output.places(granted))
-            output.deliver_batch(layout, source.packed_id, lengths[:count], payloads)
+            output.deliver_bundle(layout, source.packed_id, lengths[:count], payloads)
         self._accept(source, tag, count)
 
     def request(

@@ -8,7 +8,7 @@ from router.core.direct.requests import PendingRequests
 from router.core.scheduler import Scheduler
 from router.core.wait_queue import WaitQueue
 from router.wire import frames
-from router.wire.batches import check_message
+from router.wire.bundles import check_message
 from router.wire.limits import MAX_PAYLOAD
 from router.wire.vocabulary import Status
 

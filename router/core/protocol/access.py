@@ -3,7 +3,8 @@
 A list, a sweep or a lookup may be asked for by anyone, and shows only what the account may see.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from router.core.accounts import Account, Forbidden
@@ -11,12 +12,13 @@ from router.core.audit import Audit, Caller
 from router.core.connections.connection import Connection
 from router.core.connections.directory import Directory
 from router.core.connections.output import Output
-from router.core.protocol.handshake import OLD_HELLO
-from router.core.queues.engine import Engine
+from router.core.queues.engine import Engine, Key
 from router.wire import frames
+from router.wire.errors import BadValue
 from router.wire.frames import Layout
 from router.wire.ids import ID_TEXT, RouterId
 from router.wire.names import DEAD_LETTERS
+from router.wire.policy import Changes, check_changes, unpack_changes
 
 Check = Callable[..., None]  # is given the account, and then the fields or the arguments
 
@@ -30,7 +32,7 @@ class Access:
         self._directory, self._groups, self._audit = directory, engine.groups_by_id, audit
         needs: dict[Check, tuple[Layout, ...]] = {
             _nothing: (
-                *(frames.HELLO, OLD_HELLO, frames.PING, frames.HEARTBEAT, frames.SYNC),
+                *(frames.HELLO, frames.PING, frames.HEARTBEAT, frames.SYNC),
                 *(frames.CREDIT, frames.CANCEL, frames.RESIGN),
                 *(frames.REPLY, frames.REPLY_WITH, frames.DECLINE, frames.FAIL),
                 # What is inside these is checked in its turn.
@@ -40,12 +42,12 @@ class Access:
                 *(frames.ACK, frames.NACK, frames.RELEASE, frames.REJECT, frames.REQUEUE),
                 *(frames.GROUPS, frames.SWEEP_DEAD),
             ),
-            self._send: (frames.SEND_BATCH, frames.SEND_WITH, frames.REQUEST, frames.REQUEST_WITH),
+            self._send: (frames.SEND_BUNDLE, frames.SEND_WITH, frames.REQUEST, frames.REQUEST_WITH),
             _publish: (frames.PUBLISH,),
             _subscribe: (frames.SUBSCRIBE,),
             self._settle: (frames.ACK_JOBS, frames.ACK_RESULT, frames.SETTLE_JOB),
             _declare: (frames.DECLARE_GROUP,),
-            _look_after: (frames.DELETE_GROUP, frames.PAUSE, frames.PEEK, frames.PURGE),
+            _look_after: (frames.DELETE_GROUP, frames.PAUSE, frames.PURGE),
             _monitor: (frames.PEERS, frames.STATS),
             _admin: (frames.KICK,),
         }
@@ -79,7 +81,7 @@ class Access:
         if (output := self._directory.routes.get(route)) is not None:
             try:
                 self.check(
-                    source, frames.SEND_BATCH.type, 0, str(RouterId.unpack(route[1:])).encode()
+                    source, frames.SEND_BUNDLE.type, 0, str(RouterId.unpack(route[1:])).encode()
                 )
             except Forbidden:
                 return None
@@ -166,3 +168,27 @@ def _find_jobs(account: Account, arguments: dict[str, Any]) -> None:
 
 def _text(name: bytes) -> str:
     return name[:255].decode(errors="replace")
+
+
+@contextmanager
+def recording_policy(
+    engine: Engine, audit: Audit, source: Caller, key: Key, changes: Changes
+) -> Iterator[None]:
+    """Log it if the block makes the group or changes its policy. `into` needs a grant too."""
+    try:
+        if into := changes.get("into"):
+            need_group(source.account, into.encode(), key[1])
+    except Forbidden as error:
+        audit.refused(source, "declare_group", error)
+        raise
+    before = engine.groups[key].given if key in engine.groups else None
+    yield
+    if (group := engine.groups.get(key)) and group.given != before:
+        audit.record(source, "declare_group", pattern=key[0], group=key[1], policy=group.given)
+
+
+def read_policy(packed: memoryview) -> Changes:
+    try:
+        return check_changes(unpack_changes(packed))
+    except TypeError as error:
+        raise BadValue(str(error)) from None

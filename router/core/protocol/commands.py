@@ -5,8 +5,8 @@ import heapq
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
 from router.core.counters import Discard
-from router.core.protocol.answers import answer_json, answer_listing
-from router.core.protocol.policies import read_policy, recording_policy
+from router.core.protocol.access import read_policy, recording_policy
+from router.core.protocol.queries import answer_json, answer_listing
 from router.core.protocol.subscriber import letter_head
 from router.core.queues.engine import Engine
 from router.core.queues.verbs import groups, letters
@@ -62,24 +62,6 @@ class Commands:
         self._audit.record(source, "pause" if paused else "resume", pattern=pattern, group=name)
         yield from self._journal.stored(Kept.SETTINGS)
         source.answer(tag)
-
-    def peek(
-        self,
-        source: Connection,
-        tag: int,
-        limit: int,
-        pattern: bytes,
-        name: bytes,
-        cursor: memoryview,
-    ) -> Verb[None]:
-        group = self._engine.find_group((pattern, name))
-        jobs, place = yield from groups.peek(self._engine, group, limit, bytes(cursor))
-        listing = [frames.pack_texts(place)]
-        for job in jobs:
-            times = round(job.published_at * 1e6), round(job.due * 1e6)
-            facts = job.attempt, job.priority, job.has_headers, job.queue, job.message
-            listing.append(frames.WAITING.pack(job.id, *times, *facts))
-        answer_listing(source, tag, 0, b"".join(listing))
 
     def purge(
         self,

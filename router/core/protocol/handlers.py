@@ -9,18 +9,17 @@ from router.core.connections.inbound import Inbound
 from router.core.direct.messages import DirectMessages
 from router.core.direct.replies import Replies
 from router.core.protocol.commands import Commands
-from router.core.protocol.handshake import OLD_HELLO, Handshake
+from router.core.protocol.handshake import Handshake
 from router.core.protocol.queries import Queries
 from router.core.protocol.subscribing import Subscribing
 from router.core.scheduler import Verb
 from router.wire import frames
 from router.wire.frames import Layout
 
-HELLOS = frames.HELLO, OLD_HELLO
 MAY_BE_LARGE = {
     layout.type
     for layout in (
-        *(frames.SEND_BATCH, frames.REQUEST, frames.REPLY, frames.PUBLISH),
+        *(frames.SEND_BUNDLE, frames.REQUEST, frames.REPLY, frames.PUBLISH),
         *(frames.SEND_WITH, frames.REQUEST_WITH, frames.REPLY_WITH),
     )
 }
@@ -49,17 +48,16 @@ def list_handlers(
     """By the frame's type."""
     send_with, request_with, reply_with = (
         partial(handle, has_headers=True)
-        for handle in (direct.send_batch, direct.request, replies.reply)
+        for handle in (direct.send_bundle, direct.request, replies.reply)
     )
     handlers = [
         Handler(frames.HELLO, handshake.hello),
-        Handler(OLD_HELLO, handshake.old_hello),
         Handler(frames.PING, queries.ping),
         Handler(frames.HEARTBEAT, queries.heartbeat),
         Handler(frames.LARGE, inbound.large),
         Handler(frames.PART, inbound.part),
         # Direct messages.
-        Handler(frames.SEND_BATCH, direct.send_batch, direct.needs_flush),
+        Handler(frames.SEND_BUNDLE, direct.send_bundle, direct.needs_flush),
         Handler(frames.SEND_WITH, send_with, direct.needs_flush),
         Handler(frames.REQUEST, direct.request, direct.needs_flush),
         Handler(frames.REQUEST_WITH, request_with, direct.needs_flush),
@@ -93,7 +91,6 @@ def list_handlers(
         Handler(frames.DECLARE_GROUP, commands.declare_group),
         Handler(frames.DELETE_GROUP, commands.delete_group),
         Handler(frames.PAUSE, commands.pause),
-        Handler(frames.PEEK, commands.peek),
         Handler(frames.PURGE, commands.purge),
         Handler(frames.SWEEP_DEAD, commands.sweep_dead),
         Handler(frames.PEERS, queries.peers),

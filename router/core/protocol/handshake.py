@@ -15,12 +15,9 @@ from router.wire.names import check_name, hash_token
 from router.wire.text import printable
 from router.wire.vocabulary import Status
 
-OLD_HELLO = frames.Question(16, tail=True)  # of release 0.1.0
-
-_UPGRADE = "this client is too old for this server: upgrade it to Slot Router 0.2 or later"
 _LIMITS: dict[str, object] = {
     "version": frames.SERVER_VERSION,
-    "max_batch": limits.MAX_BATCH,
+    "max_batch": limits.MAX_BUNDLE,
     "max_window": limits.MAX_WINDOW,
     "max_calls": limits.MAX_CALLS,
     "max_waits": limits.MAX_WAITS,
@@ -54,11 +51,6 @@ class Handshake:
         if not self.accounts.need_token:
             connection.authenticate(ANYONE, "")
             self._directory.add(connection)
-
-    def old_hello(self, source: Connection, rest: memoryview) -> None:
-        if rest[:8] != frames.MAGIC or source.extended:
-            raise Malformed("a Hello has the wrong magic, or is not the first")
-        raise HandshakeError(Cause.BAD_HELLO, Refusal(Code.BAD_VERSION, _UPGRADE))
 
     def hello(
         self,

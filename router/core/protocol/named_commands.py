@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
-import msgpack
+from msgspec import MsgspecError, defstruct, msgpack, structs
 
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
 from router.core.protocol.access import Access
-from router.core.protocol.answers import answer_listing
 from router.core.protocol.job_calls import JobCalls
+from router.core.protocol.queries import answer_listing
 from router.core.queues.engine import Engine
 from router.core.queues.messages import Result
 from router.core.queues.schedules import Definition
@@ -54,32 +54,24 @@ class NamedCommands:
         self._waits: dict[Connection, set[Alarm]] = {}
         commands = self.job, self.cancel, self.find_jobs, self.authenticate
         schedules = self.schedule, self.unschedule, self.schedules
-        self._commands: dict[str, tuple[Callable[..., Any], inspect.Signature]] = {
-            each.__name__: (each, inspect.signature(each)) for each in (*commands, *schedules)
-        }
+        self._commands = {it.__name__: _with_decoder(it) for it in (*commands, *schedules)}
 
     def run(self, source: Connection, tag: int, name: bytes, packed: memoryview) -> Verb[None]:
-        if (found := self._commands.get(name.decode(errors="replace"))) is None:
-            raise BadValue(f"there is no command {name.decode(errors='replace')!r}")
-        command, signature = found
+        if (text := name.decode(errors="replace")) not in self._commands:
+            raise BadValue(f"there is no command {text!r}")
+        command, decoder = self._commands[text]
         try:
-            arguments = dict(msgpack.unpackb(packed))
-            signature.bind(source, **arguments)
-        except (ValueError, TypeError) as error:
-            raise BadValue(
-                f"the arguments of {command.__name__} are wrong: {error!s:.200}"
-            ) from None
-        for key, value in arguments.items():
-            if not isinstance(value, signature.parameters[key].annotation):
-                raise BadValue(f"the argument {key} may not be {type(value).__name__}")
-        self._access.check(source, command.__name__, arguments)
+            arguments = structs.asdict(decoder.decode(packed))
+        except (MsgspecError, ValueError, RecursionError) as error:
+            raise BadValue(f"the arguments of {text} are wrong: {error!s:.200}") from None
+        self._access.check(source, text, arguments)
         value = command(source, **arguments)
         if isinstance(value, Generator):
             value = yield from value
         if isinstance(value, Result):
             source.answer(tag, value.status, value.count, value.why.encode())
         else:
-            answer_listing(source, tag, 0, msgpack.packb(value))
+            answer_listing(source, tag, 0, msgpack.encode(value))
 
     def disconnect(self, connection: Connection) -> None:
         for alarm in self._waits.pop(connection, ()):
@@ -92,7 +84,7 @@ class NamedCommands:
         queue: str | None = None,
         key: str | None = None,
         group: str | None = None,
-        wait: int | float = 0,
+        wait: float = 0,
         with_payload: bool = True,
     ) -> Verb[object]:
         lookup = source, Wanted.read(id, queue, key), group, with_payload
@@ -149,7 +141,7 @@ class NamedCommands:
         cron: str | None = None,
         every: int | float | None = None,
         timezone: str = "UTC",
-        headers: dict | None = None,  # type: ignore[type-arg]  # since `isinstance` is given it
+        headers: dict[str, str] | None = None,
         priority: int = 0,
         partition: str | None = None,
         replace: bool = False,
@@ -158,12 +150,9 @@ class NamedCommands:
         key = _schedule_key(queue, name)
         part = b"" if partition is None else check_label(partition, "partition")
         check_payload(len(payload), MAX_RESULT)
-        try:
-            job = payload, headers or {}, priority, part, replace
-            definition = Definition(Timetable.read(cron, every, timezone), *job)
-            definition.job(key[1], 0.001)[0].check(0)
-        except TypeError as error:  # as of a header that is no text
-            raise BadValue(str(error)) from None
+        job = payload, headers or {}, priority, part, replace
+        definition = Definition(Timetable.read(cron, every, timezone), *job)
+        definition.job(key[1], 0.001)[0].check(0)
         result = yield from self._engine.schedules.set(source.account, key, definition)
         if result.status is not Status.ACCEPTED:
             return result
@@ -186,6 +175,15 @@ class NamedCommands:
 
     def authenticate(self, source: Connection, token: bytes) -> None:
         self._change_token(source, token)
+
+
+def _with_decoder(command: Callable[..., Any]) -> tuple[Callable[..., Any], msgpack.Decoder[Any]]:
+    _, *parameters = inspect.signature(command).parameters.values()
+    fields = [
+        (it.name, it.annotation, it.default)[: 2 + (it.default is not it.empty)]
+        for it in parameters
+    ]
+    return command, msgpack.Decoder(defstruct("Arguments", fields, forbid_unknown_fields=True))  # type: ignore[arg-type]
 
 
 def _schedule_key(queue: str, name: str) -> tuple[bytes, bytes]:

@@ -10,10 +10,10 @@ from router.core.queues.messages import Grants, Publish, Result
 from router.core.queues.verbs import settling
 from router.core.scheduler import Verb, reporting
 from router.wire import frames
-from router.wire.batches import Batch, check_message
+from router.wire.bundles import Bundle, check_message
 from router.wire.errors import BadValue, Malformed, Refusal
 from router.wire.frames import Resend
-from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER
+from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES, MAX_NUMBER
 from router.wire.options import HANDLE, Handle, JobOptions
 
 
@@ -34,20 +34,20 @@ def publish(
 ) -> Verb[None] | None:
     if number > MAX_NUMBER:
         raise BadValue("a serial is at most 2^62")
-    batch, has_headers = Batch(data), bool(flags & frames.HAS_HEADERS)
+    bundle, has_headers = Bundle(data), bool(flags & frames.HAS_HEADERS)
     options: Sequence[JobOptions] = ()
     longest = max_payload + HANDLE.size if flags & frames.IS_RELEASE else max_payload
     if flags & frames.HAS_OPTIONS:
-        options = batch.take_options(longest)
+        options = bundle.take_options(longest)
     else:
-        if has_headers or len(data) > MAX_BATCH_BYTES or len(batch.lengths) > MAX_BATCH:
-            batch.check(has_headers, longest)
+        if has_headers or len(data) > MAX_BUNDLE_BYTES or len(bundle.lengths) > MAX_BUNDLE:
+            bundle.check(has_headers, longest)
         if has_headers or priority or delay_ms:
-            options = [JobOptions(has_headers, priority, delay_ms / 1000)] * len(batch.lengths)
+            options = [JobOptions(has_headers, priority, delay_ms / 1000)] * len(bundle.lengths)
     grants = source.stop_waiting(tag) if source.waiters else NO_GRANTS
     then = partial(answer_result, source, tag, grants)
     if flags & frames.IS_RELEASE:  # of its first message alone. A repeat does nothing
-        message, handle = Handle.split(batch.payloads[: batch.lengths[0]])
+        message, handle = Handle.split(bundle.payloads[: bundle.lengths[0]])
         check_message(message, bool(options and options[0].has_headers), max_payload)
         request = Publish(queue, (len(message),), message, options[:1], grants=grants)
         return reporting(settling.rewrite(engine, source, handle, request), then)
@@ -59,7 +59,7 @@ def publish(
         )
     ):
         request = Publish(
-            queue, batch.lengths, batch.payloads, options, False, False, grants, name, number
+            queue, bundle.lengths, bundle.payloads, options, False, False, grants, name, number
         )
         if flags:
             request.is_optional = bool(flags & frames.IS_OPTIONAL)

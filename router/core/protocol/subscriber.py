@@ -7,13 +7,13 @@ from operator import attrgetter
 from router.core.connections.connection import Connection
 from router.core.connections.outbound import Outbound
 from router.core.queues.engine import Engine, Terms
-from router.core.queues.member import Consumer, Run
-from router.core.queues.stored.dead_letters import origin_of
+from router.core.queues.groups.dead_letters import origin_of
+from router.core.queues.member import Receiver, Run
 from router.core.wait_queue import Waiter
 from router.store.records import DEAD, Job
 from router.wire import frames
-from router.wire.batches import pack_lengths
-from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_PAYLOAD, MAX_TEXT
+from router.wire.bundles import pack_lengths
+from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES, MAX_PAYLOAD, MAX_TEXT
 from router.wire.options import join_keys
 from router.wire.vocabulary import Verdict
 
@@ -21,8 +21,8 @@ _OVERHEAD = frames.JOBS.head_size + 1 + MAX_TEXT + 2  # beside each message's le
 _MESSAGE, _KEY = attrgetter("message"), attrgetter("key")
 
 
-class Subscriber(Consumer):
-    __slots__ = ("_is_named", "_on_dismissed", "_waiter", "is_stored", "membership")
+class Subscriber(Receiver):
+    __slots__ = ("_on_dismissed", "_waiter", "is_stored", "membership")
 
     client: Connection
 
@@ -32,12 +32,10 @@ class Subscriber(Consumer):
         client: Connection,
         tag: int,
         terms: Terms,
-        is_named: bool,
         on_dismissed: Callable[["Subscriber"], None],
     ) -> None:
         super().__init__(client, tag)
         self._on_dismissed, self.is_stored = on_dismissed, bool(terms.group)
-        self._is_named = is_named
         self._waiter: Waiter | None = None  # for room in the send buffer
         self.membership = engine.attach(self, terms)
 
@@ -89,7 +87,7 @@ class Subscriber(Consumer):
         published_at = round(job.published_at * 1e6)
         middle = len(job.queue).to_bytes() + job.queue
         facts = self.tag, job.number, job.attempt, job.id, published_at, job.has_headers
-        if (job.key or job.partition) and self._is_named:
+        if job.key or job.partition:
             keys = join_keys(map(_KEY, run)) if job.key else b""
             middle += len(job.partition).to_bytes() + job.partition + keys + lengths
             head = frames.NAMED_JOBS.head(len(middle) + len(payloads), *facts, len(keys))
@@ -160,8 +158,8 @@ def _run_at(jobs: Sequence[Job], start: int, room: int) -> list[Job]:
     first = jobs[start]
     queue, at, attempt, partition = first.queue, first.published_at, first.attempt, first.partition
     number, id, has_key = first.number, int.from_bytes(first.id), bool(first.key)
-    run, room = list[Job](), min(room, MAX_BATCH_BYTES) - len(partition)
-    for index, job in enumerate(jobs[start : start + MAX_BATCH]):
+    run, room = list[Job](), min(room, MAX_BUNDLE_BYTES) - len(partition)
+    for index, job in enumerate(jobs[start : start + MAX_BUNDLE]):
         room -= 3 + len(job.message) + len(job.key)
         if not (
             room >= 0

@@ -6,22 +6,22 @@ from typing import TypeVar
 
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
-from router.core.protocol.policies import read_policy, recording_policy
+from router.core.protocol.access import read_policy, recording_policy
 from router.core.protocol.publishing import answer_result
 from router.core.protocol.subscriber import Subscriber
 from router.core.queues.engine import Engine, Membership, Terms
+from router.core.queues.groups.group import Group
 from router.core.queues.member import Ending
-from router.core.queues.stored.group import Group
 from router.core.queues.verbs import letters, settling
 from router.core.scheduler import Verb, run
 from router.core.trim import trim
 from router.store.records import Kept
 from router.wire import frames
-from router.wire.batches import ranges
+from router.wire.bundles import ranges
 from router.wire.errors import BadValue, Code, Malformed, Refusal
 from router.wire.frames import Mode
 from router.wire.limits import (
-    MAX_BATCH,
+    MAX_BUNDLE,
     MAX_NUMBER,
     MAX_RESULT,
     MAX_SECONDS,
@@ -61,9 +61,7 @@ class Subscribing:
         kind = Mode.LOSSY in mode, Mode.TAP in mode, Mode.RESUMING in mode
         terms = Terms(pattern, group, window, retry_ms / 1000, read_policy(policy), *kind)
         with recording_policy(self._engine, self._audit, source, (pattern, group), terms.policy):
-            subscriber = Subscriber(
-                self._engine, source, tag, terms, Mode.NAMED in mode, self._forget
-            )
+            subscriber = Subscriber(self._engine, source, tag, terms, self._forget)
         self._subscribers.setdefault(source, {})[tag] = subscriber
         subscription, member, window, identity = subscriber.membership
         if identity and self._journal.has_unsaved(identity):  # it must outlast a crash
@@ -238,8 +236,8 @@ class Subscribing:
 
 
 def _numbers(first: int, count: int) -> range:
-    if count > MAX_BATCH or first > MAX_NUMBER:
-        raise Malformed(f"a frame names over {MAX_BATCH:,} jobs, or a number over 2^62")
+    if count > MAX_BUNDLE or first > MAX_NUMBER:
+        raise Malformed(f"a frame names over {MAX_BUNDLE:,} jobs, or a number over 2^62")
     return range(first, first + count)
 
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from router.core.counters import Refused
+from router.core.counters import RefusalCause
+from router.core.queues.groups.journal import Journal
 from router.core.queues.memory.plain import Plain
 from router.core.queues.messages import Publish, Result, Wait
 from router.core.queues.routes import Route
-from router.core.queues.stored.journal import Journal
-from router.core.queues.subscription import Claim, Subscription
+from router.core.queues.subscription import Demand, Subscription
 from router.store.records import KEY_BYTES, charge
 from router.units import plural
-from router.wire.batches import fitting
+from router.wire.bundles import fitting
 from router.wire.errors import Code, Refusal
 from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
 from router.wire.options import JobOptions
@@ -47,16 +47,16 @@ class Admission:
                 raise _too_large(length, most, len(groups))
             if refusal := self.refuse_commit():
                 return refusal
-        claim = Claim(
+        demand = Demand(
             len(groups), len(paged), length * (length > MAX_PAYLOAD), request.is_follow_up
         )
         count = len(lengths)
         for target in groups + paged:
             line, need = target.publishers, length + (per_job if target.is_stored else 2)
             granted = line in request.grants
-            is_behind_others = line.reserved and not (granted or claim.is_follow_up)
-            if is_behind_others or (room := target.room(claim, granted)) < need:
-                return self._full(target, request.queue, need, claim)
+            is_behind_others = line.reserved and not (granted or demand.is_follow_up)
+            if is_behind_others or (room := target.room(demand, granted)) < need:
+                return self._full(target, request.queue, need, demand)
             if count > 1:
                 room = min(room, FAN_OUT_BYTES // (len(groups) + len(paged)))
                 overhead = per_job if target.is_stored else PART_BYTES if request.options else 2
@@ -71,7 +71,7 @@ class Admission:
         if journal.error:
             return self.blocked()
         if journal.is_behind():
-            self._counters.note_refusal(Refused.STORE_BEHIND, self._scheduler.now)
+            self._counters.note_refusal(RefusalCause.STORE_BEHIND, self._scheduler.now)
             wait = Wait(journal.publishers, 0, lambda: not journal.is_behind())
             return self.busy("the store is writing as fast as its disk allows", wait)
         return None
@@ -91,8 +91,8 @@ class Admission:
         self._counters.busy += 1
         return Result(Status.BUSY, why=why, wait=wait)
 
-    def _full(self, target: Subscription, queue: bytes, need: int, claim: Claim) -> Result:
-        wait = Wait(target.publishers, need, lambda: target.room(claim) >= need)
+    def _full(self, target: Subscription, queue: bytes, need: int, demand: Demand) -> Result:
+        wait = Wait(target.publishers, need, lambda: target.room(demand) >= need)
         return self.busy(target.note_busy(queue, need), wait)
 
 

@@ -7,22 +7,21 @@ from random import Random
 from typing import NamedTuple
 
 from router.core.counters import Discard
+from router.core.queues.groups.backlog import Backlog, Commons
+from router.core.queues.groups.dead_letters import DeadLetters
+from router.core.queues.groups.group import Group
+from router.core.queues.groups.journal import Journal
+from router.core.queues.groups.lane import ReadAhead
+from router.core.queues.groups.room import Room
 from router.core.queues.keys import Keys
-from router.core.queues.member import Consumer, Ending, Member, Rights
-from router.core.queues.memory.lossy import Lossy, Tap
-from router.core.queues.memory.paged import PagedSubscription
-from router.core.queues.memory.pages import Pool
+from router.core.queues.member import Ending, Member, Receiver, Rights
+from router.core.queues.memory.backlog import Pool
+from router.core.queues.memory.paged import Lossy, PagedSubscription, Tap
 from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
 from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Routes
 from router.core.queues.schedules import Schedules
-from router.core.queues.stored.backlog import Backlog, Storage
-from router.core.queues.stored.dead_letters import DeadLetters
-from router.core.queues.stored.group import Group
-from router.core.queues.stored.journal import Journal
-from router.core.queues.stored.lane import ReadAhead
-from router.core.queues.stored.room import Room
 from router.core.queues.subscription import Context, Subscription
 from router.core.region import Region
 from router.core.scheduler import LONGEST_TICK, tick_interval
@@ -32,7 +31,7 @@ from router.store.database import RESCUE
 from router.store.records import (
     DEAD,
     ORPHANS,
-    PLAIN,
+    PLAIN_LETTERS,
     Contents,
     GroupRow,
     Job,
@@ -104,8 +103,8 @@ class Engine:
             scheduler, counters, self.room, stored, memory // 2, self._note_outcome
         )
         heads = ReadAhead(memory, HEAD_BYTES), ReadAhead(memory // 2, PARTITION_HEAD_BYTES)
-        self.storage = Storage(self.journal, *heads, self._note_deaths, self._report)
-        self.dead_letters = DeadLetters(context, self.storage, self.groups_by_id)
+        self.commons = Commons(self.journal, *heads, self._note_deaths, self._report)
+        self.dead_letters = DeadLetters(context, self.commons, self.groups_by_id)
         self.keys, receipts = Keys(self.journal, self.groups_by_id), Receipts(stored.receipts)
         self.publishing = Publishing(self.journal, self.routes, self.keys, receipts, self._new_id())
         self.schedules = Schedules(self.journal, self.routes, self.publishing, stored.schedules)
@@ -157,7 +156,7 @@ class Engine:
 
     # Members.
 
-    def attach(self, consumer: Consumer, terms: Terms) -> Membership:
+    def attach(self, consumer: Receiver, terms: Terms) -> Membership:
         """Make the subscription if it is missing, and join it."""
         terms.check()
         self.check_enabled()
@@ -237,7 +236,9 @@ class Engine:
                 group.backlog.recount(totals)
                 group.restore(loans.get(id, []), stored.is_clean)
             elif letters := totals.lanes.get(lane_of(DEAD)):
-                backlog = self.dead_letters.plain if id == PLAIN else Backlog(self.storage, id)
+                backlog = (
+                    self.dead_letters.plain if id == PLAIN_LETTERS else Backlog(self.commons, id)
+                )
                 backlog.recount(Totals({lane_of(DEAD): letters}))
         self.counters.discards[Discard.STORE_DAMAGED] += stored.lost
         if stored.damage:
@@ -258,7 +259,7 @@ class Engine:
         return group
 
     def _add_group(self, row: GroupRow) -> Group:
-        group = Group(self._context, self.storage, row)
+        group = Group(self._context, self.commons, row)
         self.groups[row.pattern, row.name] = self.groups_by_id[row.id] = group
         if group.policy.expires:
             self._expiring[group] = None

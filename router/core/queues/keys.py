@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from router.core.queues.groups.group import Group
+from router.core.queues.groups.journal import Journal
 from router.core.queues.messages import Publish
-from router.core.queues.stored.group import Group
-from router.core.queues.stored.journal import Journal
 from router.core.scheduler import Alarm, Verb
 from router.store.reads import Name, Named, Reads
 from router.store.records import BEHIND, CANCELLED, DEAD, Job, KeyRow, newness

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from router.core.queues.messages import Envelope
 from router.core.trim import trim
 from router.store.records import SUSPECT, Job
-from router.wire.batches import fitting
+from router.wire.bundles import fitting
 from router.wire.limits import MAX_WINDOW_BYTES
 
 HUNG_SECONDS = 60  # of silence from a client that holds a job
@@ -30,7 +30,7 @@ class Rights(Protocol):
     def may_use(self, pattern: bytes, group: bytes) -> bool: ...
 
 
-class Client(Protocol):
+class Program(Protocol):
     """The program that a consumer belongs to."""
 
     client_id: bytes  # the same when it comes back after a break
@@ -57,12 +57,12 @@ class Run(NamedTuple):
     source: Any  # where its subscription keeps them
 
 
-class Consumer:
+class Receiver:
     """Whatever takes messages. As it is, it takes none."""
 
     __slots__ = ("client", "tag")
 
-    def __init__(self, client: Client, tag: int) -> None:
+    def __init__(self, client: Program, tag: int) -> None:
         """`tag` tells it from its client's other consumers, and is the same when it comes back."""
         self.client, self.tag = client, tag
 
@@ -126,7 +126,7 @@ class Member:
         "window",
     )
 
-    def __init__(self, id: int, consumer: Consumer, retry_timeout: float) -> None:
+    def __init__(self, id: int, consumer: Receiver, retry_timeout: float) -> None:
         self.id, self.consumer, self.client = id, consumer, consumer.client
         self.retry_timeout = retry_timeout
         self.window = 0

@@ -7,9 +7,10 @@ from io import BytesIO
 
 from msgspec import structs
 
-from router.core.counters import Refused
+from router.core.counters import RefusalCause
 from router.core.large_memory import keep
 from router.core.queues.admission import Admission
+from router.core.queues.groups.journal import Journal
 from router.core.queues.keys import Keys, Plan
 from router.core.queues.messages import (
     Envelope,
@@ -22,7 +23,6 @@ from router.core.queues.messages import (
 )
 from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Route, Routes
-from router.core.queues.stored.journal import Journal
 from router.core.scheduler import Verb, run
 from router.store.records import BEHIND, DELAYED, INLINE_BYTES, NEW, Job, charge
 from router.wire.errors import Refusal
@@ -113,7 +113,7 @@ class Publishing:
         try:
             return self._publish(request, self._routes[request.queue], plan)
         except Refusal as error:
-            self._counters.note_refusal(Refused.RULE, self._scheduler.now, error)
+            self._counters.note_refusal(RefusalCause.RULE, self._scheduler.now, error)
             return self._answer(request, Result.refused(error))
 
     def _publish(self, request: Publish, route: Route, plan: Plan | None = None) -> None:
@@ -238,7 +238,7 @@ class Publishing:
     def _unavailable(self, request: Publish, route: Route) -> Result:
         """If some subscription takes the queue, the count says how many messages are meant."""
         if not request.is_optional:
-            cause = Refused.NO_GROUP if route.paged else Refused.NO_SUBSCRIPTION
+            cause = RefusalCause.NO_GROUP if route.paged else RefusalCause.NO_SUBSCRIPTION
             self._counters.note_refusal(cause, self._scheduler.now, request.queue.decode())
         wanting = [each.needs_group for each in request.options] + [""]
         why = f"no group takes it, and {wanting[0]} needs one"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
-import msgpack
+from msgspec import MsgspecError, msgpack
 
+from router.core.queues.groups.journal import Journal
 from router.core.queues.member import Rights
 from router.core.queues.messages import Grants, Publish, Result
 from router.core.queues.publishing import Publishing
 from router.core.queues.routes import Routes
-from router.core.queues.stored.journal import Journal
 from router.core.scheduler import Verb, run
 from router.core.shares import Shares
 from router.core.wait_queue import Waiter
@@ -44,9 +44,8 @@ class Definition(NamedTuple):
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
         try:
-            timetable, *rest = msgpack.unpackb(packed)
-            return cls(Timetable(*timetable), *rest)
-        except (ValueError, TypeError):  # it is listed, with a fault, until it is set or removed
+            return msgpack.decode(packed, type=cls)
+        except (MsgspecError, ValueError):  # it is listed with a fault, until it is set or removed
             return cls(Timetable("?", None, "UTC"), b"", {})
 
     def job(self, name: bytes, time: float) -> tuple[JobOptions, bytes]:
@@ -113,7 +112,7 @@ class Schedules:
 
     def set(self, account: Rights, key: Key, definition: Definition) -> Verb[Result]:
         """It begins from now, unless its times are as they were. The count is 1 for a change."""
-        packed = msgpack.packb(
+        packed = msgpack.encode(
             definition._replace(headers=dict(sorted(definition.headers.items())))
         )
         old = yield from self._settled(key)

@@ -34,7 +34,7 @@ class Context:
     policy: Policy  # the default
 
 
-class Claim(Struct):
+class Demand(Struct):
     """How a publish asks for room."""
 
     groups: int  # that it goes to, which all draw on what is free in the store
@@ -72,7 +72,7 @@ class Subscription:
 
     # Publishing.
 
-    def room(self, claim: Claim, granted: bool = False) -> int:
+    def room(self, demand: Demand, granted: bool = False) -> int:
         """The bytes that it can take now. It has `granted` them to a publisher that waited."""
         return 0
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 from router.core.broker import Broker
 from router.core.connections.output import Output
-from router.core.queues.stored.group import Group
-from router.core.queues.subscription import Claim, Subscription
+from router.core.queues.groups.group import Group
+from router.core.queues.subscription import Demand, Subscription
 from router.store.records import JOB_BYTES
-from router.wire.limits import MAX_BATCH_BYTES
+from router.wire.limits import MAX_BUNDLE_BYTES
 
 RECENT_SECONDS = 5  # what caused a refusal this lately is still named
 
@@ -53,7 +53,9 @@ def is_full(broker: Broker, subscription: Subscription) -> bool:
         JOB_BYTES if isinstance(subscription, Group) else 2,
     )
     is_group = isinstance(subscription, Group)
-    has_room = subscription.room(Claim(is_group, 1, need if need > MAX_BATCH_BYTES else 0)) >= need
+    has_room = (
+        subscription.room(Demand(is_group, 1, need if need > MAX_BUNDLE_BYTES else 0)) >= need
+    )
     return not has_room or (broker.scheduler.now - at < RECENT_SECONDS and len(subscription) > 0)
 
 

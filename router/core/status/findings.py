@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
-from router.core.counters import Discard, Refused
+from router.core.counters import Discard, RefusalCause
+from router.core.queues.groups.group import Group
 from router.core.queues.member import Member
 from router.core.queues.schedules import Schedule
-from router.core.queues.stored.group import Group
 from router.core.queues.subscription import Subscription
 from router.core.status.diagnostics import (
     RECENT_SECONDS,
@@ -121,9 +121,9 @@ def _is_behind(broker: Broker, client: Connection) -> bool:
 def _refusals(broker: Broker) -> dict[str, str]:
     """The recent ones, but for those of a queue that has gained its subscription since."""
     routes, since = broker.engine.routes, broker.scheduler.now - RECENT_SECONDS
-    is_mended: dict[Refused, Callable[[bytes], bool]] = {
-        Refused.NO_SUBSCRIPTION: routes.is_taken,
-        Refused.NO_GROUP: lambda queue: bool(routes[queue].groups),
+    is_mended: dict[RefusalCause, Callable[[bytes], bool]] = {
+        RefusalCause.NO_SUBSCRIPTION: routes.is_taken,
+        RefusalCause.NO_GROUP: lambda queue: bool(routes[queue].groups),
     }
     return {
         cause.value: where

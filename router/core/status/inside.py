@@ -9,10 +9,10 @@ from operator import itemgetter, methodcaller
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
+from router.core.queues.groups.group import Group
 from router.core.queues.keys import Copy
 from router.core.queues.member import Member
 from router.core.queues.schedules import Schedule
-from router.core.queues.stored.group import Group
 from router.core.queues.verbs import lookups
 from router.core.scheduler import Verb
 from router.core.status.diagnostics import Facts, Pace, conditions_of

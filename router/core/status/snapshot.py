@@ -73,7 +73,7 @@ def _store(broker: Broker) -> Facts:
         "history_dropped": broker.counters.history_dropped,
         "results_dropped": broker.counters.results_dropped,
         "disk_free_bytes": room.disk_free,
-        "read_ahead_bytes": broker.engine.storage.heads.used,
+        "read_ahead_bytes": broker.engine.commons.heads.used,
         "commits": buckets["inf"],
         "commit_seconds": seconds,
         "commit_buckets": buckets,

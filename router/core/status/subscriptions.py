@@ -6,7 +6,7 @@ from typing import Any
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
 from router.core.queues.subscription import Subscription
 from router.core.settings import MAX_GROUPS
 from router.core.status.diagnostics import (

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from gevent.event import AsyncResult
 
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
 from router.core.scheduler import Verb, reporting, run
 from router.core.status import inside
 from router.core.status.diagnostics import Conditions, Facts, survey
@@ -26,7 +26,7 @@ from router_admin.trouble import explain, explain_standby
 STORE_SECONDS = 2  # for which a page waits for the store
 
 
-class Host(Protocol):
+class Watchable(Protocol):
     endpoint: Endpoint
     runtime: Runtime
     is_standby: bool
@@ -36,10 +36,12 @@ class Host(Protocol):
         """Why a standby cannot reach the store, if so."""
 
 
-class Status:
+class StatusSource:
     """`router_admin.source.Source` says what the methods mean. They are for the pacer's turns."""
 
-    def __init__(self, host: Host, config: ServerConfig, log: BoundedLog, pacer: Pacer) -> None:
+    def __init__(
+        self, host: Watchable, config: ServerConfig, log: BoundedLog, pacer: Pacer
+    ) -> None:
         self._host, self._config, self._log, self.pace = host, config, log, pacer.pace
         self._version, self._started = version("slot-router"), time.monotonic()
 

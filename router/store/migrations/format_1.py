@@ -12,12 +12,12 @@ from itertools import chain, count
 from msgspec import MsgspecError, msgpack
 
 from router.store.dump import Dump, Source
-from router.store.migrations.runs import Run, group_row, old_table
+from router.store.migrations.runs import OldRun, group_row, old_table
 from router.store.records import (
     DEAD,
     DELAYED,
     NEW,
-    PLAIN,
+    PLAIN_LETTERS,
     RETURNED,
     SUSPECT,
     GroupRow,
@@ -78,7 +78,11 @@ def read_dump(source: Source) -> Dump:
 
     return Dump(
         {id: GroupRow(id, b"", b"", deleted=1) for id in deleted}
-        | {id: group_row(*row[:3], *row[10:12]) for id, row in groups.items() if id != PLAIN},
+        | {
+            id: group_row(*row[:3], *row[10:12])
+            for id, row in groups.items()
+            if id != PLAIN_LETTERS
+        },
         [row for row in rows if row[0] not in groups],
         sum(row[4] for row in groups.values()),  # group 0 counted the dead letters as its messages
         max((row[3] for row in groups.values()), default=0),
@@ -99,17 +103,17 @@ def _is_sound(batch: Row) -> bool:
         return False
 
 
-def _run(batch: Row, unsettled: int) -> Run:
+def _run(batch: Row, unsettled: int) -> OldRun:
     id, group, lane, due, first, attempt, failed_by, published_at, priority, headers = batch[:10]
     message_id, queue, packed_death, packed_lengths, payloads = batch[15:]
     state, death = DELAYED if due else _STATES[lane & 7], None
     if packed_death:
         origin, first, died_at, pattern, name, reason = _DEATH.unpack(memoryview(packed_death))
         state, due, death = DEAD, 0.0, (origin, died_at, pattern, name, reason)
-        group = origin if name else PLAIN
+        group = origin if name else PLAIN_LETTERS
     envelope = queue, int.from_bytes(message_id), published_at, priority, headers
     lengths = struct.unpack(f">{len(packed_lengths) // 4}I", packed_lengths)
     contents = lengths, (id, len(payloads), digest(payloads)), 0
-    return Run(
+    return OldRun(
         unsettled, id, group, state, due, first, envelope, *contents, attempt, failed_by, death
     )

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import msgpack
 
 from router.store.dump import Dump, Source, read_schedules
-from router.store.migrations.runs import Run, group_row, old_table
+from router.store.migrations.runs import OldRun, group_row, old_table
 from router.store.records import ORPHANS, Job, ReceiptRow, State, digest
 from router.store.rows import Row, is_sealed
 from router.store.schema import RECEIPTS
@@ -41,7 +41,7 @@ def read_dump(source: Source) -> Dump:
     rows = list(source.rows(GROUPS))
     groups = {row[0]: row[:-1] for row in rows if is_sealed(row)}
     receipts = {row[0]: row[:-1] for row in source.rows(RECEIPTS) if is_sealed(row)}
-    runs: dict[int, Run | None] = {}  # that the staged commits have changed
+    runs: dict[int, OldRun | None] = {}  # that the staged commits have changed
     faults, bodies, keys = list[str](), list[tuple[int, bytes]](), dict[bytes, int]()
     commits = sorted(source.rows(STAGED), key=lambda row: row[0])
     for expected, (id, checksum, packed, payloads) in enumerate(commits):
@@ -86,7 +86,7 @@ def read_dump(source: Source) -> Dump:
     )
 
 
-def _run(row: Row) -> Run:
+def _run(row: Row) -> OldRun:
     id, group, state, _, due, _, first, count = row[:8]
     offset, published_at, low, _, queue, keys, partition, details, unsettled = row[13:22]
     high, priority, has_headers, attempt, failed_by, death, *notes = msgpack.decode(details)
@@ -94,7 +94,7 @@ def _run(row: Row) -> Run:
     contents = struct.unpack(f">{count}I", row[22]), row[10:13], offset
     names = keys.split(b"\n") if keys else (), partition
     place = id, group, _STATES[state], due, first
-    return Run(
+    return OldRun(
         int.from_bytes(unsettled),
         *place,
         envelope,
@@ -107,13 +107,13 @@ def _run(row: Row) -> Run:
     )
 
 
-def _staged_run(change: Any) -> tuple[int, Run | None]:
+def _staged_run(change: Any) -> tuple[int, OldRun | None]:
     """A row that had been emptied was only an id. A number over 64 bits was bytes."""
     if isinstance(change, int):
         return change, None
     (id, group, state, due, first, envelope, *rest), _, _, unsettled, _ = change
     envelope[1] = _number(envelope[1])
-    return id, Run(_number(unsettled), id, group, _STATES[state], due, first, envelope, *rest)
+    return id, OldRun(_number(unsettled), id, group, _STATES[state], due, first, envelope, *rest)
 
 
 def _number(value: int | bytes) -> int:

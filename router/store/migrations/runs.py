@@ -1,5 +1,6 @@
 """What formats 1 and 2 have in common: runs of jobs that share a body."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from router.store.records import (
     HISTORY,
     LENT,
     NEW,
-    PLAIN,
+    PLAIN_LETTERS,
     Body,
     GroupRow,
     Job,
@@ -20,7 +21,7 @@ from router.store.records import (
     charge,
 )
 from router.store.schema import Table
-from router.wire.policy import Policy, pack_changes, unpack_changes
+from router.wire.policy import Changes, Policy, merge, pack_changes, unpack_changes
 
 
 def old_table(name: str, columns: str) -> Table:
@@ -30,12 +31,21 @@ def old_table(name: str, columns: str) -> Table:
 
 
 def group_row(id: int, pattern: bytes, name: bytes, policy: bytes, *rest: Any) -> GroupRow:
-    given = unpack_changes(policy)
+    given = _read_policy(policy)
     keep = float(Policy(0).changed(given).keep)
     return GroupRow(id, pattern, name, pack_changes(given), keep, *rest)
 
 
-class Run(NamedTuple):
+def _read_policy(packed: bytes) -> Changes:
+    """Format 1 has a row of u32, which format 2 kept until the policy was next changed."""
+    if not packed or packed[0] >> 4 == 8:
+        return unpack_changes(packed)
+    retries, expires, *steps = struct.unpack(f">{len(packed) // 4}I", packed)
+    given = {"backoff": tuple(ms / 1000 for ms in steps) or None, "expires": expires / 1000 or None}
+    return merge({} if retries == 2**32 - 1 else {"retries": retries}, given)
+
+
+class OldRun(NamedTuple):
     """Jobs with consecutive ids and numbers, and the same state."""
 
     unsettled: int  # a bit for each that is still here, lowest first
@@ -81,9 +91,11 @@ class Run(NamedTuple):
             job.ended_at, job.has_lost_result, job.size = self.due, self.has_lost_result, 0
         elif self.death:
             subscription, job.ended_at, pattern, group, job.reason = self.death
-            job.origin = Origin(subscription, pattern, group, job.id * (self.group == PLAIN))
+            job.origin = Origin(
+                subscription, pattern, group, job.id * (self.group == PLAIN_LETTERS)
+            )
             job.turn = self.id if self.state == DEAD else job.turn  # which was its letter's number
-            job.id = self.id.to_bytes(16) if self.group == PLAIN else job.id
+            job.id = self.id.to_bytes(16) if self.group == PLAIN_LETTERS else job.id
         elif self.state == LENT:
             job.due, job.loan = self.due, Loan(self.failed_by, self.lent_at)
         else:

@@ -1,1 +1,1 @@
-"""Programs that are written for release 0.2.0, and run on its code. Do not modernise them."""
+"""Programs that are written for release 0.3.0, and run on its code. Do not modernise them."""

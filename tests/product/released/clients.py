@@ -168,7 +168,7 @@ def operating(connect):
         )
         same((peeked[0].payload, peeked[0].priority, peeked[0].headers), (LARGE, 5, HEADERS))
         client.pause("ops.*", "g")
-        same(client.groups()[-1], ("ops.*", "g", 2, 0, 1, 0, 0, True, 7, [2, 30], None))
+        same(client.groups()[-1][:11], ("ops.*", "g", 2, 0, 1, 0, 0, True, 7, [2, 30], None))
         client.resume("ops.*", "g")
 
         for requeued in (2, 0):

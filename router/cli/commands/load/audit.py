@@ -1,4 +1,4 @@
-"""Payloads that can be checked, and the count of what went wrong with them."""
+"""What a load test is to do, payloads that can be checked, and the count of their faults."""
 
 import math
 import random
@@ -6,6 +6,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from zlib import crc32
 
 from router.wire.limits import MAX_PAYLOAD
@@ -15,6 +16,27 @@ MIN_SIZE = 16
 # A payload is a checksum of the rest, then these, then noise.
 _FACTS = struct.Struct("=IIxxH")  # number, due time in µs, sender
 _WRAP = 2**32 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    scenario: str = "direct"
+    clients: int = 8
+    size: tuple[int, int] = (16, 256)
+    rate: float | None = None
+    duration: float = math.inf
+    count: int | None = None
+    batch: int = 128
+    churn: float = 0
+    slow_readers: int = 0
+
+    @property
+    def receivers(self) -> int:
+        return self.clients // 2
+
+    @property
+    def senders(self) -> int:
+        return self.clients - self.receivers
 
 
 class Latencies:
@@ -59,7 +81,7 @@ class Stream:
         return len(self._missing) + max(0, self.accepted - self._next)
 
 
-class Audit:
+class Tally:
     def __init__(self, senders: int, sizes: tuple[int, int]) -> None:
         self.streams = [Stream() for _ in range(senders)]
         self.latencies = Latencies()

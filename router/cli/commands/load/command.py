@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from router.cli.commands.load.audit import MIN_SIZE
-from router.cli.commands.load.plan import Plan
+from router.cli.commands.load.audit import MIN_SIZE, Load
 from router.cli.connecting import EXIT_FAILED, Target, command
 from router.cli.parsing import TIME, Failure, Parsed
 from router.cli.terminal.stdout import print_json
 from router.units import parse_size
-from router.wire.limits import MAX_BATCH, MAX_PAYLOAD, MAX_SECONDS, check_count, check_range
+from router.wire.limits import MAX_BUNDLE, MAX_PAYLOAD, MAX_SECONDS, check_count, check_range
 
 MAX_CLIENTS = 10_000
 DEFAULT_DURATION = 10
@@ -31,13 +30,13 @@ def _parse_sizes(text: str) -> tuple[int, int]:
 @click.option(
     "--scenario",
     type=click.Choice(["direct", "queue", "request"], case_sensitive=False),
-    default=Plan.scenario,
+    default=Load.scenario,
     show_default=True,
 )
 @click.option(
     "--clients",
     type=click.IntRange(2, MAX_CLIENTS),
-    default=Plan.clients,
+    default=Load.clients,
     show_default=True,
     help="Half send, and half receive.",
 )
@@ -53,8 +52,8 @@ def _parse_sizes(text: str) -> tuple[int, int]:
 @click.option("--count", type=click.IntRange(1, 2**32 - 1), help="How many to send, in all.")
 @click.option(
     "--batch",
-    type=click.IntRange(1, MAX_BATCH),
-    default=Plan.batch,
+    type=click.IntRange(1, MAX_BUNDLE),
+    default=Load.batch,
     show_default=True,
     help="Messages that a sender sends at once, and a subscriber's window.",
 )
@@ -82,7 +81,7 @@ def load(target: Target, duration: float | None, as_json: bool, **fields: Any) -
         duration = math.inf if fields["count"] else DEFAULT_DURATION
     else:
         check_range("--duration", duration, 0.01, MAX_SECONDS, " s")
-    plan = Plan(duration=duration, **fields)
+    plan = Load(duration=duration, **fields)
     if plan.rate is not None:
         check_range("--rate", plan.rate, 0.1, 10**9)
     check_range("--churn", plan.churn, 0, 10**6)

@@ -5,18 +5,17 @@ It has no thread and no timer, so that ten thousand of them cost nothing while t
 
 import socket
 import time
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 import gevent
 import gevent.socket
 
-from router.client.blocking.dialling import read_greeting
-from router.client.blocking.tls_socket import Stream
+from router.client.blocking.sockets import Stream, read_greeting
+from router.client.calls.base import BaseClient
 from router.client.connection.options import Options
-from router.client.pending import Pending
-from router.client.session import TICK, Session
-from router.client.shell import Shell
+from router.client.sending.sends import Send
+from router.client.session import TICK, Session, Shell
 from router.net import tcp
 
 T = TypeVar("T")
@@ -27,9 +26,10 @@ class GreenClient:
     def __init__(self, options: Options) -> None:
         self.clock = time.monotonic
         self.session = Session(options, Shell(self))
+        self.calls = BaseClient(self)
         self._channel = self.session.channel
         self._ticked_at = time.monotonic()
-        self._channel.set_time(self._ticked_at)
+        self._channel.now = self._ticked_at
         (dial,) = self.session.start_dials()
         try:
             sock = gevent.socket.create_connection(dial.endpoint)
@@ -48,10 +48,17 @@ class GreenClient:
         """What results is sent by the next `flush`."""
         return action(*args, **kwargs)
 
-    def run(
-        self, call: Callable[Concatenate[Session, P], Pending[T]], *a: P.args, **k: P.kwargs
-    ) -> T:
-        return self.wait(call(self.session, *a, **k).if_done).result()
+    start = step
+
+    def own_session(self) -> Session:
+        return self.session
+
+    def send(self, begun: Iterable[Send]) -> Send:
+        """See one of `calls` through to its end or its failure."""
+        for send in begun:
+            if self.wait(send.if_done).error:
+                break
+        return send
 
     def wait(self, attempt: Callable[[], T | None]) -> T:
         """Read until `attempt` gives something. A lost connection is an error."""
@@ -67,7 +74,7 @@ class GreenClient:
         return value
 
     def flush(self) -> None:
-        self._channel.set_time(now := time.monotonic())
+        self._channel.now = now = time.monotonic()
         if now - self._ticked_at >= TICK:
             self._ticked_at = now
             self.session.tick()
@@ -95,6 +102,6 @@ class GreenClient:
             data = self._socket.recv(128 * 1024)
         except BlockingIOError:  # only a part of a TLS record has come
             return True
-        self._channel.set_time(time.monotonic())
+        self._channel.now = time.monotonic()
         self.session.receive(data)
         return bool(data)

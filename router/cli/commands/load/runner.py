@@ -9,8 +9,7 @@ from typing import Any
 import gevent
 from gevent.pool import Group, Pool
 
-from router.cli.commands.load.audit import Latencies
-from router.cli.commands.load.plan import Plan
+from router.cli.commands.load.audit import Latencies, Load
 from router.cli.commands.load.scenarios import SCENARIOS, Direct
 from router.client.blocking.client import Client
 from router.client.connection.options import Options
@@ -24,7 +23,7 @@ PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 Progress = Callable[[float, int], None]  # the fraction done, and the messages delivered
 
 
-def run_load(plan: Plan, options: Options, control: Client, progress: Progress) -> dict[str, Any]:
+def run_load(plan: Load, options: Options, control: Client, progress: Progress) -> dict[str, Any]:
     reserve_descriptors(plan.clients, "--clients")
     slots = control.stats()["slots"]
     if plan.clients > (free := slots["total"] - slots["used"]):

@@ -10,17 +10,12 @@ from typing import Any
 
 import gevent
 
-from router.cli.commands.load.audit import Audit
+from router.cli.commands.load.audit import Load, Tally
 from router.cli.commands.load.green import GreenClient
-from router.cli.commands.load.plan import Plan
-from router.client import calls
 from router.client.connection.options import Options
 from router.client.consuming.inbox import BaseMessage
 from router.client.errors import NoReply, Unavailable
-from router.client.sending.pending_send import PendingSend
-from router.client.sending.single_send import SingleSend
-
-Send = PendingSend | SingleSend
+from router.client.sending.sends import Send
 
 MAX_QUEUES = 16
 SLOW_READER_PAUSE = 0.01
@@ -29,9 +24,9 @@ SLOW_READER_PAUSE = 0.01
 class Direct:
     """Each sender has one receiver, which it knows by name."""
 
-    def __init__(self, plan: Plan, options: Options) -> None:
+    def __init__(self, plan: Load, options: Options) -> None:
         self.plan, self._options = plan, options
-        self.audit = Audit(plan.senders, plan.size)
+        self.audit = Tally(plan.senders, plan.size)
         self.unsent = plan.count or math.inf
         self.began = self.ends = math.inf
         self.winding_down = False
@@ -63,9 +58,7 @@ class Direct:
             self.unsent -= len(dues)
             client.flush()
             payloads = self.audit.make(index, dues)
-            send = self._start_send(client, index, payloads)
-            client.wait(send.if_done)
-            send.abandon()
+            send = self._send(client, index, payloads)
             self.unsent += len(dues) - send.accepted
             self.audit.count_accepted(index, send.accepted)
             self.audit.busy += send.refusals
@@ -91,10 +84,8 @@ class Direct:
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % self.plan.receivers}"
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
-        return _flushed(
-            client, calls.send_many(client.session, self._address(index), None), payloads
-        )
+    def _send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
+        return client.send(client.calls.send_many(self._address(index), payloads, timeout=None))
 
     def _conclude(self, send: Send, payloads: list[bytes]) -> None:
         if isinstance(send.error, Unavailable) and self.plan.churn:
@@ -135,7 +126,7 @@ class Direct:
         self.reconnections += 1
 
 
-class Queue(Direct):
+class Queued(Direct):
     """Senders and receivers are spread over up to 16 queues, each with one group."""
 
     def groups(self) -> set[str]:
@@ -143,8 +134,8 @@ class Queue(Direct):
 
     def connect_receiver(self, index: int) -> GreenClient:
         client, queue = self._connect(self._options), self._address(index)
-        consumer = calls.subscribe(
-            client.session, queue, "load", False, self.plan.batch, None, None
+        consumer = client.calls._subscribe(
+            queue, group="load", window=self.plan.batch, max_hold=None
         )
         client.wait(consumer.opening.if_done).result()
         return client
@@ -152,10 +143,8 @@ class Queue(Direct):
     def _address(self, index: int) -> str:
         return f"{self._prefix}.{index % min(self.plan.receivers, MAX_QUEUES)}"
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
-        return _flushed(
-            client, calls.publish_many(client.session, self._address(index), None), payloads
-        )
+    def _send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
+        return client.send(client.calls.publish_many(self._address(index), payloads, timeout=None))
 
     def _source(self, client: GreenClient) -> Callable[[], Any]:
         return next(iter(client.session.consumers)).take
@@ -164,17 +153,17 @@ class Queue(Direct):
         if self.plan.churn and self.plan.receivers > MAX_QUEUES:
             latest.clear()  # what a member leaves goes to another, which may have seen newer ones
         self.audit.time(self.audit.check(message.payload, latest, message.attempt))
-        message._ack()
+        message.ack()
 
 
-class Request(Direct):
+class Requested(Direct):
     """Receivers echo each request, and the latency is that of the round trip."""
 
-    def __init__(self, plan: Plan, options: Options) -> None:
+    def __init__(self, plan: Load, options: Options) -> None:
         super().__init__(replace(plan, batch=1), options)
 
-    def _start_send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
-        return calls.request(client.session, self._address(index), payloads[0], None)
+    def _send(self, client: GreenClient, index: int, payloads: list[bytes]) -> Send:
+        return client.send(client.calls.request(self._address(index), payloads[0], timeout=None))
 
     def _conclude(self, send: Send, payloads: list[bytes]) -> None:
         (asked,) = payloads
@@ -189,13 +178,7 @@ class Request(Direct):
 
     def _handle(self, client: GreenClient, message: BaseMessage, latest: dict[int, int]) -> None:
         self.audit.check(message.payload, latest)
-        client.run(calls.reply, message, message.payload)
+        client.send(message.reply(message.payload)).result()
 
 
-def _flushed(client: GreenClient, send: PendingSend, payloads: list[bytes]) -> PendingSend:
-    for payload in payloads:
-        send.add(payload)
-    return client.session.sends.flush(send)
-
-
-SCENARIOS = {"direct": Direct, "queue": Queue, "request": Request}
+SCENARIOS = {"direct": Direct, "queue": Queued, "request": Requested}

@@ -12,20 +12,78 @@ from typing import NamedTuple
 
 from router.core.large_memory import LargeMemory
 from router.core.queues.member import Run
-from router.core.queues.memory.pages import Page, Pool
 from router.core.queues.messages import Envelope, Messages
+from router.core.region import PAGE_BYTES, Region
 from router.core.trim import trim
-from router.wire.batches import fitting, halfwords
+from router.wire.bundles import fitting, halfwords
 from router.wire.limits import MAX_PAYLOAD, MAX_TEXT
 
 _RECORD = struct.Struct("=H16sd?B")  # count, id, time, has headers, size of the queue's name
 _RECORD_ROOM = _RECORD.size + MAX_TEXT
 
 
+class PoolPage:
+    __slots__ = ("end", "first", "index", "live", "memory")
+
+    def __init__(self, index: int, memory: memoryview, first: int) -> None:
+        self.index, self.memory = index, memory
+        self.first = first  # the number of its first message
+        self.end = 0  # bytes written
+        self.live = 0  # messages not yet settled; at zero the page is free
+
+    @property
+    def room(self) -> int:
+        return PAGE_BYTES - self.end
+
+    def write(self, head: bytes, payloads: bytes | memoryview, count: int) -> None:
+        start = self.end + len(head)
+        self.memory[self.end : start] = head
+        self.end = start + len(payloads)
+        self.memory[start : self.end] = payloads
+        self.live += count
+
+    def settle(self, count: int) -> None:
+        self.live -= count
+
+
+class Pool:
+    """Each subscription owns one page, so that stuck ones cannot block the others.
+
+    That caps how many subscriptions there can be. The rest of the pages are shared: a subscription
+    may take another while it holds fewer than are free.
+    """
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self.total = total = region.pages
+        self.owned = min((total + 1) // 2, max(1_280, total // 4))
+        self.shared = self.shared_free = total - self.owned
+        self._touched = 0
+        self._returned: list[int] = []  # taken first, so that few pages ever become resident
+
+    @property
+    def used(self) -> int:
+        return self._touched - len(self._returned)
+
+    def count_shared(self, change: int) -> None:
+        self.shared_free -= change
+
+    def take(self, first: int) -> PoolPage:
+        if self._returned:
+            index = self._returned.pop()
+        else:
+            index = self._touched
+            self._touched += 1
+        return PoolPage(index, self._region.page(index), first)
+
+    def give_back(self, page: PoolPage) -> None:
+        self._returned.append(page.index)
+
+
 class PageRun(NamedTuple):
     """Consecutive messages of one record. It is good while one of them is unsettled."""
 
-    page: Page
+    page: PoolPage
     envelope: Envelope
     first: int  # the first message's number
     lengths: tuple[int, ...]
@@ -52,12 +110,12 @@ class PagedBacklog:
         self._pool, self._memory, self._on_room = pool, memory, on_room
         self.large: dict[int, bytes | memoryview] = {}  # payloads, by number
         self.large_bytes = 0
-        self.pages: dict[Page, None] = {}
+        self.pages: dict[PoolPage, None] = {}
         self.held = 0  # pages: those in use, and one for each publish that awaits its commit
         self.next_number = 0  # of the oldest message not yet taken
         self.waiting = 0
-        self._unread: deque[Page] = deque()  # the pages with messages not yet taken
-        self._tail: Page | None = None
+        self._unread: deque[PoolPage] = deque()  # the pages with messages not yet taken
+        self._tail: PoolPage | None = None
         # Where the next message is in the first unread page, or in the tail if there is none.
         self._record = self._index = self._skip = 0
 
@@ -125,7 +183,7 @@ class PagedBacklog:
                 if self._unread:
                     self._record = 0
 
-    def settle(self, page: Page, count: int) -> None:
+    def settle(self, page: PoolPage, count: int) -> None:
         page.settle(count)
         if not page.live:
             self._free(page)
@@ -172,7 +230,7 @@ class PagedBacklog:
         if not self._unread or self._unread[-1] is not page:
             self._unread.append(page)
 
-    def _free(self, page: Page) -> None:
+    def _free(self, page: PoolPage) -> None:
         del self.pages[page]
         trim(self.pages)
         self._pool.give_back(page)

@@ -7,13 +7,12 @@ from itertools import groupby
 from typing import cast
 
 from router.core.counters import Discard
+from router.core.queues.groups.dead_letters import DeadLetters
 from router.core.queues.member import Lease, Member, Run
-from router.core.queues.memory.backlog import PageRun
+from router.core.queues.memory.backlog import PageRun, Pool
 from router.core.queues.memory.paged import PagedSubscription
-from router.core.queues.memory.pages import Pool
 from router.core.queues.messages import Messages
-from router.core.queues.stored.dead_letters import DeadLetters
-from router.core.queues.subscription import Claim, Context
+from router.core.queues.subscription import Context, Demand
 from router.core.region import PAGE_BYTES
 from router.core.trim import trim
 from router.store.records import Job
@@ -42,14 +41,14 @@ class Plain(PagedSubscription):
     def __len__(self) -> int:
         return self.backlog.waiting + len(self.unacked)
 
-    def room(self, claim: Claim, granted: bool = False) -> int:
+    def room(self, demand: Demand, granted: bool = False) -> int:
         held, free = self.backlog.held, self._pool.shared_free
-        if claim.large and not self._memory.may_hold(claim.large, self.backlog.large_bytes):
+        if demand.large and not self._memory.may_hold(demand.large, self.backlog.large_bytes):
             return 0
-        if not held or (free >= claim.others and (held < free or granted)):
-            return PAGE_BYTES + claim.large
-        room = 0 if claim.groups else self.backlog.tail_room()
-        return room + claim.large if room >= 2 else 0
+        if not held or (free >= demand.others and (held < free or granted)):
+            return PAGE_BYTES + demand.large
+        room = 0 if demand.groups else self.backlog.tail_room()
+        return room + demand.large if room >= 2 else 0
 
     def prepare(self, parts: list[Messages]) -> None:
         """Other publishes may fill its last page before the commit is made, so it reserves one."""

@@ -8,8 +8,7 @@ from typing import NamedTuple, Self
 
 from router.core.counters import Discard
 from router.core.queues.engine import Engine
-from router.core.queues.keys import Copy
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
 from router.core.queues.verbs.lookups import Facts, as_copies, describe_all, state_of
 from router.core.scheduler import Verb
 from router.store import records
@@ -26,7 +25,7 @@ from router.store.records import (
     State,
     lane_of,
 )
-from router.wire.batches import fitting
+from router.wire.bundles import fitting
 from router.wire.errors import BadValue
 from router.wire.limits import MAX_PEEK, MAX_PRIORITY, check_count
 from router.wire.names import check_queue
@@ -119,16 +118,6 @@ def find_jobs(
     ]
     copies = [each for each in as_copies(engine, jobs) if state_of(each, now) is wanted.state]
     return (yield from describe_all(engine, copies[:limit])), _pack(following)
-
-
-def peek(engine: Engine, group: Group, limit: int, place: bytes) -> Verb[tuple[list[Job], bytes]]:
-    check_count("the limit", limit, 1, MAX_PEEK)
-    stages = _IN_TURN + _BEHIND + _LATER
-    jobs, following = yield from _walk(
-        group, stages, Cursor.read(place, engine), LISTED_BYTES, True
-    )
-    waiting = [job for job in jobs if Copy(group, job).can_be_cancelled()]
-    return [job for job in waiting if job.message or not job.body][:limit], _pack(following)
 
 
 def purge(

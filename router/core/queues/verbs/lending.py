@@ -10,12 +10,12 @@ from copy import copy
 from typing import NamedTuple, Self
 
 from router.core.queues.engine import Engine, Terms
-from router.core.queues.member import Client, Consumer, Ending
-from router.core.queues.stored.group import Group
+from router.core.queues.groups.group import Group
+from router.core.queues.member import Ending, Program, Receiver
 from router.core.queues.verbs import settling
 from router.core.scheduler import Alarm, Verb
 from router.store.records import DEAD, LENT, Job, Kept
-from router.wire.batches import fitting
+from router.wire.bundles import fitting
 from router.wire.errors import BadValue
 from router.wire.limits import MAX_NUMBER, MAX_SECONDS
 from router.wire.vocabulary import Verdict
@@ -45,10 +45,10 @@ class Ticket(NamedTuple):
         return "-".join(f"{part:x}" for part in self)
 
 
-class Taker(Consumer):
+class Taker(Receiver):
     """A member for as long as it waits. The first jobs that it is handed end that."""
 
-    def __init__(self, client: Client, alarm: Alarm, reserve: Callable[[int], bool]) -> None:
+    def __init__(self, client: Program, alarm: Alarm, reserve: Callable[[int], bool]) -> None:
         super().__init__(client, 0)
         self._alarm, self._reserve, self._size = alarm, reserve, 0
         self.jobs: list[Job] = []
@@ -72,7 +72,7 @@ class Taker(Consumer):
 
 def take(
     engine: Engine,
-    client: Client,
+    client: Program,
     terms: Terms,
     reserve: Callable[[int], bool],
     alarm: Alarm,
@@ -108,7 +108,7 @@ def take(
 # Each of the rest returns whether it counts, once that is stored. Only a loan's first verdict does.
 
 
-def ack(engine: Engine, client: Client, ticket: Ticket, result: bytes) -> Verb[bool]:
+def ack(engine: Engine, client: Program, ticket: Ticket, result: bytes) -> Verb[bool]:
     """It may be late. So that it can be repeated, one for a job that is done or unknown counts."""
     if group := engine.groups_by_id.get(ticket.identity):
         for job in (yield from settling.find(group, [ticket.number])):

@@ -6,12 +6,12 @@ from typing import NamedTuple, cast
 from msgspec import Struct
 
 from router.core.queues.engine import Engine
+from router.core.queues.groups.dead_letters import may_see, origin_of
+from router.core.queues.groups.group import Group
 from router.core.queues.member import Member, Rights
 from router.core.queues.memory.plain import Plain
 from router.core.queues.messages import Envelope, Grants, Messages, Publish, Result
 from router.core.queues.routes import Route
-from router.core.queues.stored.dead_letters import may_see, origin_of
-from router.core.queues.stored.group import Group
 from router.core.scheduler import Alarm, Verb
 from router.store.records import BEHIND, GONE, NEW, Job, Kept
 from router.wire.errors import Code, Refusal
@@ -36,7 +36,7 @@ class LetterFilter(NamedTuple):
         return is_wanted and may_see(self.rights, letter)
 
 
-class Swept(Struct):
+class SweepStep(Struct):
     """What one step of a sweep has done."""
 
     left: range  # the numbers that the next step is to go through
@@ -48,7 +48,7 @@ class Swept(Struct):
 
 def sweep(
     engine: Engine, action: Sweep, wanted: LetterFilter, numbers: range, limit: int
-) -> Verb[Swept]:
+) -> Verb[SweepStep]:
     """Do one step of `action`, on the letters that no member holds. Listing shows those too.
 
     The first step gives `range(0)`, which stands for all that are there now. So a letter that is
@@ -56,12 +56,12 @@ def sweep(
     """
     letters, journal = engine.dead_letters, engine.journal
     if not (len(letters) or letters.plain.uncommitted):
-        return Swept(range(0))
+        return SweepStep(range(0))
     end = min(numbers.stop or 2**62, journal.next_number)
     size = LISTED_BYTES if action is Sweep.LIST else SWEPT_BYTES
     with_bodies = action in (Sweep.LIST, Sweep.REQUEUE)
     page = yield from letters.scan(min(numbers.start, end) - 1, size, with_bodies)
-    swept = Swept(range(min(end, page.end[1] + 1) if page.unread else end, end))
+    swept = SweepStep(range(min(end, page.end[1] + 1) if page.unread else end, end))
     moved: list[Job] = []
     for letter in page.jobs:
         if letter.turn >= end or swept.done == limit:

@@ -6,8 +6,8 @@ from operator import methodcaller
 from typing import Any
 
 from router.core.queues.engine import Engine
+from router.core.queues.groups.group import Group
 from router.core.queues.keys import Copy, awaits_reclaims
-from router.core.queues.stored.group import Group
 from router.core.scheduler import Alarm, Verb
 from router.core.trim import trim
 from router.store.reads import Reads

@@ -7,10 +7,10 @@ wherever the job now is.
 from collections.abc import Sequence
 
 from router.core.queues.engine import Engine
-from router.core.queues.member import Client, Member
+from router.core.queues.groups.group import Group
+from router.core.queues.member import Member, Program
 from router.core.queues.messages import Publish, Result
 from router.core.queues.routes import Route
-from router.core.queues.stored.group import Group
 from router.core.queues.subscription import MAX_IN_FLIGHT
 from router.core.scheduler import Verb
 from router.store.reads import Reads
@@ -93,7 +93,7 @@ def ack(engine: Engine, group: Group, job: Job, worker: bytes, result: bytes) ->
 
 def settle(
     group: Group,
-    client: Client,
+    client: Program,
     number: int,
     attempt: int,
     verdict: Verdict,
@@ -133,7 +133,7 @@ def reclaim(
     return [number for number in numbers if number not in member.unacked]
 
 
-def rewrite(engine: Engine, client: Client, handle: Handle, request: Publish) -> Verb[Result]:
+def rewrite(engine: Engine, client: Program, handle: Handle, request: Publish) -> Verb[Result]:
     """Put a job back with a new payload, as a framework's retry needs. Whoever holds it by now.
 
     It keeps its id, its key and its place in its partition. It gets a new number, so whatever is
@@ -174,14 +174,14 @@ def rewrite(engine: Engine, client: Client, handle: Handle, request: Publish) ->
     return Result(Status.ACCEPTED, 1, ids=bytes(16))
 
 
-def _has_attempt(holder: Member, job: Job, client: Client, attempt: int) -> bool:
+def _has_attempt(holder: Member, job: Job, client: Program, attempt: int) -> bool:
     return job.state != LENT and (job.attempt, holder.client.client_id) == (
         attempt,
         client.client_id,
     )
 
 
-def _refund(group: Group, job: Job, client: Client, attempt: int) -> bool:
+def _refund(group: Group, job: Job, client: Program, attempt: int) -> bool:
     """Take it out of its turn, if it waits and nobody has had it since `attempt`.
 
     A suspect may have been charged for the break.

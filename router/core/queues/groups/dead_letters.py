@@ -5,14 +5,23 @@ import logging
 from collections.abc import Mapping
 
 from router.core.counters import Discard
+from router.core.queues.groups.backlog import Backlog, Commons
+from router.core.queues.groups.group import Group
+from router.core.queues.groups.lane import Lane
 from router.core.queues.member import Ending, Lease, Member, Rights, Run
-from router.core.queues.stored.backlog import Backlog, Storage
-from router.core.queues.stored.group import Group
-from router.core.queues.stored.lane import Lane
 from router.core.queues.subscription import RUNS_PER_TASK, WEIGHT_BYTES, Context, Subscription
 from router.core.scheduler import Verb, run
 from router.store.reads import Page, Scan
-from router.store.records import DEAD, GONE, INLINE_BYTES, PLAIN, Job, Origin, charge, lane_of
+from router.store.records import (
+    DEAD,
+    GONE,
+    INLINE_BYTES,
+    PLAIN_LETTERS,
+    Job,
+    Origin,
+    charge,
+    lane_of,
+)
 from router.wire.limits import MAX_WINDOW_BYTES
 from router.wire.names import DEAD_LETTERS
 from router.wire.vocabulary import Verdict
@@ -27,11 +36,11 @@ class DeadLetters(Subscription):
     So an Ack or a reject deletes it, and a Nack merely has it handed out again.
     """
 
-    def __init__(self, context: Context, storage: Storage, groups: Mapping[int, Group]) -> None:
-        super().__init__(context, PLAIN, DEAD_LETTERS)
-        self._storage, self._journal, self._groups = storage, storage.journal, groups
-        self.plain = Backlog(storage, PLAIN)
-        self.plain_limit = storage.journal.room.limit // PLAIN_SHARE
+    def __init__(self, context: Context, commons: Commons, groups: Mapping[int, Group]) -> None:
+        super().__init__(context, PLAIN_LETTERS, DEAD_LETTERS)
+        self._commons, self._journal, self._groups = commons, commons.journal, groups
+        self.plain = Backlog(commons, PLAIN_LETTERS)
+        self.plain_limit = commons.journal.room.limit // PLAIN_SHARE
         self._feeds: dict[str, tuple[Lane, Rights]] = {}  # by account. Each sees other letters
         self.holders: dict[int, Member] = {}
         self._delayed: dict[int, Lease] = {}
@@ -52,11 +61,11 @@ class DeadLetters(Subscription):
         """A letter may outlast its group. That then has a backlog only while a letter changes."""
         if group := self._groups.get(letter.group):
             return group.backlog
-        if letter.group == PLAIN:
+        if letter.group == PLAIN_LETTERS:
             return self.plain
         backlog = self._journal.dirty.get(letter.group)
         if not isinstance(backlog, Backlog):
-            backlog = Backlog(self._storage, letter.group)
+            backlog = Backlog(self._commons, letter.group)
             backlog.is_deleted = True
         return backlog
 
@@ -66,7 +75,9 @@ class DeadLetters(Subscription):
         if size > min(self.plain_limit - self.plain.size, journal.room.free()):
             return self._overflow(origin.pattern)
         turn = journal.take_numbers()
-        job = Job(PLAIN, turn.to_bytes(16), turn, turn, DEAD, queue, published_at, size, message)
+        job = Job(
+            PLAIN_LETTERS, turn.to_bytes(16), turn, turn, DEAD, queue, published_at, size, message
+        )
         job.has_headers, job.attempt, job.reason = has_headers, run.attempt, reason
         job.ended_at = self._scheduler.wall
         job.origin = Origin(origin.id, origin.pattern, b"", id.to_bytes(16))
@@ -123,7 +134,7 @@ class DeadLetters(Subscription):
     def join(self, member: Member) -> None:
         super().join(member)
         if (account := member.client.account).name not in self._feeds:
-            self._feeds[account.name] = (lane := Lane(lane_of(DEAD), self._storage.heads)), account
+            self._feeds[account.name] = (lane := Lane(lane_of(DEAD), self._commons.heads)), account
             lane.start_over(0)
 
     def leave(self, member: Member, ending: Ending) -> None:

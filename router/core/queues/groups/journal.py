@@ -20,8 +20,8 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct
 
 from router.core.counters import Counters, Discard
-from router.core.queues.stored.health import StoreHealth
-from router.core.queues.stored.room import Room
+from router.core.queues.groups.figures import StoreHealth
+from router.core.queues.groups.room import Room
 from router.core.scheduler import Resume, Scheduler, Verb
 from router.core.wait_queue import WaitQueue
 from router.store.reads import Page, Reads, Scan

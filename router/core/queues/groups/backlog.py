@@ -13,10 +13,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from router.core.counters import Discard
+from router.core.queues.groups.journal import CHANGE_BYTES, Journal
+from router.core.queues.groups.lane import Lane, ReadAhead
+from router.core.queues.groups.partitions import Partitions
 from router.core.queues.member import Member
-from router.core.queues.stored.journal import CHANGE_BYTES, Journal
-from router.core.queues.stored.lane import Lane, ReadAhead
-from router.core.queues.stored.partitions import Partitions
 from router.core.scheduler import Verb, run
 from router.store.reads import Scan, Unread
 from router.store.records import (
@@ -30,7 +30,7 @@ from router.store.records import (
     GONE,
     KEY_BYTES,
     NEW,
-    PLAIN,
+    PLAIN_LETTERS,
     RETURNED,
     START,
     SUSPECT,
@@ -52,7 +52,7 @@ Watcher = Callable[[Job | None], None]  # is given a job that has ended, or None
 _LANE, _SIZE = attrgetter("state", "priority"), attrgetter("size")
 
 
-class Storage(NamedTuple):
+class Commons(NamedTuple):
     """What all backlogs share."""
 
     journal: Journal
@@ -65,20 +65,20 @@ class Storage(NamedTuple):
 class Backlog:
     def __init__(
         self,
-        storage: Storage,
+        commons: Commons,
         id: int,
         wake: Callable[[], None] = lambda: None,
         on_room: Callable[[], None] = lambda: None,
     ) -> None:
         """`wake` is called when there may be more to hand out."""
-        self._storage, self.id, self._wake, self._on_room = storage, id, wake, on_room
-        self._journal, self._room = storage.journal, storage.journal.room
-        self._scheduler = storage.journal.scheduler
+        self._commons, self.id, self._wake, self._on_room = commons, id, wake, on_room
+        self._journal, self._room = commons.journal, commons.journal.room
+        self._scheduler = commons.journal.scheduler
         self.counts = [0] * (max(State) + 1)  # by state. Only those up to DEAD mean anything
         self.size = self.dead_size = self.keys = 0  # the first includes the others' bytes
         self.delayed = 0  # that are not known to be due
         self.lanes: list[Lane] = []  # highest first
-        self.partitions = Partitions(storage.journal, storage.partitions, self)
+        self.partitions = Partitions(commons.journal, commons.partitions, self)
         self.holders: dict[int, Member] = {}  # of the jobs in flight, by number
         self.sought: Counter[int] = Counter()  # numbers that must not be handed out just now
         self.watchers: dict[bytes, dict[Watcher, None]] = {}  # by id
@@ -222,7 +222,7 @@ class Backlog:
         self.move(job, DAMAGED)
         self._grow(-job.size)
         self._journal.counters.discards[Discard.STORE_DAMAGED] += 1
-        self._storage.on_damage(f"the message of job {job.id.hex()} fails its checksum")
+        self._commons.on_damage(f"the message of job {job.id.hex()} fails its checksum")
 
     def seek(self, numbers: Iterable[int], change: int) -> None:
         for number in numbers:
@@ -327,7 +327,7 @@ class Backlog:
         size, counters = sum(map(_SIZE, jobs)), self._journal.counters
         self._room.unwritten -= size
         self.uncommitted -= len(jobs)
-        counters.copies += len(jobs) * (is_committed and self.id != PLAIN)
+        counters.copies += len(jobs) * (is_committed and self.id != PLAIN_LETTERS)
         if self.is_deleted:
             counters.discards[Discard.GROUP_DELETED] += len(jobs) * is_committed
         elif is_committed:
@@ -350,7 +350,7 @@ class Backlog:
                     job.message = bodies.get(job.body.id, b"")
                     is_loaded &= job.body.id in bodies
             if state == DEAD:
-                self._storage.on_deaths(some)
+                self._commons.on_deaths(some)
             elif self.is_deleted:
                 continue
             elif state == BEHIND:
@@ -372,7 +372,7 @@ class Backlog:
 
     def lane(self, id: int) -> Lane:
         if id not in self._lanes:
-            self._lanes[id] = lane = Lane(id, self._storage.heads)
+            self._lanes[id] = lane = Lane(id, self._commons.heads)
             self.lanes = sorted([*self.lanes, lane], key=_rank, reverse=True)
         return self._lanes[id]
 
@@ -382,7 +382,7 @@ class Backlog:
 
     def read_ahead(self) -> None:
         """Into spare memory. Only a read that a member awaits may drop another head."""
-        heads, now = self._storage.heads, self._scheduler.wall
+        heads, now = self._commons.heads, self._scheduler.wall
         for lane in self.lanes:
             is_due = lane.unread and lane.unread.due <= now
             if is_due and lane.size < heads.share() and heads.has_room():
@@ -402,7 +402,7 @@ class Backlog:
             lane.evict()
 
     def _read(self, lane: Lane) -> Verb[None]:
-        size, now = max(1, self._storage.heads.share()), self._scheduler.wall
+        size, now = max(1, self._commons.heads.share()), self._scheduler.wall
         lane.is_reading, scan = True, Scan(self.id, lane.id, lane.cursor, size, now)
         page = yield from self._journal.scan(scan)
         lane.is_reading = False

@@ -7,17 +7,17 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from router.core.counters import Discard
-from router.core.queues.member import Consumer, Ending, Lease, Member
-from router.core.queues.stored.backlog import Backlog, Storage
-from router.core.queues.stored.figures import Figures
-from router.core.queues.stored.lane import Lane
-from router.core.queues.stored.limits import Limits
+from router.core.queues.groups.backlog import Backlog, Commons
+from router.core.queues.groups.figures import Figures
+from router.core.queues.groups.lane import Lane
+from router.core.queues.groups.limits import Limits
+from router.core.queues.member import Ending, Lease, Member, Receiver
 from router.core.queues.subscription import (
     RUNS_PER_TASK,
     TIMED_OUT,
     WEIGHT_BYTES,
-    Claim,
     Context,
+    Demand,
     Subscription,
 )
 from router.core.trim import trim
@@ -61,10 +61,10 @@ class Group(Subscription):
 
     is_stored = True
 
-    def __init__(self, context: Context, storage: Storage, row: GroupRow) -> None:
+    def __init__(self, context: Context, commons: Commons, row: GroupRow) -> None:
         super().__init__(context, row.id, row.pattern)
-        self.row, self.name, self.journal = row, row.name, storage.journal
-        self.backlog = Backlog(storage, row.id, self.wake, self.publishers.wake)
+        self.row, self.name, self.journal = row, row.name, commons.journal
+        self.backlog = Backlog(commons, row.id, self.wake, self.publishers.wake)
         self.figures = Figures()
         self._take_policy(unpack_changes(row.policy))
         self._holders, self._limits = self.backlog.holders, Limits(self.journal, row, self.wake)
@@ -110,12 +110,12 @@ class Group(Subscription):
         self._has_limits = bool(self.policy.rate or self.policy.concurrency)
         self.backlog.partitions.limit = self.policy.per_partition
 
-    def room(self, claim: Claim, granted: bool = False) -> int:
+    def room(self, demand: Demand, granted: bool = False) -> int:
         backlog = self.backlog
         room = self.journal.room.for_group(
-            backlog.size, backlog.is_empty, claim.is_follow_up, granted
+            backlog.size, backlog.is_empty, demand.is_follow_up, granted
         )
-        return room // claim.groups
+        return room // demand.groups
 
     def note_busy(self, queue: bytes, need: int) -> str:
         why = ": the store's disk is nearly full" if self.journal.room.is_short_of_disk() else ""
@@ -437,7 +437,7 @@ class Group(Subscription):
     def _lend(self, job: Job, timeout: float, deadline: float, since: float) -> Member:
         """Loans with one timeout share a holder, whose leases are then in order of deadline."""
         if (borrower := self.borrowers.get(timeout)) is None:
-            borrower = self.borrowers[timeout] = Member(0, Consumer(_Borrower(), 0), timeout)
+            borrower = self.borrowers[timeout] = Member(0, Receiver(_Borrower(), 0), timeout)
         worker = job.worker
         self.lease(borrower, [job], since)
         job.worker, borrower.unacked[job.number].deadline = worker, deadline

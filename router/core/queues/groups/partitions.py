@@ -12,8 +12,8 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Protocol
 
-from router.core.queues.stored.journal import Journal
-from router.core.queues.stored.lane import Lane, ReadAhead
+from router.core.queues.groups.journal import Journal
+from router.core.queues.groups.lane import Lane, ReadAhead
 from router.core.scheduler import Verb, run
 from router.core.trim import trim
 from router.store.reads import Scan
@@ -26,7 +26,7 @@ PARTITION_BYTES = 2_048  # what one counts for in memory, beside its jobs
 _PARTITION = attrgetter("partition")
 
 
-class Backlog(Protocol):
+class Mover(Protocol):
     id: int
     counts: list[int]
     changed: dict[bytes, Job]
@@ -48,7 +48,7 @@ class Partition(Lane):
 
 
 class Partitions:
-    def __init__(self, journal: Journal, read_ahead: ReadAhead, backlog: Backlog) -> None:
+    def __init__(self, journal: Journal, read_ahead: ReadAhead, backlog: Mover) -> None:
         self._journal, self._read_ahead, self._backlog = journal, read_ahead, backlog
         self.limit = 1  # of each one's jobs in the line
         self.known: dict[bytes, Partition] = {}

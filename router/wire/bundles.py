@@ -1,7 +1,7 @@
 """Many payloads in one frame: a count, every length, then every payload.
 
 With the lengths apart, a run of messages is two slices, and moves without a step per message.
-A large message is alone in its batch, and its count is written as 0, with no length.
+A large message is alone in its bundle, and its count is written as 0, with no length.
 """
 
 import io
@@ -13,18 +13,18 @@ from itertools import accumulate, pairwise
 
 from router.wire.errors import BadValue, Malformed
 from router.wire.headers import read_headers, split_headers
-from router.wire.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_PAYLOAD, check_payload
+from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES, MAX_PAYLOAD, check_payload
 from router.wire.options import JobOptions
 
 
 def pack_lengths(lengths: Sequence[int]) -> bytes:
-    """The part of a batch that comes before its payloads."""
+    """The part of a bundle that comes before its payloads."""
     if lengths[0] > MAX_PAYLOAD:
         return bytes(2)
     return halfwords(len(lengths) + 1).pack(len(lengths), *lengths)
 
 
-@lru_cache(maxsize=MAX_BATCH + 1)
+@lru_cache(maxsize=MAX_BUNDLE + 1)
 def halfwords(count: int) -> struct.Struct:
     """The layout of `count` 16-bit numbers. It is cached here, since `struct` keeps only 100."""
     return struct.Struct(f">{count}H")
@@ -59,22 +59,20 @@ def fitting(lengths: Sequence[int], room: int, overhead: int = 2) -> int:
     return bisect_right(range(len(ends)), room, key=lambda i: ends[i] + overhead * (i + 1))
 
 
-def ranges(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Cover `numbers` with as few (first, count) pairs as possible, of a batch's size at most."""
-    ordered = sorted(set(numbers))
-    start = 0
-    while start < len(ordered):
-        # Within a run of consecutive numbers, number minus position is constant.
-        stop = len(ordered)
-        if ordered[-1] - ordered[start] != stop - 1 - start:
-            stop = bisect_right(range(stop), ordered[start] - start, key=lambda i: ordered[i] - i)
-        stop = min(stop, start + MAX_BATCH)
-        yield ordered[start], stop - start
-        start = stop
+def ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Cover `numbers` with as few (first, count) pairs as possible, of a bundle's size at most."""
+    found, rest = [], sorted(set(numbers))
+    while rest:
+        first, count = rest[0], len(rest) if len(rest) < MAX_BUNDLE else MAX_BUNDLE
+        if rest[count - 1] - first >= count:  # within a run, number minus position is constant
+            count = bisect_right(range(count), first, key=lambda index: rest[index] - index)
+        found.append((first, count))
+        del rest[:count]
+    return found
 
 
-class Batch:
-    """A batch as it was received. It borrows `data`, and lives no longer than that."""
+class Bundle:
+    """A bundle as it was received. It borrows `data`, and lives no longer than that."""
 
     __slots__ = ("lengths", "payloads")
 
@@ -86,10 +84,10 @@ class Batch:
             self.lengths = (len(self.payloads),)
             return
         if not count or len(data) < 2 + 2 * count:
-            raise Malformed("a batch is empty or too short for its count")
+            raise Malformed("a bundle is empty or too short for its count")
         self.lengths = halfwords(count).unpack_from(data, 2)
         if sum(self.lengths) != len(self.payloads):
-            raise Malformed("a batch's lengths do not add up to its size")
+            raise Malformed("a bundle's lengths do not add up to its size")
 
     def take_options(self, max_payload: int) -> list[JobOptions]:
         """Take each message's options off it. Raises BadValue if it is past a limit."""
@@ -107,17 +105,17 @@ class Batch:
 
     def check(self, has_headers: bool, max_payload: int) -> None:
         """Raise BadValue if it is past a limit."""
-        if self._check_size() > MAX_BATCH_BYTES or has_headers:
+        if self._check_size() > MAX_BUNDLE_BYTES or has_headers:
             for message in slices(self.lengths, self.payloads):
                 check_message(message, has_headers, max_payload)
 
     def _check_size(self) -> int:
         count = len(self.lengths)
         size = len(self.payloads) + 2 * count
-        if count > MAX_BATCH or (size > MAX_BATCH_BYTES and count > 1):
+        if count > MAX_BUNDLE or (size > MAX_BUNDLE_BYTES and count > 1):
             raise BadValue(
-                f"the batch is {count:,} messages in {size:,} bytes; "
-                f"the limits are {MAX_BATCH:,} and {MAX_BATCH_BYTES:,}"
+                f"the bundle is {count:,} messages in {size:,} bytes; "
+                f"the limits are {MAX_BUNDLE:,} and {MAX_BUNDLE_BYTES:,}"
             )
         return size
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from router.core.queues.stored.journal import Journal
+from router.core.queues.groups.journal import Journal
 from router.core.scheduler import Verb, run
 from router.store.records import GroupRow, Kept
 from router.wire.policy import Policy

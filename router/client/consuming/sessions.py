@@ -1,13 +1,17 @@
-"""A subscription's life on one connection: its buffered jobs, and the frames that settle them."""
+"""A subscription's buffered jobs, and the frames that settle them."""
 
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 from router.client.connection.channel import Callbacks, Channel
+from router.client.consuming.settlements import Settlements
 from router.wire import frames
-from router.wire.batches import ranges
+from router.wire.bundles import ranges
+from router.wire.limits import MAX_WINDOW
 from router.wire.policy import DEFAULT_BACKOFF, Policy
 from router.wire.vocabulary import Verdict
 
@@ -15,7 +19,7 @@ ACK_DELAY = 0.001  # Acks that follow each other this closely travel together
 
 
 class ConsumerSession:
-    """When the connection ends, settling does nothing.
+    """A subscription's life on one connection. When that ends, settling does nothing.
 
     The buffer, `note_ack` and the two sets are used without the shell's lock, for speed.
     """
@@ -66,15 +70,14 @@ class ConsumerSession:
         self.window, self._widest = window, max(window, self._widest)
         self._acks_at_once = _acks_at_once(window)
 
-    def stop(self) -> None:
-        self.is_stopping = True
-
     def _shut_window(self) -> None:
         """This must come before an Ack, which would bring another job."""
         if self.window and self.is_current():
             self.resize(0)
             tag = next(self._channel.tags)
-            self._channel.ask_now(tag, frames.RESIZE.pack(tag, self.tag, 0), Callbacks(_ignore))
+            self._channel.ask_now(
+                tag, frames.RESIZE.pack(tag, self.tag, 0), Callbacks(lambda *_: None)
+            )
 
     def release_excess(self, window: int) -> None:
         """Give back the buffered jobs that `window` has no room for."""
@@ -181,9 +184,81 @@ class ConsumerSession:
             self._channel.tell(layout.pack(self.tag, *fields))
 
 
+class GroupSession(ConsumerSession):
+    """Its life in one group, which outlasts connections and restarts of the server.
+
+    It settles jobs by the group's identity, so that works whenever the program gets to it.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        clock: Callable[[], float],
+        tag: int,
+        window: int,
+        retry_timeout: float,
+        identity: int,
+        settlements: Settlements,
+    ) -> None:
+        super().__init__(channel, clock, tag, window, retry_timeout)
+        self.identity, self._settlements = identity, settlements
+        self._held: dict[int, int] = {}  # the attempt of each job that is not settled
+
+    def add(self, first: int, jobs: list[Any], attempt: int) -> None:
+        ConsumerSession.add(self, first, jobs, attempt)
+        self._held |= dict.fromkeys(numbers := range(first, first + len(jobs)), attempt)
+        if self._settlements.releases:
+            self._settlements.withdraw_releases(self.identity, numbers)
+        # A program may drop jobs without settling them. The oldest have long timed out.
+        if (excess := len(self._held) - 2 * MAX_WINDOW) > 0:
+            for number in list(islice(self._held, excess)):
+                del self._held[number]
+
+    def reclaim(self) -> None:
+        """On a new connection, tell the server which jobs are still here."""
+        self._epoch, self.lost_in_hand = self._channel.epoch, 0
+        by_attempt = sorted(self._held.items(), key=itemgetter(1))
+        for attempt, held in groupby(by_attempt, itemgetter(1)):
+            for first, count in ranges(number for number, _ in held):
+                self._tell(frames.RECLAIM, first, count, attempt)
+
+    def lose(self, numbers: range) -> None:
+        """Another member has these now. One that the program has taken cannot be called back."""
+        buffered = {job._number for job in list(self.buffer)}
+        self._drop_buffered(numbers)
+        for number in numbers:
+            if self._held.pop(number, None) and number not in buffered:
+                self.lost_in_hand += 1
+
+    def ack_with(self, number: int, result: bytes) -> None:
+        self._channel.check_open()
+        self.send_acks()
+        self._settlements.send(frames.ACK_RESULT.pack(self.identity, number, result))
+        self._held.pop(number, None)
+        self.settled += 1
+
+    def handle_of(self, number: int, queue: str) -> str:
+        return f"{self.identity}/{number}/{queue}"
+
+    def _send_ack_range(self, first: int, count: int) -> None:
+        self._settlements.send(frames.ACK_JOBS.head(0, self.identity, first, count))
+        forget = self._held.pop
+        for number in range(first, first + count):
+            forget(number, None)
+
+    def _send_verdict(
+        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+    ) -> None:
+        frame = frames.SETTLE_JOB.pack(self.identity, number, attempt, verdict, delay_ms, reason)
+        if verdict is not Verdict.RELEASE:
+            self._settlements.send(frame)
+        elif delay_ms:
+            self._settlements.send_release(self.identity, number, frame)
+        else:  # if it is lost, the job goes back by not being reclaimed
+            self._channel.tell(frame)
+        if self._held.get(number) == attempt:
+            del self._held[number]
+
+
 def _acks_at_once(window: int) -> int:
     return window // 2 if window >= 32 else 1
-
-
-def _ignore(*_: object) -> None:
-    pass

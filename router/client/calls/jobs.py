@@ -1,0 +1,240 @@
+"""The calls about single jobs and about schedules."""
+
+import math
+from datetime import tzinfo
+from typing import Any, cast
+
+from msgspec import msgpack
+
+from router.client.answers import JobInfo, ScheduleInfo, read_job
+from router.client.arguments import (
+    Duration,
+    Headers,
+    Payload,
+    seconds,
+    to_bytes,
+    to_job_options,
+    to_seconds,
+)
+from router.client.calls.operating import Operating, group_key
+from router.client.connection.channel import Question
+from router.client.errors import ConnectionLost, JobFailed, UnknownJob
+from router.client.pending import Pending
+from router.client.twins import Procedure, call
+from router.wire import frames
+from router.wire.headers import pack_headers
+from router.wire.limits import (
+    MAX_CLIENT_BODY,
+    MAX_DELAY,
+    MAX_PEEK,
+    MAX_RESULT,
+    MAX_WAIT,
+    check_count,
+)
+from router.wire.names import Wanted, check_label, check_name, check_queue
+from router.wire.timetable import Timetable
+from router.wire.vocabulary import JobState, read_state
+
+
+class AboutJobs(Operating):
+    @call
+    def job(
+        self,
+        id: str | None = None,
+        *,
+        queue: str | None = None,
+        key: str | None = None,
+        group: str | None = None,
+    ) -> Procedure[JobInfo | None]:
+        """Look up a job by its id, or by its queue and key. None if no group has or remembers it.
+
+        If several groups have it, the oldest answers, unless you name one.
+        """
+        facts = yield from self._insist("job", _wanted(id, queue, key, group))
+        return read_job(facts) if facts else None
+
+    @call
+    def result(
+        self,
+        id: str | None = None,
+        *,
+        timeout: Duration | None = None,
+        queue: str | None = None,
+        key: str | None = None,
+        group: str | None = None,
+    ) -> Procedure[bytes]:
+        """Wait until a job is done, and return what was given to its `ack`, or else no bytes.
+
+        Raises JobFailed if it is dead or cancelled, UnknownJob if it or its result is not
+        remembered, and TimeoutError after `timeout`.
+        """
+        wanted, limit = _wanted(id, queue, key, group), seconds(timeout)
+        name, deadline = id or f"with the key {key!r}", self._driver.clock() + limit
+        while True:
+            left = max(0.0, deadline - self._driver.clock())
+            wait = min(left, MAX_WAIT, self._driver.own_session().options.timeout / 2)
+            facts = yield from self._insist(
+                "job", wanted | {"wait": wait, "with_payload": False}, left
+            )
+            if facts is None:
+                raise UnknownJob(f"no group has or remembers the job {name}")
+            info = read_job(facts)
+            if facts["has_lost_result"]:
+                raise UnknownJob(
+                    f"the job {name} is done, but its result was dropped for lack of room"
+                )
+            if info.state == JobState.DONE:
+                return info.result or b""
+            if JobState(info.state).is_final:
+                why = f": {info.reason}" * bool(info.reason and info.state == JobState.DEAD)
+                raise JobFailed(f"the job {name} is {info.state}{why}", info)
+            if wait == left:
+                raise TimeoutError(f"the job {name} is still {info.state} after {limit:g} s")
+
+    @call
+    def cancel(
+        self, id: str | None = None, *, queue: str | None = None, key: str | None = None
+    ) -> Procedure[bool]:
+        """Cancel a job in every group where it waits or is delayed.
+
+        Return True if it is cancelled, and no group will hand it out again.
+        """
+        return bool((yield from self._insist("cancel", _wanted(id, queue, key, None))))
+
+    @call
+    def find_jobs(
+        self,
+        pattern: str,
+        group: str,
+        *,
+        state: str | None = None,
+        queue: str | None = None,
+        partition: str | None = None,
+        limit: int = 100,
+    ) -> Procedure[list[JobInfo]]:
+        """List a group's jobs. Without `state`, those of each state come in turn.
+
+        Those that wait are in the order of handing out. History comes newest first.
+        """
+        _check_texts(queue, partition=partition)
+        states = list(JobState) if state is None else [read_state(state)]
+        return self._list(pattern, group, states, limit, {"queue": queue, "partition": partition})
+
+    @call
+    def peek(self, pattern: str, group: str, limit: int = 10) -> Procedure[list[JobInfo]]:
+        """Read a group's next jobs, and then its delayed ones. It changes nothing."""
+        return self._list(pattern, group, [JobState.WAITING, JobState.DELAYED], limit, {})
+
+    @call
+    def schedule(
+        self,
+        queue: str,
+        payload: Payload,
+        *,
+        name: str,
+        cron: str | None = None,
+        every: Duration | None = None,
+        timezone: str | tzinfo = "UTC",
+        headers: Headers = None,
+        priority: int = 0,
+        partition: str | None = None,
+        replace: bool = False,
+    ) -> Procedure[None]:
+        """Have the server publish a job at regular times. Setting it again as it is does nothing.
+
+        Args:
+            name: With the queue, what the schedule is known by.
+            cron: Five fields as in a crontab, such as `"0 3 * * *"`, which count in `timezone`.
+            every: In place of `cron`. Its times count from 1970.
+            replace: Each job replaces the last one, if that still waits.
+        """
+        _check_texts(queue, name=name, partition=partition)
+        period = None if every is None else to_seconds("every", every, MAX_DELAY)
+        timetable = Timetable.read(cron, period, str(timezone))
+        to_job_options(False, priority, None, None, None, None)
+        pack_headers(headers or {})
+        arguments = {"queue": queue, "name": name, "payload": to_bytes(payload, MAX_RESULT)}
+        options = {"priority": priority, "partition": partition, "replace": bool(replace)}
+        job = arguments | options | {"headers": dict(headers or {})}
+        yield from self._insist("schedule", job | timetable._asdict())
+
+    @call
+    def schedules(self) -> Procedure[list[ScheduleInfo]]:
+        """List every schedule, by queue and then by name."""
+        found, after = list[ScheduleInfo](), dict[str, Any]()
+        while page := (yield from self._insist("schedules", after)):
+            found += (ScheduleInfo._make(map(row.get, ScheduleInfo._fields)) for row in page)
+            after = {"queue": found[-1].queue, "name": found[-1].name}
+        return found
+
+    @call
+    def unschedule(self, queue: str, name: str) -> Procedure[bool]:
+        """Delete a schedule, and return whether there was one. Its jobs stay."""
+        _check_texts(queue, name=name)
+        return bool((yield from self._command("unschedule", {"queue": queue, "name": name})))
+
+    def _list(
+        self, pattern: str, group: str, states: list[JobState], limit: int, filters: dict[str, Any]
+    ) -> Procedure[list[JobInfo]]:
+        check_count("the limit", limit, 1, MAX_PEEK)
+        key, found = group_key(pattern, group), dict[str, JobInfo]()
+        for state in states:
+            cursor, is_first = b"", True
+            while (cursor or is_first) and len(found) < limit:
+                wanted = {"pattern": pattern, "group": group, "state": state.value, **filters}
+                step = wanted | {"limit": limit - len(found), "cursor": cursor}
+                page = yield from self._about_group(key, self._command("find_jobs", step))
+                found |= {facts["id"]: read_job(facts) for facts in page["jobs"]}
+                cursor, is_first = page["cursor"], False
+        return list(found.values())
+
+    def _command(
+        self, name: str, arguments: dict[str, Any], patience: float = math.inf
+    ) -> Pending[Any]:
+        """One that waits may be some time in getting its turn, and that counts towards its wait."""
+
+        def ask(given: dict[str, Any]) -> Pending[Any]:
+            if (size := len(packed := msgpack.encode(given))) > (most := MAX_CLIENT_BODY - 64):
+                raise ValueError(
+                    f"the arguments of {name} take {size:,} bytes; the limit is {most:,}"
+                )
+            fields = frames.COMMAND, name.encode(), packed
+            return Question(
+                session.channel, lambda _, it: msgpack.decode(it), *fields, patience=patience
+            )
+
+        session, start = self._driver.own_session(), self._driver.start
+        if wait := arguments.get("wait"):
+            begun = start(session.waits.add, lambda left: ask(arguments | {"wait": left}), wait)
+        else:
+            begun = start(ask, arguments)
+        return cast(Pending[Any], begun)
+
+    def _insist(
+        self, name: str, arguments: dict[str, Any], patience: float | None = None
+    ) -> Procedure[Any]:
+        """For a command that is safe to repeat: ask again until an outage has lasted `patience`."""
+        clock, timeout = self._driver.clock, self._driver.session.options.timeout
+        deadline = clock() + (timeout if patience is None else patience)
+        while True:
+            try:
+                return (yield from self._command(name, arguments, max(0.0, deadline - clock())))
+            except ConnectionLost:
+                if clock() >= deadline:
+                    raise
+
+
+def _wanted(
+    id: str | None, queue: str | None, key: str | None, group: str | None
+) -> dict[str, Any]:
+    Wanted.read(id, queue, key)
+    named = {"id": id and str(id), "queue": queue, "key": key}
+    return named if group is None else named | {"group": check_name(group, "group name").decode()}
+
+
+def _check_texts(queue: str | None, **labels: str | None) -> None:
+    if queue is not None:
+        check_queue(queue)
+    for what, label in labels.items():
+        if label is not None:
+            check_label(label, what)

@@ -1,1 +1,0 @@
-"""The store's thread, and winning a store that several routers share."""
