@@ -105,7 +105,7 @@ def fall_due(port):
 
     due = time.time() + 180
     publish_delayed(port, "later", "g", due)
-    return _longest_during(port, work, start_at=due - 1)
+    return longest_during(port, work, start_at=due - 1)
 
 
 def written_for_a_large_job(groups, retries=0):
@@ -146,10 +146,10 @@ def _clearing(port, clear):
             assert clear(client) == MILLION
 
     began = time.monotonic()
-    return _longest_during(port, work), MILLION / (time.monotonic() - began)
+    return longest_during(port, work), MILLION / (time.monotonic() - began)
 
 
-def _longest_during(port, work, start_at=0):
+def longest_during(port, work, start_at=0):
     """The longest round trip in milliseconds, from `start_at` until `work` has ended."""
     worker, longest = _processes.Process(target=work, daemon=True), 0
     worker.start()

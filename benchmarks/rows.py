@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +15,7 @@ import router
 from benchmarks import (
     calls,
     clients,
+    control,
     driver,
     fleet,
     frameworks,
@@ -288,6 +290,26 @@ def partitions(seconds):
     count = int(8_000 * seconds)
     many = {US: named.backlog_rate(count, 1_000), "without": named.backlog_rate(count, 0)}
     return [many, {US: named.backlog_rate(count // 5, 1, workers=1)}]
+
+
+def job_control(seconds):
+    plain, count = clients.router_publisher, int(200_000 * seconds)
+    rates = {
+        US: control.bulk_rate(control.batch_publisher, count),
+        "without": control.bulk_rate(plain, count),
+    }
+    return [{US: control.cancel_reaches_a_handler()}, {US: control.step_follows_its_batch()}, rates]
+
+
+def millions(_):
+    due = datetime.now(UTC) + timedelta(seconds=45)
+    figures = [
+        control.a_million(lambda n: {"expires": due}, work_off=False)[1],
+        *control.a_million(lambda n: {"batch": "b0"}),
+        *control.a_million(lambda n: {"batch": f"b{999_999 - n}"}),
+        *control.a_million(lambda n: {"partition": str(n)}, partition_rate="1/h"),
+    ]
+    return [{US: each} for each in figures]
 
 
 def rate_limit(seconds):
@@ -568,6 +590,31 @@ WORKLOADS = {
     "many-partitions": Workload(
         lambda _: [{US: named.memory_of_partitions(pressure.MILLION)}],
         [Row("Memory that a million partitions add", " MB", [Target(20)])],
+        is_long=True,
+    ),
+    "control": Workload(
+        job_control,
+        [
+            Row("From a cancel to its idle asyncio handler, at most", " ms", [Target(50)]),
+            Row("From a batch's last Ack to its step", " ms", [Target(20)]),
+            Row("Bulk jobs in a batch", "/s", [Target(0.7, ("without",))]),
+        ],
+    ),
+    "millions": Workload(
+        millions,
+        [Row("Longest round trip while a million jobs expire at once", " ms", [Target(50)])]
+        + [
+            row
+            for what in (
+                "a batch of a million",
+                "a million batches",
+                "a million partitions with a rate",
+            )
+            for row in (
+                Row(f"Memory added by {what}", " MB", [Target(20)]),
+                Row(f"Longest round trip beside {what}", " ms", [Target(50)]),
+            )
+        ],
         is_long=True,
     ),
     "rate": Workload(

@@ -1,4 +1,4 @@
-"""Slot Router: direct messages, requests and acknowledged queues, in fixed memory.
+"""Slot Router: direct messages, requests and acknowledged queues, in bounded memory.
 
 `connect` gives a blocking client and `router.aio.connect` one for asyncio. `start_server` runs a
 server inside your program; gevent is loaded only if you do that.
@@ -8,7 +8,15 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from router.client.answers import DeadLetterInfo, GroupInfo, JobInfo, Peer, ScheduleInfo
+from router.client.answers import (
+    BatchInfo,
+    DeadLetterInfo,
+    Failure,
+    GroupInfo,
+    JobInfo,
+    Peer,
+    ScheduleInfo,
+)
 from router.client.arguments import DEFAULT
 from router.client.blocking.client import Client, connect
 from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
@@ -16,7 +24,9 @@ from router.client.errors import (
     Busy,
     Closed,
     ConnectionLost,
+    JobCancelled,
     JobFailed,
+    JobTimedOut,
     NoReply,
     Refused,
     RemoteError,
@@ -38,17 +48,21 @@ if TYPE_CHECKING:
 __all__ = [
     "DEFAULT",
     "MAX_PAYLOAD",
+    "BatchInfo",
     "Busy",
     "Client",
     "Closed",
     "ConnectionLost",
     "DeadLetter",
     "DeadLetterInfo",
+    "Failure",
     "GroupInfo",
     "Job",
+    "JobCancelled",
     "JobFailed",
     "JobId",
     "JobInfo",
+    "JobTimedOut",
     "Message",
     "NewJob",
     "NoReply",

@@ -233,10 +233,11 @@ class Client(Actor):
         send.procedure = procedure  # which would end the call if it were dropped
         self.sends.append((send, payloads))
 
-    def cancel(self, id):
+    def cancel(self, id, running):
         def procedure():
-            if (yield from self.calls.cancel(id)):
-                self.world.model.rules.cancelled.add(int(id, 16))
+            if (yield from self.calls.cancel(id, running=running)):
+                rules = self.world.model.rules
+                (rules.stopped if running else rules.cancelled).add(int(id, 16))
 
         self.world.model.may_be_cancelled.add(id)
         self.perform(procedure())

@@ -6,12 +6,22 @@ from router.core.counters import Discard
 from router.core.queues.groups.group import Group
 from router.core.queues.memory.paged import Lossy
 from router.core.queues.memory.plain import Plain
-from router.store.dump import Tables, read_dump
 from router.store.log import Log
-from router.store.records import DAMAGED, DEAD, HISTORY, ORPHANS, PLAIN_LETTERS, position, state_of
+from router.store.migrations.dump import Tables, read_dump
+from router.store.records import (
+    DAMAGED,
+    DEAD,
+    HISTORY,
+    ORPHANS,
+    PLAIN_LETTERS,
+    Tally,
+    position,
+    state_of,
+    tally_name,
+)
 from router.store.rows import JobRow, unpack
-from router.store.schema import JOBS, KEYS, LOG, TOTALS
-from router.store.tables import read_totals
+from router.store.schema import DONE_LANE, JOBS, KEYS, LOG, TALLIES, TOTALS
+from router.store.tables import TALLY_BYTES, read_totals
 
 
 class Run:
@@ -65,12 +75,20 @@ def check_store(store):
     tables = Tables(store.disk)
     totals = {row[0]: read_totals(row) for row in tables.rows(TOTALS)}
     owners = {PLAIN_LETTERS, *totals}
-    counted, used = Counter(), set()
+    counted, in_batches, used = Counter(), Counter(), set()
     for row in map(JobRow._make, tables.rows(JOBS)):
         if state_of(row.lane) != DAMAGED:
             owner = row.group_id if row.group_id in owners else ORPHANS
             counted += {(owner, row.lane, 0): len(unpack(row)), (owner, row.lane, 1): row.size}
+        if row.batch and not row.is_extra and state_of(row.lane) <= DEAD:
+            in_batches[tally_name(row.batch), state_of(row.lane) == DEAD] += row.count
         used.add(row.body)
+    tallies = {row[0]: Tally(*row[1:-1]) for row in tables.rows(TALLIES)}
+    ended = sum(tally.has_ended() for tally in tallies.values())
+    counted += {(ORPHANS, DONE_LANE, 0): ended, (ORPHANS, DONE_LANE, 1): ended * TALLY_BYTES}
+    stored = Counter({(name, 0): it.unfinished for name, it in tallies.items()})
+    stored += {(name, 1): it.dead for name, it in tallies.items()}
+    assert +stored == in_batches, "a batch miscounts"
     counted += Counter((row[1], "keys") for row in tables.rows(KEYS))
     stored = Counter({(id, "keys"): its.keys for id, its in totals.items()})
     for id, its in totals.items():
@@ -81,7 +99,9 @@ def check_store(store):
     is_gone = {id: group.deleted for id, group in dump.groups.items()}
     jobs = [job for job in dump.jobs if job.state == DEAD or not is_gone.get(job.group, True)]
     bodies = {id for (id,) in store.disk.execute("SELECT id FROM bodies")}
-    assert {job.body.id for job in jobs if job.body} <= bodies, "a body is missing"
+    assert {job.body.id for job in jobs if job.body and job.state <= DEAD} <= bodies, (
+        "a body is missing"
+    )
     assert bodies <= used | logged.bodies, "a body is left over"
     found = {(job.group, job.id): job for job in jobs}
     assert len(found) == len(jobs), "a job is in two rows"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from router.client.errors import ConnectionLost, NoReply, RemoteError, Unreachable
 from router.client.sending.requests import Request
 from router.client.sending.sends import JobId
-from router.store.records import DEAD, DONE, Kept, charge
+from router.store.records import DEAD, DONE, FAILURE, Kept, charge
 from router.wire.headers import unpack_message
 from router.wire.limits import MAX_PAYLOAD
 from soak.rules import SCHEDULED
@@ -38,6 +38,7 @@ class Model:
         self._rng, self._noise = rng, rng.randbytes(LARGEST + 256)
         self.sent, self.rules = [], rules
         self.may_be_cancelled = set()  # ids
+        self.cancelled_batches, self._retried = False, set()  # serials
         self.known_ids = []  # that publishers were told, and that may be cancelled
         self.done = set()  # (group, serial) of what a client has acked, as a job or a dead letter
         self.requeued = set()
@@ -90,6 +91,17 @@ class Model:
             if isinstance(error, RemoteError):
                 assert error.reason == payloads[0][:4].hex(), "a failure went to the wrong call"
 
+    def to_retry(self):
+        """The id of a job that is never stopped, and so will not be published anew."""
+        serial = self._rng.choice(list(self._ids)[-20:] or [None])
+        if serial is None or (id := self._ids[serial]) in self.may_be_cancelled:
+            return None
+        if any(map(self.sent[serial].options.get, ("key", "batch", "after"))):
+            return None
+        self.known_ids = [each for each in self.known_ids if each != id]
+        self._retried.add(serial), self.requeued.add(serial)
+        return id
+
     def request_ended(self, request):
         assert request not in self._ended, "a request ended twice"
         self._ended.add(request)
@@ -125,7 +137,8 @@ class Model:
         names = sent.options.get("key"), sent.options.get("partition")
         assert not group or (job.key, job.partition) == names, "the key or the partition is wrong"
         assert job.headers == sent.options.get("headers", {}), "the headers are wrong"
-        assert now + 1e-6 >= sent.made_at + sent.options.get("delay", 0), "a delayed job came early"
+        is_due = now + 1e-6 >= sent.made_at + sent.options.get("delay", 0)
+        assert is_due or serial in self._retried, "a delayed job came early"
         assert self._ids.setdefault(serial, job.id) == job.id, "a job's id changed"
         assert sent.to == job.queue, "a message changed its queue"
         assert job.attempt <= 4, "a message came too often"
@@ -146,8 +159,9 @@ class Model:
         self._deleted |= {id for id, group in changes.groups.items() if group.deleted}
         jobs = [job for its in changes.jobs.values() for job in its.values()]
         jobs += [job for its in changes.published.values() for job in its if kept == Kept.ALL]
+        self.rules.check_steps(jobs if kept == Kept.ALL else (), self.jobs)
         for job in jobs:
-            if kept == Kept.ALL or job.state >= DONE:
+            if job.state != FAILURE and (kept == Kept.ALL or job.state >= DONE):
                 is_new = job.state < DEAD and job.number.to_bytes(8) == job.id[8:]
                 is_new &= (job.group, job.id) not in self.jobs
                 message = (bodies[job.body.id] if job.body else job.message) if is_new else None
@@ -164,9 +178,9 @@ class Model:
     def _check_change(self, old, new, message):
         if new.state <= DEAD:
             length = new.body.length if new.body else len(new.message)
-            assert new.size == charge(length, new.queue, new.key, new.partition), (
-                "a job is mischarged"
-            )
+            assert new.size == charge(
+                length, new.queue, new.key, new.partition, new.batch, new.after
+            ), "a job is mischarged"
         if new.queue == SCHEDULED.encode():
             return
         if message is not None:
@@ -203,10 +217,12 @@ class Model:
         assert not missing, "an Accepted group message was never done"
 
     def _may_go(self, serial):
-        """Whether someone has tried to cancel it or to replace it."""
-        key = self.sent[int.from_bytes(serial)].options.get("key") or ""
+        """Whether it expires, or someone has tried to cancel it or to replace it."""
+        options = self.sent[int.from_bytes(serial)].options
         return (
-            key.startswith("moved")
+            (options.get("key") or "").startswith("moved")
+            or options.get("expires")
+            or (self.cancelled_batches and (options.get("batch") or options.get("after")))
             or self._ids.get(int.from_bytes(serial)) in self.may_be_cancelled
         )
 

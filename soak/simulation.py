@@ -16,7 +16,7 @@ from soak.actors import BaseClient, Client
 from soak.invariants import Run, check_broker, check_store, unfinished
 from soak.model import LARGEST, LASTING_GROUPS, Model
 from soak.outsider import Outsider, accounts
-from soak.rules import EVERY, SCHEDULED, Rules
+from soak.rules import BATCHES, EVERY, SCHEDULED, Rules
 from soak.web import WebCaller
 from tests.support.stores import QuickStore
 
@@ -57,7 +57,8 @@ class World:
             subscriber_retry_timeout=3_600 if self.only_restarts else 1,
         )
         limits = {"rate": rng.choice((None, 0.1, 0.1, 20)), "concurrency": rng.choice((None, 1, 5))}
-        self.rules = Rules({b"ax": limits})
+        limits |= {"partition_rate": rng.choice((None, 0.5, 20)), "keep_payloads": bool(seed & 128)}
+        self.rules = Rules({b"ax": limits}, EPOCH)
         self.store, self.model = store, Model(rng, self.only_restarts, self.rules)
         self.now, self.steps, self.wires, self.every_wire = 1.0, 0, [], {}
         self.start_server()
@@ -96,6 +97,7 @@ class World:
                 (self.publish_named, self.cancel, self.look_up), 4 * (self.seed % 5 > 0)
             ),
             **dict.fromkeys((self.declare, self.schedule), 1 * (self.seed % 5 > 1)),
+            **dict.fromkeys((self.publish_linked, self.control), 5 * (self.seed % 7 > 1)),
             self.delete_group: 1,
             self.resize: 1,
             self.stop: 0.3,
@@ -119,6 +121,7 @@ class World:
             self.purge_on_a_full_disk()
         self.drain()
         self.model.check_at_end(self.every_wire)
+        self.rules.check_batches(self.store, self.model.jobs)
         self.forget_history()
         assert not self.broker.engine.room.used, "room is left taken"
         return self.steps
@@ -197,11 +200,13 @@ class World:
         keeper = self.clients[0]
         for key in self.broker.engine.groups:
             keeper.perform(keeper.calls.declare_group(*map(bytes.decode, key), keep=0))
-        for _ in range(300):
+        for step in range(400):
+            self.pass_time(86_400 * (step == 60))  # for the batches
             self.step(self.connect_and_commit)
-            if not (self.broker.engine.room.used or check_store(self.store)):
+            room = self.broker.engine.room
+            if not (room.used or room.history or check_store(self.store)):
                 break
-        assert not check_store(self.store), "the store has rows left"
+        assert not (room.history or check_store(self.store)), "the store has rows left"
         self.step(self.connect_and_commit)
 
     def be_healthy(self, keeper):
@@ -228,8 +233,9 @@ class World:
         for group in self.broker.engine.groups.values():
             if group.is_paused() and not keeper.procedures:
                 keeper.perform(keeper.calls.resume(group.pattern.decode(), group.name.decode()))
-            if group.policy.rate and not keeper.procedures:
-                keeper.perform(keeper.calls.declare_group("*.x", "ax", rate=DEFAULT))
+            if (group.policy.rate or group.policy.partition_rate) and not keeper.procedures:
+                unlimited = {"rate": DEFAULT, "partition_rate": DEFAULT}
+                keeper.perform(keeper.calls.declare_group("*.x", "ax", **unlimited))
         if self.broker.engine.schedules.by_key and not keeper.procedures:
             keeper.perform(keeper.calls.unschedule(SCHEDULED, "it"))
         if b"_dead" not in joined:
@@ -310,9 +316,11 @@ class World:
             self.outcome = None
         elif self.transaction:
             transaction, self.transaction = self.transaction, None
+            self.rules.check_leases(self.broker.engine.groups.values(), self.now)
             self.outcome = self.store.run(transaction)
             assert not self.outcome.damage, self.outcome.damage
             self.model.stored(transaction, self.outcome.kept)
+            self.rules.forgets_batches |= transaction.history_limit < 50_000
             is_kept = self.outcome.kept >= Kept.ENDINGS or self.store.disk.is_stalled
             assert is_kept, "finishing a job needed room"
             is_within = (
@@ -362,6 +370,7 @@ class World:
         stored = unfinished(check_store(self.store))
         assert stored == self.model.jobs, "the store has not what it was given"
         self.start_server()
+        self.rules.check_batches(self.store, stored)
         for group in self.broker.engine.groups.values():
             jobs = [job for job in stored.values() if job.group == group.id]
             counts = sum(job.state < DEAD for job in jobs), sum(job.size for job in jobs)
@@ -435,9 +444,33 @@ class World:
         timeout, count = None if self.only_restarts else self.timeout(), self.rng.choice((1, 1, 8))
         client.publish("a.x", timeout, [options() for _ in range(count)])
 
+    def publish_linked(self, client):
+        def options():
+            batch, after = self.rng.sample([*BATCHES, None, None], 2)
+            more = [{"expires": 0.2}, {"expires": 3}, {"delay": 0.3}, {"partition": "p"}, {}, {}]
+            return {"batch": batch, "after": after} | self.rng.choice(more) | self.rng.choice(more)
+
+        count = self.rng.choice((1, 1, 6))
+        jobs = [options() for _ in range(count)]
+        for job in jobs if self.only_restarts else ():  # where none may be refused for a circle
+            if job["batch"] and job["after"]:
+                job["after"], job["batch"] = sorted((job["after"], job["batch"]))
+        client.publish("a.x", None if self.only_restarts else self.timeout(), jobs)
+
+    def control(self, client):
+        luck, batch = self.rng.random(), self.rng.choice(BATCHES)
+        if luck < 0.1:
+            self.model.cancelled_batches = True
+            client.perform(client.calls.cancel(batch=batch, running=luck < 0.05))
+        elif luck < 0.3:
+            client.perform(client.calls.batch(batch))
+        elif not (self.only_restarts or self.seed & 128) and (id := self.model.to_retry()):
+            client.perform(client.calls.retry(id))
+
     def cancel(self, client):
         if self.model.known_ids:
-            client.cancel(self.rng.choice(self.model.known_ids[-5:]))
+            id, is_running = self.rng.choice(self.model.known_ids[-5:]), self.rng.random() < 0.5
+            client.cancel(id, is_running)
 
     def look_up(self, client):
         if self.model.known_ids and self.rng.random() < 0.7:
@@ -536,7 +569,7 @@ class World:
             elif luck < 0.8:
                 job.nack(self.rng.choice((0, 0, 0.5)))
             elif luck < 0.82 and job.attempt == 1:
-                job._fail(KeyError())
+                job._fail(KeyError(luck))
             elif luck < 0.85:
                 job.reject("no")
             elif luck < 0.9:

@@ -125,7 +125,9 @@ class WebCaller:
                 act(_Call(SimpleNamespace(broker=self._world.broker), _Line(is_gone), ANYONE, ""))
             except (ApiError, Refusal) as error:
                 answer = error if isinstance(error, ApiError) else ApiError.of(error)
-                assert answer.body["code"] in ("busy", "not_held", "no_group"), answer.body
+                assert answer.body["code"] in ("busy", "not_held", "no_group", "cancelled"), (
+                    answer.body
+                )
 
         self.calls[greenlet(run)] = again
 

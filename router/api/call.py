@@ -29,7 +29,7 @@ STATUSES = {
     **dict.fromkeys(("not_found", "no_group", "no_queues", "unavailable", "unknown_job"), 404),
     "not_allowed": 405,
     "too_slow": 408,
-    "not_held": 409,
+    **dict.fromkeys(("not_held", "cancelled"), 409),
     "too_large": 413,
     "bad_encoding": 415,
     "partly_accepted": 422,

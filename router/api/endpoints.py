@@ -47,6 +47,7 @@ _PUBLISH = *shapes.OPTIONS, shapes.HEADER
 _FOR_MANY = tuple(each for each in _PUBLISH if each.name != "key")
 _LOOK_UP = shapes.WAIT, shapes.GROUP[1]._replace(is_required=False, help="The group to answer.")
 _KEY = IN_PATH["queue"], Field("key", str, "The job's key.", is_required=True)
+_BATCH = (shapes.BATCH,)
 _REQUEST = shapes.HEADER, seconds("timeout", 0, MAX_WAIT, "For the reply: 5 s by default.")
 
 OPERATIONS = (
@@ -79,15 +80,55 @@ OPERATIONS = (
     ),
     Operation("POST leases/{lease}/ack", working.ack, "settle", (), BYTES, limit=MAX_RESULT),
     Operation(
-        "POST leases/{lease}/nack", working.nack, "settle", (shapes.RETRY_DELAY, shapes.REASON)
+        "POST leases/{lease}/nack",
+        working.nack,
+        "settle",
+        (shapes.RETRY_DELAY, shapes.REASON),
+        BYTES,
     ),
     Operation("POST leases/{lease}/release", working.release, "settle", (shapes.RETRY_DELAY,)),
-    Operation("POST leases/{lease}/reject", working.reject, "settle", (shapes.REASON,)),
+    Operation("POST leases/{lease}/reject", working.reject, "settle", (shapes.REASON,), BYTES),
     Operation("POST leases/{lease}/hold", working.hold, "settle", (shapes.PROGRESS,)),
     Operation("GET jobs/{id}", asking.job, "job", _LOOK_UP, None, shapes.JOB),
-    Operation("DELETE jobs/{id}", asking.cancel, "cancel", (), None, shapes.CANCELLED),
+    Operation(
+        "DELETE jobs/{id}", asking.cancel, "cancel", (shapes.RUNNING,), None, shapes.CANCELLED
+    ),
+    Operation(
+        "POST jobs/{id}/retry",
+        asking.retry,
+        "retry",
+        (),
+        None,
+        shapes.RETRIED,
+        if_repeated="a job that has ended is published again each time",
+    ),
     Operation("GET job", asking.job_by_key, "job", _KEY + _LOOK_UP, None, shapes.JOB),
-    Operation("DELETE job", asking.cancel_by_key, "cancel", _KEY, None, shapes.CANCELLED),
+    Operation(
+        "DELETE job",
+        asking.cancel_by_key,
+        "cancel",
+        (*_KEY, shapes.RUNNING),
+        None,
+        shapes.CANCELLED,
+    ),
+    Operation("GET batch", asking.batch, "batch", _BATCH, None, shapes.BATCH_INFO),
+    Operation(
+        "GET batch/jobs",
+        asking.batch_jobs,
+        "batch",
+        (*_BATCH, shapes.CURSOR),
+        None,
+        shapes.BATCH_JOBS,
+    ),
+    Operation(
+        "DELETE batch",
+        asking.cancel_batch,
+        "batch",
+        (*_BATCH, shapes.RUNNING),
+        None,
+        shapes.CANCELLED,
+    ),
+    Operation("DELETE group/jobs", asking.purge, "group", shapes.PURGE, None, shapes.PURGED),
     Operation("GET group", asking.group, "group", shapes.GROUP, None, shapes.GROUP_INFO),
     Operation(
         "PUT group", asking.declare_group, "group", shapes.GROUP, shapes.POLICY, shapes.GROUP_INFO

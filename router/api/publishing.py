@@ -1,4 +1,4 @@
-"""Publishing one job, and a batch of them."""
+"""Publishing one job, and many at once."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -65,6 +65,7 @@ def _message(
     payload: str | None = None,
     payload_base64: bytes | None = None,
     delay: float | datetime = 0.0,
+    expires: float | datetime | None = None,
     **rest: Any,
 ) -> Message:
     if (payload is None) == (payload_base64 is None):
@@ -72,14 +73,20 @@ def _message(
     data, limit = payload_base64 or (payload or "").encode(), call.broker.settings.max_payload
     if len(data) > limit:
         raise Refusal(Code.TOO_LARGE, f"a payload is {len(data):,} bytes; the limit is {limit:,}")
-    if not (headers or delay or rest):
+    if not (headers or delay or rest) and expires is None:
         return NO_OPTIONS, data
-    when: dict[str, Any] = (
-        {"due_at": max(1.0, delay.timestamp())} if isinstance(delay, datetime) else {"delay": delay}
-    )
-    options = JobOptions(bool(headers), **when, **rest)
+    if expires == 0:
+        raise BadValue("expires is 0, so the job could never run; for no limit, leave it out")
+    rest["delay"], rest["due_at"] = _times(delay)
+    rest["expires"], rest["expires_at"] = _times(expires or 0.0)
+    options = JobOptions(bool(headers), **rest)
+    call.broker.access.count_permitted(call, [options])
     options.check(call.broker.scheduler.wall)
     return options, pack_headers(headers) + data if headers else data
+
+
+def _times(moment: float | datetime) -> tuple[float, float]:
+    return (0.0, max(1.0, moment.timestamp())) if isinstance(moment, datetime) else (moment, 0.0)
 
 
 def _publish_all(call: Call, queue: bytes, messages: list[Message]) -> Iterator[tuple[str, bool]]:

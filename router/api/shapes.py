@@ -13,6 +13,7 @@ from router.wire.errors import BadValue
 from router.wire.limits import (
     MAX_BUNDLE,
     MAX_DELAY,
+    MAX_NUMBER,
     MAX_PRIORITY,
     MAX_RETRIES,
     MAX_SECONDS,
@@ -20,7 +21,7 @@ from router.wire.limits import (
     MAX_WAIT,
     MIN_RETRY_TIMEOUT,
 )
-from router.wire.names import check_label, check_name, check_pattern
+from router.wire.names import check_batch, check_label, check_name, check_pattern, check_queue
 from router.wire.policy import MAX_BACKOFF_STEPS, MAX_CONCURRENCY, MAX_PER_PARTITION
 from router.wire.vocabulary import JobState
 
@@ -58,8 +59,11 @@ OPTIONS = (
     ),
     Field("priority", count(0, MAX_PRIORITY), "Higher ones go first."),
     _label("key", "A second job with it is a duplicate."),
-    Field("replace", bool, "Publish even so, and cancel the job that has the key."),
+    Field("replace", bool, "Publish even so, and stop the job that has the key."),
     _label("partition", "Its jobs run in order."),
+    Field("expires", _DURATION | str, "As delay. After that, it is not handed out.", _read_moment),
+    Field("batch", _NAME, "The name of a batch, which counts it.", check_batch),
+    Field("after", _NAME, "It waits until no job of this batch is unfinished.", check_batch),
 )
 HEADER = Field(
     "header",
@@ -78,6 +82,14 @@ GROUP = (
     Field("group", _NAME, "Its name.", partial(check_name, what="group name"), is_required=True),
 )
 WAIT = seconds("wait", 0, MAX_WAIT, "How long to wait. By default it does not.")
+RUNNING = Field("running", bool, "Also stop what is in flight.")
+BATCH = Field("batch", _NAME, "The batch's name.", is_required=True)
+CURSOR = Field("cursor", count(0, MAX_NUMBER), "As the last page gave it.")
+PURGE = (
+    *GROUP,
+    Field("queue", _NAME, "Only its jobs.", check_queue),
+    _label("partition", "Only its jobs."),
+)
 _LEASE_HELP = "How long each job stays yours, from the take or from its last hold."
 TAKE = (
     *GROUP,
@@ -102,6 +114,8 @@ POLICY = (
     Field("concurrency", count(1, MAX_CONCURRENCY), "The most jobs in flight."),
     Field("per_partition", count(1, MAX_PER_PARTITION), "The most of one partition in the line."),
     Field("into", str, "The pattern of a group of the same name, which gets its jobs instead."),
+    Field("partition_rate", _NUMBER | str, "As rate, for each partition on its own.", parse_rate),
+    Field("keep_payloads", bool, "Whether a finished job's payload is remembered."),
 )
 
 _TEXT, _TIME, _IDS = str | None, _NUMBER | None, _list(str, MAX_BUNDLE)
@@ -114,16 +128,26 @@ PUBLISHED = object_of(*_always(id=str, duplicate=bool))
 ALL_PUBLISHED = object_of(*_always(accepted=_TOTAL, ids=_IDS))
 _TAKEN = shaped(object_of(*_JOB, *_always(lease=str), nullable=True))
 TAKEN = object_of(*_always(jobs=_list(_TAKEN, MAX_TAKEN)))
+_FAILURE = object_of(
+    *_always(attempt=_TOTAL, at=_NUMBER, worker=_TEXT, reason=_TEXT, traceback=_TEXT)
+)
 JOB = object_of(
     *_JOB,
     *_always(state=shaped({"type": "string", "enum": list(JobState)})),
     *_always(pattern=_TEXT, group=_TEXT, due_at=_TIME, finished_at=_TIME),
     *_always(reason=_TEXT, worker=_TEXT, progress=_TEXT, has_lost_result=bool),
+    *_always(started_at=_TIME, expires_at=_TIME, batch=_TEXT, after=_TEXT),
+    *_always(failures=list[shaped(_FAILURE)] | None),  # type: ignore[misc]
     Field("result", str, "If it is UTF-8 text."),
     Field("result_base64", bytes, "If not."),
     nullable=True,
 )
 CANCELLED = object_of(*_always(cancelled=bool))
+RETRIED, PURGED = object_of(*_always(id=str)), object_of(*_always(purged=_TOTAL))
+BATCH_INFO = object_of(
+    *_always(name=str, unfinished=_TOTAL, done=_TOTAL, dead=_TOTAL, cancelled=_TOTAL)
+)
+BATCH_JOBS = object_of(*_always(jobs=list[shaped(JOB)], cursor=_TOTAL | None, total=_TOTAL | None))  # type: ignore[misc]
 GROUP_INFO = object_of(
     *GROUP,
     *_always(waiting=_TOTAL, held_back=_TOTAL, in_flight=_TOTAL, delayed=_TOTAL, dead=_TOTAL),

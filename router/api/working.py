@@ -1,5 +1,6 @@
 """Taking jobs, and settling them by their leases."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,12 @@ from router.core.queues.verbs import lending
 from router.core.queues.verbs.lending import Ticket
 from router.core.scheduler import Verb, run
 from router.store.records import Job
+from router.wire.errors import BadValue
 from router.wire.headers import read_headers, unpack_message
-from router.wire.text import as_record, cut_text
+from router.wire.text import as_record, cut_text, cut_traceback
 from router.wire.vocabulary import Verdict
+
+_PARAMETERS = re.compile(rb'\s*({\s*"(delay|reason)"|(delay|reason)=)')
 
 
 def take(call: Call, body: dict[str, Any]) -> Any:
@@ -42,10 +46,15 @@ def ack(call: Call, lease: Ticket, body: bytes) -> None:
     _settle(call, lending.ack(call.engine, call, lease, body))
 
 
-def nack(call: Call, lease: Ticket, delay: float | None = None, reason: str = "nacked") -> None:
-    """The attempt has failed, which uses up a retry. `delay` overrides the group's backoff."""
+def nack(
+    call: Call, lease: Ticket, body: bytes = b"", delay: float | None = None, reason: str = "nacked"
+) -> None:
+    """The attempt has failed, which uses up a retry. The body is its traceback, if any.
+
+    `delay` overrides the group's backoff.
+    """
     verdict = Verdict.FAIL if delay is None else Verdict.NACK
-    _settle(call, lending.settle(call.engine, lease, verdict, delay or 0, cut_text(reason)))
+    _settle(call, lending.settle(call.engine, lease, verdict, delay or 0, *_why(reason, body)))
 
 
 def release(call: Call, lease: Ticket, delay: float = 0.0) -> None:
@@ -53,16 +62,24 @@ def release(call: Call, lease: Ticket, delay: float = 0.0) -> None:
     _settle(call, lending.settle(call.engine, lease, Verdict.RELEASE, delay))
 
 
-def reject(call: Call, lease: Ticket, reason: str = "rejected") -> None:
-    """Make the job a dead letter at once."""
-    _settle(call, lending.settle(call.engine, lease, Verdict.REJECT, 0, cut_text(reason)))
+def reject(call: Call, lease: Ticket, body: bytes = b"", reason: str = "rejected") -> None:
+    """Make the job a dead letter at once. The body is its traceback, if any."""
+    _settle(call, lending.settle(call.engine, lease, Verdict.REJECT, 0, *_why(reason, body)))
 
 
 def hold(call: Call, lease: Ticket, progress: str | None = None) -> None:
-    """Start the lease's time again."""
+    """Start the lease's time again. 409 with the code `cancelled` tells you to stop."""
     _settle(
         call, lending.hold(call.engine, lease, None if progress is None else cut_text(progress))
     )
+
+
+def _why(reason: str, traceback: bytes) -> tuple[bytes, bytes]:
+    """Some clients send an empty object where there is no body."""
+    if _PARAMETERS.match(traceback):
+        raise BadValue("the body is for a traceback: give `delay` and `reason` in the query")
+    text = "" if traceback.strip() == b"{}" else traceback.decode(errors="replace")
+    return cut_text(reason), cut_traceback(text)
 
 
 def _settle(call: Call, verb: Verb[bool]) -> None:

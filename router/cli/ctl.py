@@ -16,7 +16,7 @@ from router.cli.terminal.stdout import Quit
     commands=[
         *(direct.send, direct.listen, direct.request, direct.reply),
         *(queues.pub, queues.sub, queues.tap, queues.work),
-        *(jobs.job, jobs.jobs, jobs.cancel),
+        *(jobs.job, jobs.jobs, jobs.batch, jobs.cancel, jobs.retry),
         *(schedules.schedule, schedules.schedules, schedules.unschedule),
         *(groups.groups, groups.declare_group, groups.delete_group, groups.peek, groups.purge),
         *(groups.pause, groups.resume, dead.dead, groups.kick),

@@ -43,6 +43,28 @@ class GroupInfo(NamedTuple):
     per_partition: int
     held_back: int  # by one of those three limits. They are not counted in `waiting`
     into: str | None
+    partition_rate: float | None
+    keep_payloads: bool
+
+
+class Failure(NamedTuple):
+    """An attempt that has failed. `at` is in seconds since 1970."""
+
+    attempt: int
+    at: float
+    worker: str | None
+    reason: str | None
+    traceback: str | None
+
+
+class BatchInfo(NamedTuple):
+    """How many of a batch's jobs are in each state. Purged and deleted ones count as cancelled."""
+
+    name: str
+    unfinished: int
+    done: int
+    dead: int
+    cancelled: int
 
 
 class JobInfo(NamedTuple):
@@ -52,7 +74,7 @@ class JobInfo(NamedTuple):
     queue: str
     attempt: int  # that it has now, had last, or will have next
     priority: int
-    payload: bytes | None  # which, like the headers, is not remembered once it is done or cancelled
+    payload: bytes | None  # once it is done or cancelled, this and the headers need keep_payloads
     headers: dict[str, str]
     published_at: float
     due_at: float | None  # if it was delayed
@@ -62,10 +84,15 @@ class JobInfo(NamedTuple):
     key: str | None
     partition: str | None
     finished_at: float | None
-    reason: str | None  # of its last failure
+    reason: str | None  # of its last failure, or why it was cancelled
     worker: str | None
     progress: str | None
     result: bytes | None
+    started_at: float | None  # its last attempt
+    expires_at: float | None
+    batch: str | None
+    after: str | None
+    failures: list[Failure] | None  # its last five, oldest first. A list of jobs leaves them out
 
 
 class ScheduleInfo(NamedTuple):
@@ -87,6 +114,7 @@ class ScheduleInfo(NamedTuple):
     replace: bool
     headers: dict[str, str]
     payload: bytes | None
+    expires: float | None
 
 
 class DeadLetterInfo(NamedTuple):
@@ -133,6 +161,8 @@ def read_groups(_: int, detail: bytes) -> list[GroupInfo]:
 
 
 def read_job(facts: dict[str, Any]) -> JobInfo:
+    if facts["failures"]:
+        facts["failures"] = [Failure(**each) for each in facts["failures"]]
     return JobInfo._make(facts[name] for name in JobInfo._fields)
 
 

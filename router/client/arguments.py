@@ -14,8 +14,8 @@ from router.units import parse_rate
 from router.wire.headers import pack_headers
 from router.wire.ids import ID_TEXT, RouterId
 from router.wire.limits import MAX_DELAY, MAX_SECONDS, check_payload, check_range
-from router.wire.names import check_job_id, check_label, check_name
-from router.wire.options import NO_OPTIONS, JobOptions
+from router.wire.names import check_batch, check_job_id, check_label, check_name
+from router.wire.options import JobOptions
 from router.wire.policy import Changes, Policy, check_changes
 
 Payload: TypeAlias = bytes | bytearray | memoryview | str
@@ -49,6 +49,8 @@ class PolicyOptions(TypedDict, total=False):
     concurrency: Setting[int]
     per_partition: Setting[int]
     into: Setting[str]
+    partition_rate: Setting[str | float]
+    keep_payloads: Setting[bool]
 
 
 class PublishOptions(TypedDict, total=False):
@@ -60,6 +62,9 @@ class PublishOptions(TypedDict, total=False):
     replace: bool | str
     partition: str | None
     follow_up: bool
+    expires: Moment | None
+    batch: str | None
+    after: str | None
 
 
 def seconds(timeout: Duration | None, what: str = "the timeout") -> float:
@@ -73,33 +78,46 @@ def to_seconds(what: str, duration: Duration, most: float) -> float:
     return value
 
 
-def to_delay(delay: Moment, most: float) -> float:
+def to_delay(delay: Moment, most: float, what: str = "the delay") -> float:
     """Seconds from now."""
     if isinstance(delay, datetime):
         delay = max(0.0, round(_timestamp(delay) - time.time(), 3))
-    return to_seconds("the delay", delay, most)
+    return to_seconds(what, delay, most)
 
 
 def to_job_options(
     has_headers: bool,
-    priority: int | None,
-    delay: Moment | None,
-    partition: str | None,
-    key: str | None,
-    replace: bool | str | None,
+    key: str | None = None,
+    replace: bool | str | None = None,
+    partition: str | None = None,
+    delay: Moment | None = None,
+    priority: int | None = None,
+    expires: Moment | None = None,
+    batch: str | None = None,
+    after: str | None = None,
 ) -> JobOptions:
-    if not (has_headers or priority or delay or replace) and key is partition is None:
-        return NO_OPTIONS
-    after = to_delay(delay, MAX_DELAY) if delay else 0.0
-    times = (0.0, max(1.0, _timestamp(delay))) if isinstance(delay, datetime) else (after, 0.0)
-    names = (
+    options = JobOptions(
+        has_headers,
+        priority or 0,
+        *(_to_times("the delay", delay) if delay else (0.0, 0.0)),
         b"" if partition is None else check_label(partition, "partition"),
         b"" if key is None else check_label(key, "key"),
+        bool(replace),
+        check_job_id(replace) if isinstance(replace, str) else 0,
+        *((0.0, 0.0) if expires is None else _to_times("expires", expires)),
+        b"" if batch is None else check_batch(batch),
+        b"" if after is None else check_batch(after),
     )
-    only = check_job_id(replace) if isinstance(replace, str) else 0
-    options = JobOptions(has_headers, priority or 0, *times, *names, bool(replace), only)
+    if expires is not None and not (options.expires or options.expires_at):
+        raise ValueError("expires is 0, so the job could never run; for no limit, give None")
     options.check_combination()
     return options
+
+
+def _to_times(what: str, moment: Moment) -> tuple[float, float]:
+    """Seconds from now, or else since 1970."""
+    after = to_delay(moment, MAX_DELAY, what)
+    return (0.0, max(1.0, _timestamp(moment))) if isinstance(moment, datetime) else (after, 0.0)
 
 
 def to_policy(**given: Any) -> Changes:
@@ -109,7 +127,8 @@ def to_policy(**given: Any) -> Changes:
         "backoff": _read_backoff,
         "expires": lambda value: to_seconds("expires", value, MAX_SECONDS),
         "keep": lambda value: to_seconds("keep", value, MAX_DELAY),
-        "rate": lambda value: parse_rate(value) if isinstance(value, str) else value,
+        "rate": _read_rate,
+        "partition_rate": _read_rate,
     }
     return check_changes(
         {
@@ -118,6 +137,10 @@ def to_policy(**given: Any) -> Changes:
             if value is not None
         }
     )
+
+
+def _read_rate(rate: str | float) -> float:
+    return parse_rate(rate) if isinstance(rate, str) else rate
 
 
 def _read_backoff(backoff: Sequence[Duration] | Duration) -> tuple[float, ...]:

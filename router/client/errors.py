@@ -87,6 +87,14 @@ class UnknownJob(RouterError):
     """No group has or remembers the job, or its result."""
 
 
+class JobCancelled(RouterError):
+    """The job that you are working on has been cancelled. Let this end it."""
+
+
+class JobTimedOut(BaseException):
+    """It is thrown into a handler that has run for too long. `except Exception` lets it through."""
+
+
 class TlsError(OSError):
     """A socket's failure in TLS, in our own words. A caller sees one of the errors above."""
 

@@ -116,6 +116,7 @@ class Session:
             frames.LARGE: self._large,
             frames.PART: self._part,
             frames.LOST: self.consumers.jobs_lost,
+            frames.STOP: self.consumers.stop_job,
             frames.REGISTER: self._register,
             frames.PROTOCOL_ERROR: self._protocol_error,
         }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import dramatiq
 from dramatiq.errors import ConnectionClosed, DecodeError, QueueJoinTimeout
-from dramatiq.middleware import AgeLimit
+from dramatiq.middleware import AgeLimit, SkipMessage
 from dramatiq.results import Results
 
 import router
@@ -34,8 +34,9 @@ class Dropped(Exception):
 class RouterBroker(dramatiq.Broker):
     """It takes the arguments of `router.connect`, and Dramatiq's `middleware`.
 
-    `policies` has the `rate`, `concurrency`, `per_partition` and `keep` of queues, by their names.
-    It connects in the background, so that actors can be imported while the router is away.
+    `policies` has the `rate`, `concurrency`, `per_partition`, `partition_rate` and `keep` of
+    queues, by their names. It connects in the background, so that actors can be imported while
+    the router is away.
     """
 
     def __init__(
@@ -86,6 +87,8 @@ class RouterBroker(dramatiq.Broker):
             self._threads = _Threads(self.client, args[0].worker_threads)
         elif signal == "process_message" and isinstance(args[0], _Delivery):
             self._current.set(args[0])
+            if self._drop_if_stopped(args[0]):
+                raise SkipMessage
         super().emit_before(signal, *args, **kwargs)
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
@@ -107,7 +110,9 @@ class RouterBroker(dramatiq.Broker):
         with _as_dramatiq_error():
             queue, window = _queue(queue_name), min(prefetch, MAX_WINDOW)
             policy = self._policies.get(queue, {})
-            jobs = self.client.subscribe(queue, group=GROUP, window=0, max_hold=None, **policy)
+            jobs = self.client.subscribe(
+                queue, group=GROUP, window=0, max_hold=None, drop_stopped=False, **policy
+            )
             (threads := self._threads or _Threads(self.client, 0)).add_queue(queue)
         return _Consumer(jobs, window, timeout / 1000, threads)
 
@@ -116,10 +121,13 @@ class RouterBroker(dramatiq.Broker):
         with _as_dramatiq_error():
             return self.client.job(queue=_queue(queue_name), key=key, group=GROUP)
 
-    def cancel(self, key: str, queue_name: str = "default") -> bool:
-        """Return True if that message will not run, or be retried. One that is running goes on."""
+    def cancel(self, key: str, queue_name: str = "default", *, running: bool = False) -> bool:
+        """Return True if that message will not start, or be retried.
+
+        With `running`, even if a worker has it. An actor that has started goes on.
+        """
         with _as_dramatiq_error():
-            return keys.cancel(self.client, self.find(key, queue_name), self._drop)
+            return keys.cancel(self.client, self.find(key, queue_name), self._drop, running)
 
     def flush(self, queue_name: str) -> None:
         """Drop what waits, what is delayed, and the dead letters."""
@@ -169,9 +177,17 @@ class RouterBroker(dramatiq.Broker):
             for results in (each for each in self.middleware if isinstance(each, Results)):
                 results.backend.store_exception(step, Dropped(why), results.result_ttl)
 
+    def _drop_if_stopped(self, delivery: "_Delivery") -> bool:
+        if why := keys.why_stopped(delivery.job):
+            delivery.dropped = why
+            self._drop(delivery.job.payload, why)
+        return bool(why)
+
     def _follow_up(self, delivery: "_Delivery", outgoing: "_Outgoing") -> None:
         job, (message, payload, _) = delivery.job, outgoing
         is_retry = message.message_id == delivery.message_id
+        if is_retry and self._drop_if_stopped(delivery):
+            return
         delivery.is_retried |= is_retry
         try:
             if is_retry and (job.key or job.partition) and _queue(message.queue_name) == job.queue:
@@ -202,15 +218,15 @@ class _Delivery(dramatiq.MessageProxy):
         self.job, self.redelivered = job, job.attempt > 1
         self.follow_ups: list[_Outgoing] = []  # its retry, its next step, its callbacks
         self.has_ended = self.is_retried = False
-        self._unsendable = self._dropped = ""
+        self._unsendable = self.dropped = ""
 
     def end(self, skip: BaseException | None) -> None:
         """Its actor has returned or raised, or else it was skipped. Its middleware runs next."""
         self.has_ended = True
         if skip and not self.failed:
-            self._dropped = "skipped"
+            self.dropped = "skipped"
         elif skip and _is_from_age_limit(skip):
-            self._dropped = "expired"
+            self.dropped = "expired"
 
     def add_follow_up(self, message: dramatiq.Message[Any], delay: int | None) -> None:
         try:
@@ -230,10 +246,12 @@ class _Delivery(dramatiq.MessageProxy):
             self.job.reject(self._unsendable)
         elif self.is_retried and not self.failed:
             keys.ack(self.job)
-        elif self._dropped:
-            self.job.cancel(self._dropped)
-        elif self.failed or self._exception:
-            self.job.reject(reason(self._exception) if self._exception else "failed")
+        elif self.dropped:
+            self.job.cancel(self.dropped)
+        elif error := self._exception:
+            self.job.reject(reason(error), traceback="".join(traceback.format_exception(error)))
+        elif self.failed:
+            self.job.reject("failed")
         else:
             keys.ack(self.job)
 
@@ -333,8 +351,7 @@ class _Consumer(dramatiq.Consumer):
         if (window := min(self._prefetch, most)) != self._window:
             self._jobs.resize(window)
             self._window = window
-        (job := self._jobs.receive(timeout)).hold()
-        return job
+        return keys.hold(self._jobs.receive(timeout))
 
 
 def _steps(message: dramatiq.Message[Any]) -> Iterator[dramatiq.Message[Any]]:

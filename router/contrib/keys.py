@@ -1,6 +1,7 @@
 """Tasks with a key or a partition, and telling whoever waits for one that will never run."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import router
 from router.contrib.follow_ups import persist
 
 OPTIONS = "key", "replace", "partition"
-POLICY = "rate", "concurrency", "per_partition", "keep"
+POLICY = "rate", "concurrency", "per_partition", "partition_rate", "keep"
 TASK_ID = "task_id"  # a header. A finished job loses those, so `ack` stores this one as its result
 
 Drop = Callable[[bytes, str], object]  # is given a task's payload, and why it will never run
@@ -59,7 +60,7 @@ class Naming(NamedTuple):
             drop(payload, f"it is a duplicate: the job {id} has the key {key!r}")
         if id and old and old.payload and not self._is(old):
             now = look_up(old.id)
-            if now.state == "cancelled" if now else old.state != "in_flight":
+            if old.state != "in_flight" and (now is None or now.state == "cancelled"):
                 drop(old.payload, f"it was replaced by a later task with the key {key!r}")
         return bool(id)
 
@@ -83,13 +84,25 @@ def publish_successor(
     return id if id and not id.duplicate else send()
 
 
+def why_stopped(job: router.Job) -> str:
+    """Why its task is not to be started or retried, if that is so."""
+    return "it was cancelled" if job.cancelled else "it was replaced" * job.superseded
+
+
+def hold(job: router.Job) -> router.Job:
+    with suppress(router.JobCancelled):  # its task will not start
+        job.hold()
+    return job
+
+
 def ack(job: router.Job) -> None:
     job.ack(result=job.headers.get(TASK_ID) if job.key else None)
 
 
-def cancel(client: router.Client, job: router.JobInfo | None, drop: Drop) -> bool:
-    if not (job and client.cancel(job.id)):
-        return False
-    if job.payload:
-        drop(job.payload, "it was cancelled")
-    return True
+def cancel(client: router.Client, job: router.JobInfo | None, drop: Drop, running: bool) -> bool:
+    """If a worker has the task, that one tells whoever waits for it."""
+    if job and client.cancel(job.id):
+        if job.payload:
+            drop(job.payload, "it was cancelled")
+        return True
+    return bool(job and running and client.cancel(job.id, running=True))

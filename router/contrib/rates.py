@@ -32,7 +32,8 @@ class Rates:
     def ask(self) -> None:
         groups = self._client.groups()
         self._pause = ASK_SECONDS + SECONDS_PER_GROUP * len(groups)
-        old, self._groups = self._groups, {(g.pattern, g.group) for g in groups if g.rate}
+        old = self._groups
+        self._groups = {(g.pattern, g.group) for g in groups if g.rate or g.partition_rate}
         if old != self._groups:
             self._on_change()
 

@@ -115,7 +115,7 @@ class Broker:
             self._inbound,
             self._direct,
             Replies(self.requests, limit, scheduler, counters),
-            partial(publish, engine, limit),
+            partial(publish, engine, self.access, limit),
             self._subscribing,
             Commands(engine, audit),
             self._named.run,

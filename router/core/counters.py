@@ -37,6 +37,7 @@ class Discard(StrEnum):
     DEAD_LETTER_DELETED = "dead_letter_deleted"
     PURGED = "purged"
     CANCELLED = "cancelled"
+    EXPIRED = "expired"
     TAP_BEHIND = "tap_behind"
     STORE_DAMAGED = "store_damaged"
 

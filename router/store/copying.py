@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from router.store import sql
 from router.store.database import Blocked, Damaged, Mark, StoreError
-from router.store.dump import Source, Tables, delete_unused_bodies, read_dump, write_dump
 from router.store.location import Given, folder_of, open_stopped, shared_store
 from router.store.migrations import READERS, format_1
+from router.store.migrations.dump import Source, Tables, delete_unused_bodies, read_dump, write_dump
 from router.store.rows import is_sealed
 from router.store.schema import BODIES, FORMAT, STORE
 from router.store.sqlite.database import SqliteDatabase

@@ -13,20 +13,20 @@ from router.store.records import (
     Changes,
     GroupRow,
     Job,
-    Jobs,
+    counted,
 )
 from router.store.schema import GROUPS, RECEIPTS, SCHEDULES
 from router.store.tables import Edit
 
 ENDINGS_AT_ONCE = 512  # SQLite's own log must have room for all the pages that they change
 
-_KEY = attrgetter("key")
+_KEY, _BATCH = attrgetter("key"), attrgetter("batch")
 
 
 def plan_fold(
     edit: Edit, changes: Changes, groups: Mapping[int, GroupRow], is_lean: bool = False
 ) -> None:
-    """If it `is_lean`, jobs that have ended leave nothing but their keys."""
+    """If it `is_lean`, jobs that have ended leave only their keys and their batches' counts."""
     for id in groups.keys() & {*changes.groups, *changes.jobs}:
         edit.add_group(id)
     edit.put(GROUPS, map(structs.astuple, changes.groups.values()))
@@ -43,8 +43,14 @@ def plan_fold(
             jobs = jobs if groups[id].keep else _gone(jobs, range(DONE, GONE))
             keyed += filter(_KEY, jobs.values())
         changed[id] = _gone(jobs, range(DONE, GONE)) if is_lean else jobs
-    edit.replace(changed)
+    had = edit.replace(changed)
     edit.update_keys(keyed)
+    edit.update_paces(
+        {it: at for it, at in changes.paces.items() if not _is_deleted(it[0], groups)}
+    )
+    in_batches = (job for jobs in changes.jobs.values() for job in filter(_BATCH, jobs.values()))
+    for job, is_new in counted(in_batches, changes.joined):
+        edit.tallies[job.batch].note(job, is_new, (job.group, job.id) in had)
 
 
 def rest_of(logged: Changes, part: Changes) -> Changes:
@@ -59,7 +65,8 @@ def rest_of(logged: Changes, part: Changes) -> Changes:
     rest.groups = {id: row for id, row in logged.groups.items() if id not in part.groups}
     rest.unscheduled = logged.unscheduled - part.unscheduled
     rest.schedules = {id: it for id, it in logged.schedules.items() if id not in part.unscheduled}
-    rest.bodies = bodies_of(rest)
+    rest.bodies, rest.joined = bodies_of(rest), logged.joined - part.joined
+    rest.paces = {it: at for it, at in logged.paces.items() if it not in part.paces}
     return rest
 
 
@@ -75,10 +82,12 @@ def endings(logged: Changes, new: Changes, groups: Mapping[int, GroupRow]) -> It
         if job.state >= DONE or (job.state != DEAD and _is_deleted(id, groups))
     ]
     for start in range(0, len(ended), ENDINGS_AT_ONCE):
-        jobs: Jobs = {}
+        part = Changes(new.next_number)
         for job in ended[start : start + ENDINGS_AT_ONCE]:
-            jobs.setdefault(job.group, {})[job.id] = job
-        yield Changes(new.next_number, jobs=jobs)
+            part.jobs.setdefault(job.group, {})[job.id] = job
+            if job.id in logged.joined and not job.is_extra:
+                part.joined.add(job.id)
+        yield part
 
 
 def bodies_of(changes: Changes) -> set[int]:

@@ -26,6 +26,9 @@ class Log:
         self._jobs = self._bytes = self.body_bytes = 0
         self.changes = Changes()  # of all its commits, with the published jobs among the others
         self._keyed: dict[tuple[bytes, bytes], dict[int, Job]] = defaultdict(dict)
+        # By the name of a batch, and then by group and id: its jobs, and the steps after it.
+        self.batches: dict[bytes, dict[tuple[int, bytes], Job]] = {}
+        self.steps: dict[bytes, dict[tuple[int, bytes], Job]] = {}
 
     @classmethod
     def read(cls, rows: Iterable[Row]) -> tuple[Self, list[str]]:
@@ -65,7 +68,7 @@ class Log:
     def is_empty(self) -> bool:
         changes = self.changes
         return self.first_id == self.last_id and not any(
-            (changes.jobs, changes.groups, changes.receipts, changes.schedules)
+            (changes.jobs, changes.groups, changes.receipts, changes.schedules, changes.paces)
         )
 
     def with_key(self, queue: bytes, key: bytes) -> dict[int, Job]:
@@ -84,6 +87,8 @@ class Log:
         total.bodies |= new.bodies
         total.receipts |= new.receipts
         total.schedules |= new.schedules
+        total.paces |= new.paces
+        total.joined |= new.joined
 
     def _put(self, group: int, jobs: Collection[Job]) -> None:
         latest = self.changes.jobs.setdefault(group, {})
@@ -94,3 +99,7 @@ class Log:
                 holders = self._keyed[job.queue, job.key]
                 if group not in holders or newness(job.id) >= newness(holders[group].id):
                     holders[group] = job
+            if job.batch:
+                self.batches.setdefault(job.batch, {})[group, job.id] = job
+            if job.after:
+                self.steps.setdefault(job.after, {})[group, job.id] = job

@@ -16,36 +16,40 @@ from router.store.records import (
     DAMAGED,
     DEAD,
     DONE,
+    FAILURE,
     GONE,
     START,
     SUSPECT,
     Job,
     KeyRow,
     Position,
+    Tally,
     digest,
     key_name,
     key_prefix,
     newness,
+    pace_name,
     position,
 )
 from router.store.rows import BLOCK, JobRow, Row, is_sealed, mend, unpack
 from router.store.schema import (
     BEHIND_LANE,
-    DAMAGED_LANE,
     DONE_LANE,
     IS_DEAD,
     IS_IN_PARTITION,
+    IS_SOUND,
     JOBS,
     KEYS,
     MAY_BE_ACKED,
+    TALLIES,
 )
 
 MAX_ROWS = 256  # in one scan
 PARTITION_ROWS = 32  # for each partition
 BAD_INDEX = "an index does not match its table"
 
+_NOT_ACKED = DAMAGED, DONE, FAILURE, GONE
 _ALL = "LIMIT 1000000"  # which is never reached, but keeps PostgreSQL to the plan that is meant
-_IS_SOUND = f"lane <> {DAMAGED_LANE}"
 _OUTLINE = "jobs.id, due, turn, CAST(size AS BIGINT), CAST(published_at AS DOUBLE PRECISION)"
 # In SQLite, damage can turn a number into text, which is greater than any. So ranges have ends.
 _IN_LANE = f"""group_id = a AND lane = b AND (due, turn) > (c, d - {BLOCK}) AND due < 1e18
@@ -76,9 +80,9 @@ _COUNT_BEHIND = f"""
 """
 _NEWEST = f"""group_id = a AND lane = b AND (due, turn) < (c, d)
     ORDER BY due DESC, turn DESC LIMIT {MAX_ROWS}"""
-_SPANNING = f"block = a AND high >= b AND low <= c AND {_IS_SOUND}"
+_SPANNING = f"block = a AND high >= b AND low <= c AND {IS_SOUND}"
 _NUMBERED = f"""group_id = a AND {MAY_BE_ACKED} AND number > b - {BLOCK} AND number <= c
-    AND number + high - low >= b AND {_IS_SOUND} {_ALL}"""
+    AND number + high - low >= b AND {IS_SOUND} {_ALL}"""
 
 
 class Scan(NamedTuple):
@@ -131,17 +135,18 @@ class Reads:
     """What it gives is the caller's own. A job's message is empty if its body has not been read."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
         self.log = Log()
         self.bytes_read = 0
         self.damaged: set[int] = set()  # rows that it has met, for the store to deal with
+        self.fault = ""  # any other damage
 
     def scan(self, scan: Scan, with_bodies: bool = True) -> Page:
         where = _LETTERS if scan.group is None else _IN_LANE
         wanted = scan.group or 0, scan.lane, float(scan.after[0]), scan.after[1]
-        outlines = sql.select_jobs(self._database, _OUTLINE, where, [wanted])
+        outlines = sql.select_jobs(self.database, _OUTLINE, where, [wanted])
         chosen, following = _choose(scan, outlines, MAX_ROWS)
-        page = self._page(scan, self._by_outline(chosen), self._logged(scan.group), following)
+        page = self._page(scan, self._by_outline(chosen), self.logged(scan.group), following)
         if with_bodies:
             self.read_bodies(page.jobs)
         return page
@@ -150,13 +155,13 @@ class Reads:
         """For each one's partition: its jobs in the line, and the next that are behind those."""
         wanted = [(group, scan.partition, scan.after[1]) for scan in scans]
         outlines, jobs, logged = defaultdict(list), defaultdict(list), defaultdict(list)
-        for name, *outline in sql.select_jobs(self._database, f"b, {_OUTLINE}", _BEHIND, wanted):
+        for name, *outline in sql.select_jobs(self.database, f"b, {_OUTLINE}", _BEHIND, wanted):
             outlines[name].append(outline)
         chosen = [_choose(scan, outlines[scan.partition], PARTITION_ROWS) for scan in scans]
         behind = self._by_outline([each for some, _ in chosen for each in some])
         for job in chain(behind, self._select(_IN_THE_LINE, wanted)):
             jobs[job.partition].append(job)
-        for job in self._logged(group):
+        for job in self.logged(group):
             if job.state <= BEHIND:
                 logged[job.partition].append(job)
         found = []
@@ -168,18 +173,18 @@ class Reads:
 
     def partitions_after(self, group: int, after: bytes) -> list[bytes]:
         """The next few that may have jobs."""
-        found = self._database.execute(_NEXT_PARTITIONS, (after, group))
+        found = self.database.execute(_NEXT_PARTITIONS, (after, group))
         names = {name for (name,) in found if isinstance(name, bytes)}
-        names |= {job.partition for job in self._logged(group)}
+        names |= {job.partition for job in self.logged(group)}
         return sorted(name for name in names if name > after)[:MAX_ROWS]
 
     def count_behind(self, group: int, after: tuple[bytes, int]) -> list[Row]:
         """For the rows after a partition and a turn: each partition, its jobs and its last turn."""
-        return list(self._database.execute(_COUNT_BEHIND, (group, *after)))
+        return list(self.database.execute(_COUNT_BEHIND, (group, *after)))
 
     def newest(self, group: int, lane: int, before: Position, size: int) -> Page:
         """Backwards through the rows of a lane. It leaves out the log, so it needs a fold first."""
-        found = sql.select_jobs(self._database, _OUTLINE, _NEWEST, [(group, lane, *before)])
+        found = sql.select_jobs(self.database, _OUTLINE, _NEWEST, [(group, lane, *before)])
         outlines = sorted(_checked(found), key=lambda each: each[1:3], reverse=True)
         chosen = outlines[: 1 + bisect_left(list(accumulate(each.size for each in outlines)), size)]
         jobs = sorted(self._by_outline(chosen), key=lambda job: (job.ended_at, job.number))
@@ -203,11 +208,11 @@ class Reads:
         for group, number in numbers:
             blocks[group, number // BLOCK].append(number)
         spans = [(group, min(some), max(some)) for (group, _), some in blocks.items()]
-        logged = chain.from_iterable(map(self._logged, {group for group, _ in blocks}))
+        logged = chain.from_iterable(map(self.logged, {group for group, _ in blocks}))
         return {
             (job.group, job.number): copy(job)
             for job in chain(self._select(_NUMBERED, spans), logged)
-            if (job.group, job.number) in numbers and job.state not in (DAMAGED, DONE, GONE)
+            if (job.group, job.number) in numbers and job.state not in _NOT_ACKED
         }
 
     def by_key(self, wanted: Collection[Name]) -> dict[Name, Named]:
@@ -233,34 +238,52 @@ class Reads:
         statement = "SELECT job FROM keys WHERE name > ? AND name < ? ORDER BY name LIMIT ?"
         prefix = key_prefix(key)
         ids = {
-            id for (id,) in self._database.execute(statement, (prefix, prefix + b"\xff" * 11, most))
+            id for (id,) in self.database.execute(statement, (prefix, prefix + b"\xff" * 11, most))
         }
-        logged = (job for job in self._logged(None) if job.key == key)
+        logged = (job for job in self.logged(None) if job.key == key)
         ids |= {it.id for job in logged for it in self.log.with_key(job.queue, key).values()}
         return {id for id in ids if isinstance(id, bytes) and len(id) == 16}
 
     def key_rows(self, names: Iterable[bytes]) -> list[KeyRow]:
         statement = f"SELECT {KEYS.columns} FROM keys WHERE name IN ({{}})"
-        rows = sql.with_list(self._database, statement, names)
+        rows = sql.with_list(self.database, statement, names)
         return [KeyRow(*row[:-1]) for row in rows if is_sealed(row)]
+
+    def paces(self, group: int, partitions: Collection[bytes]) -> dict[bytes, float]:
+        """When each last started a job, or 0."""
+        names, logged = {pace_name(each): each for each in partitions}, self.log.changes.paces
+        stored = {names[it.name]: it.ended_at for it in self.key_rows(names) if it.group == group}
+        return {each: logged.get((group, each)) or stored.get(each, 0.0) for each in partitions}
+
+    def tally_rows(self, names: Iterable[bytes]) -> dict[bytes, Tally]:
+        statement = f"SELECT {TALLIES.columns} FROM tallies WHERE name IN ({{}})"
+        rows = sql.with_list(self.database, statement, names)
+        if not all(map(is_sealed, rows)):
+            self.fault = "a row of its table `tallies` fails its checksum"
+        return {row[0]: Tally(*row[1:-1]) for row in rows if is_sealed(row)}
 
     def rows_with(self, changed: dict[int, Collection[bytes]]) -> list[JobRow]:
         """The rows that may have older versions of these jobs, which are by group and id."""
         spans = [(*span, group) for group, ids in changed.items() for span in _spans(ids)]
         where = f"{_SPANNING} AND group_id = d AND lane <> {DONE_LANE} {_ALL}"
-        return self._sound(sql.select_jobs(self._database, JOBS.columns, where, spans))
+        return self._sound(sql.select_jobs(self.database, JOBS.columns, where, spans))
+
+    def in_rows(self, ids: Iterable[int]) -> list[Job]:
+        """Without the jobs that the log has newer versions of."""
+        statement = f"SELECT {JOBS.columns} FROM jobs WHERE id IN ({{}})"
+        return self._unpack(sql.with_list(self.database, statement, ids))
 
     def read_bodies(self, jobs: Iterable[Job]) -> None:
         """Fill in their messages. One whose body is missing or fails its checksum stays empty."""
         wanted = [(job, job.body) for job in jobs if job.body]
         statement = "SELECT id, payloads FROM bodies WHERE id IN ({})"
-        rows = sql.with_list(self._database, statement, {body.id for _, body in wanted})
+        rows = sql.with_list(self.database, statement, {body.id for _, body in wanted})
         bodies = {(id, digest(data)): data for id, data in rows if isinstance(data, bytes)}
         for job, body in wanted:
             job.message = bodies.get((body.id, body.digest), b"")[body.start :][: body.length]
         self.bytes_read += sum(map(len, bodies.values()))
 
-    def _logged(self, group: int | None) -> Iterable[Job]:
+    def logged(self, group: int | None) -> Iterable[Job]:
         jobs = self.log.changes.jobs
         if group is None:
             return chain.from_iterable(each.values() for each in jobs.values())
@@ -282,14 +305,12 @@ class Reads:
         return Page(list(map(copy, jobs[:count])), end, unread)
 
     def _select(self, where: str, wanted: Sequence[Row]) -> list[Job]:
-        return self._unpack(sql.select_jobs(self._database, JOBS.columns, where, wanted))
+        return self._unpack(sql.select_jobs(self.database, JOBS.columns, where, wanted))
 
     def _by_outline(self, outlines: list[_Outline]) -> list[Job]:
-        statement = f"SELECT {JOBS.columns} FROM jobs WHERE id IN ({{}})"
-        return self._unpack(sql.with_list(self._database, statement, [it.id for it in outlines]))
+        return self.in_rows(each.id for each in outlines)
 
     def _unpack(self, rows: list[Row]) -> list[Job]:
-        """Without the jobs that the log has newer versions of."""
         found, logged = list[Job](), self.log.changes.jobs
         for row in self._sound(rows):
             jobs, newer = unpack(row), logged.get(row.group_id)

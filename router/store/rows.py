@@ -1,5 +1,6 @@
 """How records become rows of the tables, each with a checksum at its end, and back."""
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,20 @@ from typing import Any, NamedTuple
 
 from msgspec import MsgspecError, msgpack
 
-from router.store.records import DEAD, DONE, GONE, HISTORY, Job, digest, lane_of
+from router.store.records import (
+    BEHIND,
+    DEAD,
+    DONE,
+    EARLY,
+    FAILURE,
+    GONE,
+    HISTORY,
+    STEP,
+    Job,
+    digest,
+    lane_of,
+    serial_of,
+)
 
 BLOCK = 256  # the jobs of a row have ids that differ only in their last byte
 MAX_PACKED = 64 * 1024  # bytes in a row of several jobs
@@ -19,8 +33,10 @@ Row = Sequence[Any]  # a value for each column of its table
 
 encode = msgpack.Encoder().encode
 _decode_jobs = msgpack.Decoder(list[Job]).decode
+_UNORDERED = DONE, FAILURE  # nothing finds these by their numbers or their turns
 _ZLIB = b"\x78"  # how compressed bytes begin, and no list does
-_ID, _SIZE, _MESSAGE, _ENDED_AT = map(attrgetter, ("id", "size", "message", "ended_at"))
+_ID, _SIZE, _ENDED_AT = map(attrgetter, ("id", "size", "ended_at"))
+_MESSAGE, _RESULT = map(attrgetter, ("message", "result"))
 
 
 def seal(row: Row) -> Row:
@@ -48,6 +64,11 @@ class JobRow(NamedTuple):
     size: int  # what they are charged, or for history what it takes
     body: int
     published_at: float
+    expires: int  # the second in which they do, while they are unfinished
+    batch: bytes
+    is_extra: int
+    serial: int  # of its first job, if they are in a batch
+    awaits: bytes  # the batch that they wait for
     packed: bytes
     checksum: int
 
@@ -61,12 +82,13 @@ def pack(jobs: Iterable[Job], ids: Iterator[int]) -> Iterator[JobRow]:
     alike: dict[tuple[object, ...], list[Job]] = defaultdict(list)
     for job in jobs:
         id, state = job.id, job.state
-        if state == DONE:
-            alike[id[:15], job.body].append(job)
+        if state in _UNORDERED:
+            alike[id[:15], job.body, job.batch, job.is_extra].append(job)
         elif state != GONE:
             place = state, job.priority, job.due, job.partition
             offsets = job.number - id[15], job.turn - id[15]
-            alike[id[:15], job.body and job.body.id, place, offsets].append(job)
+            links = math.ceil(job.expires_at), job.batch, job.is_extra, job.after
+            alike[id[:15], job.body and job.body.id, place, offsets, links].append(job)
     for some in alike.values():
         yield from _split(sorted(some, key=_ID), ids)
 
@@ -88,7 +110,7 @@ def mend(row: JobRow) -> JobRow | None:
 
 def _split(jobs: list[Job], ids: Iterator[int]) -> Iterator[JobRow]:
     packed = encode(jobs)
-    if len(jobs) > 8 and not any(map(_MESSAGE, jobs)):
+    if len(jobs) > 8 and not (any(map(_RESULT, jobs)) or any(map(_MESSAGE, jobs))):
         packed = zlib.compress(packed, 1)  # to a twentieth, since they differ so little
     if len(packed) <= MAX_PACKED or len(jobs) == 1:
         yield _row(next(ids), jobs, packed)
@@ -105,8 +127,11 @@ def _row(id: int, jobs: list[Job], packed: bytes) -> JobRow:
         size = ROW_BYTES + len(packed) + (body.length if body else 0)
     else:
         due, size = first.due, sum(map(_SIZE, jobs))
-    lane, part = lane_of(first.state, first.priority), first.partition * (first.state < DEAD)
+    lane, part = lane_of(first.state, first.priority), first.partition * (first.state <= BEHIND)
     place = id, first.group, lane, float(due), first.turn, part
     names = first.id[:15], first.id[15], jobs[-1].id[15], first.number
-    contents = len(jobs), size, body.id if body else 0, float(first.published_at), packed
-    return JobRow._make(seal((*place, *names, *contents)))
+    contents = len(jobs), size, body.id if body else 0, float(first.published_at)
+    expires = math.ceil(first.expires_at) if first.state < DEAD else 0
+    batch = first.batch, int(first.is_extra), serial_of(first) if first.batch else 0
+    awaits = first.after if first.state in (EARLY, STEP) else b""
+    return JobRow._make(seal((*place, *names, *contents, expires, *batch, awaits, packed)))

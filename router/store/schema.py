@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from router.store.database import POSTGRES, Damaged, Dialect, StoreError
-from router.store.records import BEHIND, CANCELLED, DAMAGED, DEAD, DONE, lane_of
+from router.store.records import BEHIND, DAMAGED, DEAD, HISTORY, lane_of
 
 FORMAT = 3
 
@@ -51,7 +51,8 @@ JOBS = Table(
     "jobs",
     """id {key}, group_id BIGINT, lane INTEGER, due {time}, turn BIGINT, part {bytes},
     block {bytes}, low INTEGER, high INTEGER, number BIGINT, count INTEGER, size BIGINT,
-    body BIGINT, published_at {time}, packed {bytes}, checksum BIGINT""",
+    body BIGINT, published_at {time}, expires BIGINT, batch {bytes}, is_extra INTEGER,
+    serial BIGINT, awaits {bytes}, packed {bytes}, checksum BIGINT""",
 )
 
 # A body never changes, and goes with the last job that points to it.
@@ -61,6 +62,13 @@ KEYS = Table(
     "keys",
     "name {bytes}, group_id BIGINT, job {bytes}, state INTEGER, ended_at {time}, checksum BIGINT",
     key="name, group_id",
+)
+# A batch is known by a hash of its name.
+TALLIES = Table(
+    "tallies",
+    """name {bytes}, total BIGINT, unfinished BIGINT, done BIGINT, dead BIGINT, first BIGINT,
+    changed_at {time}, checksum BIGINT""",
+    key="name",
 )
 RECEIPTS = Table(
     "receipts",
@@ -72,13 +80,16 @@ SCHEDULES = Table(
     """id {key}, queue {bytes}, name {bytes}, definition {bytes}, last_at {time}, since {time},
     checksum BIGINT""",
 )
-TABLES = STORE, LOG, GROUPS, TOTALS, JOBS, BODIES, KEYS, RECEIPTS, SCHEDULES
+TABLES = STORE, LOG, GROUPS, TOTALS, JOBS, BODIES, KEYS, TALLIES, RECEIPTS, SCHEDULES
 
 BEHIND_LANE, DEAD_LANE, DAMAGED_LANE = map(lane_of, (BEHIND, DEAD, DAMAGED))
-HISTORY_LANES = DONE_LANE, _ = lane_of(DONE), lane_of(CANCELLED)
-IS_DEAD = f"lane = {DEAD_LANE}"
+HISTORY_LANES = DONE_LANE, _, FAILURE_LANE = tuple(map(lane_of, HISTORY))
+IS_DEAD, IS_SOUND = f"lane = {DEAD_LANE}", f"lane <> {DAMAGED_LANE}"
 IS_IN_PARTITION = "length(part) > 0"
-MAY_BE_ACKED = f"lane <> {DONE_LANE}"
+MAY_BE_ACKED = f"lane <> {DONE_LANE} AND lane <> {FAILURE_LANE}"
+EXPIRES, IS_IN_BATCH, IS_STEP = "expires > 0", "length(batch) > 0", "length(awaits) > 0"
+IS_OWED = f"{IS_IN_BATCH} AND lane < {DEAD_LANE}"
+HAS_ENDED = "unfinished = 0 AND dead = 0"
 INDEXES = (
     "CREATE INDEX jobs_in_order ON jobs (group_id, lane, due, turn)",
     "CREATE INDEX jobs_by_id ON jobs (block, group_id, high, low)",
@@ -86,7 +97,12 @@ INDEXES = (
     "CREATE INDEX jobs_by_body ON jobs (body) WHERE body > 0",
     f"CREATE INDEX partitions ON jobs (group_id, part, lane, turn) WHERE {IS_IN_PARTITION}",
     f"CREATE INDEX dead_jobs ON jobs (turn) WHERE {IS_DEAD}",
+    f"CREATE INDEX expiring_jobs ON jobs (expires, id) WHERE {EXPIRES}",
+    f"CREATE INDEX jobs_by_batch ON jobs (batch, is_extra, serial) WHERE {IS_IN_BATCH}",
+    f"CREATE INDEX owed_jobs ON jobs (batch, is_extra, id) WHERE {IS_OWED}",
+    f"CREATE INDEX steps ON jobs (awaits, batch, id) WHERE {IS_STEP}",
     "CREATE INDEX keys_by_age ON keys (group_id, ended_at)",
+    f"CREATE INDEX tallies_by_age ON tallies (changed_at) WHERE {HAS_ENDED}",
 )
 _NO_TRUNCATING = "vacuum_truncate = off, toast.vacuum_truncate = off"  # that would block commits
 POSTGRES_SETTINGS = (

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from router.store import sql, tidying
+from router.store import scans, sql, tidying
 from router.store.database import Blocked, Damaged, Database, DiskFull, Mark, StoreError
 from router.store.folding import bodies_of, endings, plan_fold, rest_of
 from router.store.log import Log
 from router.store.migrations import migrate
 from router.store.reads import BAD_INDEX, Reads, Scan
 from router.store.records import (
-    HISTORY,
+    FINISHED,
     LENT,
     ORPHANS,
     PLAIN_LETTERS,
@@ -45,6 +45,7 @@ from router.units import plural
 
 COMMIT_BYTES = 32 * 1024  # about what a commit writes beside its jobs
 MEASURE_BYTES = 2**20  # the disk is asked for its free space after this much has been written
+BATCH_SECONDS = 86_400  # for which one that has ended is remembered
 TIDIED_GROUPS = 16  # in one step
 LOST_COMMITS = "its last commits were lost, so Accepted jobs may be gone and acked ones may repeat"
 
@@ -64,7 +65,7 @@ class Store:
         self._totals: dict[int, Totals] = {}
         self._outcome = Outcome()  # of the transaction that is running
         self._must_fold = False  # the last try failed, so nothing more may go into the log
-        self._is_synced = True
+        self._is_synced, self._now = True, 0.0
         self._id = self._disk_free = self._unmeasured = self._history = 0
 
     @property
@@ -99,7 +100,7 @@ class Store:
 
     def run(self, transaction: Transaction) -> Outcome:
         outcome, began = Outcome(), time.perf_counter()
-        self._outcome = outcome
+        self._outcome, self._now = outcome, transaction.now
         try:
             if self._must_fold or self.reads.log.is_full():
                 self._mending(self._fold, transaction)
@@ -119,6 +120,7 @@ class Store:
             with suppress(Blocked):
                 self._mending(self._set_aside)
                 self._mending(self._fold)
+        outcome.damage, self.reads.fault = outcome.damage or self.reads.fault, ""
         if outcome.error or transaction.tidy or self._unmeasured >= MEASURE_BYTES:
             self._disk_free, self._unmeasured = self._database.disk_free(), 0
         outcome.disk_free, outcome.history = self._disk_free, self._history
@@ -169,6 +171,7 @@ class Store:
             contents.totals = self._totals | edit.totals
             for id, totals in contents.totals.items():
                 contents.loans += self._loans(id) if lane_of(LENT) in totals.lanes else ()
+            contents.next_expiry = scans.next_expiry(self.reads, 0)
             # A damaged receipt is left out. At worst, its publish is stored twice.
             rows = self._database.execute(f"SELECT {RECEIPTS.columns} FROM receipts")
             receipts = {row[0]: ReceiptRow(*row[:-1]) for row in rows if is_sealed(row)}
@@ -253,10 +256,12 @@ class Store:
             edit.write()
         self._totals |= edit.totals
         self._outcome.totals |= edit.totals
+        self._outcome.batches |= edit.batches
         self._history = sum(each.history for each in self._totals.values())
 
     def _new_edit(self, spared: set[int] | None = None) -> Edit:
-        return Edit(self._database, self.reads, self._totals, self._row_ids, spared or set())
+        parts = self._database, self.reads, self._totals, self._row_ids
+        return Edit(*parts, spared or set(), self._now)
 
     def _commit_what_fits(self, transaction: Transaction) -> None:
         """On a full disk: what frees room goes straight to the tables, a little at a time."""
@@ -268,13 +273,15 @@ class Store:
                 pass
             for id, jobs in part.jobs.items():
                 if id in groups and groups[id].keep and not groups[id].deleted:
-                    history = [job for job in jobs.values() if job.state in HISTORY]
+                    history = [job for job in jobs.values() if job.state in FINISHED]
                     self._count(
-                        tidying.Forgotten(len(history), sum(bool(j.message) for j in history))
+                        tidying.Forgotten(len(history), sum(bool(j.result) for j in history))
                     )
         outcome.kept = Kept.ENDINGS
-        if settings := {id: row for id, row in new.groups.items() if not row.deleted}:
-            with self._folding(Changes(new.next_number, groups=settings), transaction.sync):
+        settings = {id: row for id, row in new.groups.items() if not row.deleted}
+        if settings or new.paces:
+            part = Changes(new.next_number, groups=settings, paces=new.paces)
+            with self._folding(part, transaction.sync):
                 pass
         outcome.kept = Kept.SETTINGS
 
@@ -314,9 +321,10 @@ class Store:
 
     def _overdue(self, now: float) -> list[GroupRow]:
         """The groups whose history is furthest past its time."""
-        ends = ((self._totals[id].oldest + row.keep, id) for id, row in self._groups.items())
+        groups = self._groups | {ORPHANS: GroupRow(ORPHANS, b"", b"", keep=BATCH_SECONDS)}
+        ends = ((self._totals[id].oldest + row.keep, id) for id, row in groups.items())
         first = heapq.nsmallest(TIDIED_GROUPS, (each for each in ends if each[0] <= now))
-        return [self._groups[id] for _, id in first]
+        return [groups[id] for _, id in first]
 
     def _forget(self, edit: Edit, transaction: Transaction) -> tidying.Forgotten:
         groups, logged = self._overdue(transaction.now), self.reads.log.changes.groups

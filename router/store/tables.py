@@ -1,6 +1,7 @@
 """Changing the tables, and keeping each group's totals in step with its rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
 from typing import NamedTuple
 
@@ -15,13 +16,18 @@ from router.store.records import (
     ORPHANS,
     Job,
     KeyRow,
+    Tally,
     Totals,
     key_name,
     newness,
+    pace_name,
     state_of,
+    tally_name,
 )
 from router.store.rows import JobRow, Row, encode, pack, seal, unpack
-from router.store.schema import JOBS, KEYS, TOTALS, Table
+from router.store.schema import DEAD_LANE, DONE_LANE, JOBS, KEYS, TALLIES, TOTALS, Table
+
+TALLY_BYTES = 128  # of history, for a batch that has ended
 
 DELETE_UNUSED_BODIES = (
     "DELETE FROM bodies WHERE {} "
@@ -39,11 +45,13 @@ class Summary(NamedTuple):
     count: int  # type: ignore[assignment]
     size: int
     body: int
+    batch: bytes
+    is_extra: int
 
 
 SUMMARY = """jobs.id, CAST(group_id AS BIGINT), CAST(lane AS INTEGER),
     CAST(due AS DOUBLE PRECISION), CAST(count AS INTEGER), CAST(size AS BIGINT),
-    CAST(body AS BIGINT)"""
+    CAST(body AS BIGINT), batch, CAST(is_extra AS INTEGER)"""
 
 
 def read_totals(row: Row) -> Totals:
@@ -63,9 +71,10 @@ class Edit:
         totals: dict[int, Totals],
         ids: Iterator[int],
         spared: Set[int] = frozenset(),
+        now: float = 0.0,
     ) -> None:
         """`ids` are for new rows. The bodies that are `spared` stay, though no row has them."""
-        self._spared = spared
+        self._spared, self._now = spared, now
         self.database, self._reads, self._stored_totals, self._ids = database, reads, totals, ids
         self.totals: dict[int, Totals] = {}  # that have changed
         self.bodies: set[int] = set()  # that may have lost their last job
@@ -75,6 +84,8 @@ class Edit:
         self._deleted: list[int] = []
         self._inserted: list[JobRow] = []
         self._keys: dict[tuple[bytes, int], KeyRow | None] = {}
+        self.batches: set[bytes] = set()  # whose counts have changed
+        self.tallies: dict[bytes, Tally] = defaultdict(Tally)  # those changes, until `write`
 
     def totals_of(self, group: int) -> Totals:
         """For changing them. A dead letter may outlast its group's."""
@@ -115,17 +126,24 @@ class Edit:
         self.bodies.add(row.body)
         self.count(row, -1)
 
-    def replace(self, changed: dict[int, dict[bytes, Job]]) -> None:
-        """Put in new versions of jobs, which are by group and id. One that is GONE only leaves."""
-        jobs = {group: list(newer.values()) for group, newer in changed.items()}
+    def replace(self, changed: dict[int, dict[bytes, Job]]) -> set[tuple[int, bytes]]:
+        """Put in new versions of jobs, which are by group and id. One that is GONE only leaves.
+
+        Return the jobs in batches that the tables had.
+        """
+        jobs, had = {group: list(newer.values()) for group, newer in changed.items()}, set()
         for row in self._reads.rows_with(dict(changed)):
             newer = changed.get(row.group_id, {})
-            others = [job for job in unpack(row) if job.id not in newer]
+            older = unpack(row)
+            others = [job for job in older if job.id not in newer]
+            if row.batch:
+                had |= {(job.group, job.id) for job in older}
             if len(others) < row.count:
                 self.delete(row)
                 jobs[row.group_id] += others
         for some in jobs.values():
             self.insert(some)
+        return had
 
     def update_keys(self, jobs: Collection[Job]) -> None:
         """For jobs with keys that have changed. Each may only be given once before `write`."""
@@ -138,6 +156,12 @@ class Edit:
             if (new := next_entry(name, old, job)) != old:
                 self.set_key(name, job.group, new, is_new=not old)
 
+    def update_paces(self, paces: dict[tuple[int, bytes], float]) -> None:
+        entries = [KeyRow(pace_name(name), id, b"", 0, at) for (id, name), at in paces.items()]
+        stored = {(it.name, it.group) for it in self._reads.key_rows({it.name for it in entries})}
+        for it in entries:
+            self.set_key(it.name, it.group, it, is_new=(it.name, it.group) not in stored)
+
     def set_key(self, name: bytes, group: int, entry: KeyRow | None, is_new: bool) -> None:
         self._keys[name, group], totals = entry, self.totals_of(group)
         totals.keys += is_new - (entry is None)
@@ -149,7 +173,19 @@ class Edit:
             count, size = totals.lanes.pop(row.lane, (0, 0))
             if (count := count + sign * row.count) > 0:
                 totals.lanes[row.lane] = count, max(0, size + sign * row.size)
+        if (
+            row.batch
+            and not row.is_extra
+            and isinstance(row.batch, bytes)
+            and row.lane <= DEAD_LANE
+        ):
+            self.tallies[row.batch].count(state_of(row.lane), sign * row.count)
         return totals
+
+    def count_ended_batches(self, change: int) -> Totals:
+        return self.count(
+            Summary(0, ORPHANS, DONE_LANE, 0, change, change * TALLY_BYTES, 0, b"", 0), 1
+        )
 
     def write(self) -> None:
         """Deletions come first, since the rest may need their room."""
@@ -171,9 +207,28 @@ class Edit:
             sql.put(database, table, map(seal, rows))
         entries = sorted(map(structs.astuple, filter(None, self._keys.values())))
         sql.put(database, KEYS, map(seal, entries))
+        self._write_tallies()
         totals = ((id, self.totals[id]) for id in self._unwritten)
         sql.put(
             database, TOTALS, (seal((id, encode(t.lanes), t.keys, t.oldest)) for id, t in totals)
         )
         self._deleted, self._inserted, self._others, self._keys = [], [], [], {}
         self.bodies, self.unscheduled, self._unwritten = set(), set(), set()
+
+    def _write_tallies(self) -> None:
+        changes = {name: it for name, it in self.tallies.items() if it != Tally()}
+        self.batches |= changes.keys()
+        self.tallies.clear()
+        self.add_tallies({tally_name(name): it for name, it in changes.items()})
+
+    def add_tallies(self, changes: dict[bytes, Tally]) -> None:
+        """They are by the hashes of their names, and are written at once."""
+        stored, rows = self._reads.tally_rows(changes), []
+        for name, change in sorted(changes.items()):
+            old = stored.get(name)
+            change.changed_at = max(change.changed_at, self._now)
+            new = (old or Tally()) + change
+            totals = self.count_ended_batches(new.has_ended() - bool(old and old.has_ended()))
+            totals.oldest = min(totals.oldest, new.changed_at if new.has_ended() else math.inf)
+            rows.append(seal((name, *structs.astuple(new))))
+        sql.put(self.database, TALLIES, rows)

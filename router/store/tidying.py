@@ -13,30 +13,46 @@ from router.store.rows import ROW_BYTES, JobRow, Row, is_sealed, mend, unpack
 from router.store.schema import (
     DAMAGED_LANE,
     DEAD_LANE,
+    EXPIRES,
+    FAILURE_LANE,
+    HAS_ENDED,
     HISTORY_LANES,
     IS_DEAD,
     IS_IN_PARTITION,
+    IS_OWED,
+    IS_STEP,
     JOBS,
     KEYS,
 )
-from router.store.tables import SUMMARY, Edit, Summary
+from router.store.tables import SUMMARY, TALLY_BYTES, Edit, Summary
 
 MOST_ROWS, STEP_BYTES = 256, 2**20
 
+# For each index that is checked, the rows that it has, and its columns.
+_INDEXED = (
+    ("1 = 1", "group_id lane due turn"),
+    ("1 = 1", "block group_id high low"),
+    (IS_DEAD, "turn"),
+    (IS_IN_PARTITION, "group_id part lane turn"),
+    (EXPIRES, "expires id"),
+    (IS_OWED, "batch is_extra id"),
+    (IS_STEP, "awaits batch id"),
+)
+
+
+def _indexed_id(condition: str, columns: str) -> str:
+    """Neither way of asking lets the database go to the row by its id."""
+    names, its = ", ".join(columns.split()), ", ".join(f"its.{it}" for it in columns.split())
+    where = f"({names}) = ({its}) AND id + 0 = its.id"
+    if columns.endswith(" id"):
+        where = f"({names}) >= ({its}) ORDER BY {names} LIMIT 1"
+    found = f"SELECT id FROM jobs WHERE {condition} AND {where}"
+    return f"CASE WHEN NOT ({condition}) THEN id ELSE ({found}) END"
+
+
 # After each row's columns, the ids that the indexes have in its place.
 _NEXT_ROWS = f"""
-    SELECT {JOBS.columns}, (
-        SELECT id FROM jobs WHERE group_id = its.group_id AND lane = its.lane AND due = its.due
-            AND turn = its.turn AND id + 0 = its.id
-    ), (
-        SELECT id FROM jobs WHERE block = its.block AND group_id = its.group_id
-            AND high = its.high AND low = its.low AND id + 0 = its.id
-    ), CASE WHEN NOT ({IS_DEAD}) THEN id ELSE (
-        SELECT id FROM jobs WHERE {IS_DEAD} AND turn = its.turn AND id + 0 = its.id
-    ) END, CASE WHEN NOT ({IS_IN_PARTITION}) THEN id ELSE (
-        SELECT id FROM jobs WHERE {IS_IN_PARTITION} AND group_id = its.group_id
-            AND part = its.part AND lane = its.lane AND turn = its.turn AND id + 0 = its.id
-    ) END
+    SELECT {JOBS.columns}, {", ".join(_indexed_id(*each) for each in _INDEXED)}
     FROM jobs AS its WHERE id > ? ORDER BY its.id LIMIT ?
 """
 _NEXT_KEYS = f"""
@@ -61,6 +77,9 @@ class Forgotten(NamedTuple):
 def expire(edit: Edit, group: GroupRow, now: float) -> bool:
     """Forget the history and the keys that are past the group's `keep`. True if more are."""
     until, totals = now - group.keep, edit.totals_of(group.id)
+    if group.id == ORPHANS:
+        _forget_batches(edit, until, ROWS)
+        return totals.oldest <= until
     rows = _oldest_history(edit, group.id)
     expired = [row for row in rows[: ROWS - 1] if row.due <= until]
     for row in expired:
@@ -81,6 +100,8 @@ def evict(edit: Edit, limit: int) -> Forgotten:
             return Forgotten(jobs, results)
         group, second = heapq.nlargest(2, history, history.__getitem__)
         room = min(excess, max(history[group] - history[second], limit // 64, ROW_BYTES))
+        if group == ORPHANS and _forget_batches(edit, math.inf, min(ROWS, room // TALLY_BYTES + 1)):
+            continue
         dropped = []
         for row in _oldest_history(edit, group)[:ROWS]:
             if room > 0:
@@ -90,6 +111,7 @@ def evict(edit: Edit, limit: int) -> Forgotten:
         if not dropped:  # damage has left its totals too high
             for lane in HISTORY_LANES:
                 edit.totals_of(group).lanes.pop(lane, None)
+        dropped = [row for row in dropped if row.lane != FAILURE_LANE]
         jobs += sum(row.count for row in dropped)
         results += _count_results(edit, dropped)
         edit.write()
@@ -120,16 +142,31 @@ def sweep(edit: Edit, groups: list[int]) -> list[int]:
 
 
 def _oldest_history(edit: Edit, group: int) -> list[Summary]:
-    """The first ROWS of these are the oldest of both kinds."""
+    """The first ROWS of these are the oldest of all kinds."""
     rows = sql.select_jobs(edit.database, SUMMARY, _OLDEST, [(group, it) for it in HISTORY_LANES])
     return sorted(map(Summary._make, rows), key=lambda row: row.due)
+
+
+def _forget_batches(edit: Edit, until: float, most: int) -> int:
+    """Of those that ended before some time, the oldest. Return how many."""
+    statement = f"SELECT name, changed_at FROM tallies WHERE {HAS_ENDED} AND changed_at < 1e18"
+    rows = list(edit.database.execute(f"{statement} ORDER BY changed_at LIMIT ?", (most + 1,)))
+    names = [name for name, changed_at in rows[:most] if changed_at <= until]
+    sql.with_list(edit.database, "DELETE FROM tallies WHERE name IN ({})", names)
+    totals = edit.count_ended_batches(-len(names))
+    totals.oldest = rows[len(names)][1] if rows[len(names) :] else math.inf
+    return len(names)
 
 
 def _count_results(edit: Edit, rows: list[Summary]) -> int:
     statement = f"SELECT {JOBS.columns} FROM jobs WHERE id IN ({{}})"
     found = sql.with_list(edit.database, statement, [row.id for row in rows])
     sound = filter(None, (mend(JobRow._make(row)) for row in found))
-    return sum(bool(job.message or job.body) for row in sound for job in unpack(row))
+    return sum(
+        bool(job.result or (job.body and not job.has_payload))
+        for row in sound
+        for job in unpack(row)
+    )
 
 
 def _delete_keys(edit: Edit, group: int, after: float, until: float) -> int:

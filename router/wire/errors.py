@@ -21,6 +21,8 @@ class Code(IntEnum):
     NAME_TAKEN = 12
     SHARED_NAME = 13  # several clients hold it, and the question is about one
     FORBIDDEN = 14  # the account lacks a grant
+    UNKNOWN_JOB = 15
+    CANCELLED = 16  # only over HTTP
 
 
 class Malformed(Exception):

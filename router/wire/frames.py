@@ -15,6 +15,7 @@ VERSION = 1, 31  # the two numbers that a Hello must give
 SERVER_VERSION = 3  # in the answer. A server of 2 would hang up on the verdict that cancels
 # The flags of a publish.
 HAS_HEADERS, IS_OPTIONAL, IS_FOLLOW_UP, HAS_OPTIONS, IS_RELEASE = 1, 2, 4, 8, 16
+ONLY_COUNTS, HAS_PARTITION = 1, 2  # of a purge
 
 
 class Reason(IntEnum):
@@ -43,6 +44,7 @@ class Mode(IntFlag):
     SHUT = 2  # its window stays at 0 until it sends Resize
     TAP = 4  # it is lossy, and does not count as a receiver
     RESUMING = 8  # its policy counts only if the group has to be made again
+    STOPPABLE = 32  # it is to be sent Stop
 
 
 class Layout:
@@ -119,9 +121,7 @@ HEARTBEAT = QuestionLayout(30, "Q")  # tag
 SEND_BUNDLE = QuestionLayout(18, "Q", texts=1, tail=True)  # tag; address; bundle
 REQUEST = QuestionLayout(19, "Q", texts=1, tail=True)  # tag; address; payload
 REPLY = QuestionLayout(20, "Q12sQ", tail=True)  # tag, caller, call; payload
-SEND_WITH = QuestionLayout(
-    67, "Q", texts=1, tail=True
-)  # as SendBundle, with headers in each message
+SEND_WITH = QuestionLayout(67, "Q", texts=1, tail=True)  # as SendBundle, but with headers
 REQUEST_WITH = QuestionLayout(68, "Q", texts=1, tail=True)  # likewise
 REPLY_WITH = QuestionLayout(69, "Q12sQ", tail=True)  # likewise
 RESIGN = QuestionLayout(77, "Q")  # tag
@@ -136,12 +136,11 @@ REQUEUE = QuestionLayout(25, "QQQ")  # tag, subscriber, number
 DECLARE_GROUP = QuestionLayout(70, "Q", texts=2, tail=True)  # tag; pattern, group; policy
 DELETE_GROUP = QuestionLayout(24, "QB", texts=2)  # tag, if empty; pattern, group
 GROUPS = QuestionLayout(71, "Q", texts=2)  # tag; the pattern and the name to go on after
-PURGE = QuestionLayout(
-    73, "QB", texts=3, tail=True
-)  # tag, only count; pattern, group, queue; cursor
+# tag, flags; pattern, group, queue; perhaps a partition as a text, and the cursor
+PURGE = QuestionLayout(73, "QB", texts=3, tail=True)
 PAUSE = QuestionLayout(74, "QB", texts=2)  # tag, paused; pattern, group
-# tag, action, first, end, limit; pattern, group, queue, id
-SWEEP_DEAD = QuestionLayout(76, "QBQQI", texts=4)
+# tag, action, first, end, limit; pattern, group, queue, id; reason
+SWEEP_DEAD = QuestionLayout(76, "QBQQI", texts=4, tail=True)
 PEERS = QuestionLayout(27, "QI")  # tag, first slot
 STATS = QuestionLayout(28, "Q")  # tag
 KICK = QuestionLayout(75, "Q", texts=1)  # tag; address
@@ -155,7 +154,8 @@ FAIL = Layout(46, "12sQ", texts=1)  # caller, call; why
 ACK_JOBS = Layout(40, "QQH")  # group identity, first number, count
 ACK_RESULT = Layout(47, "QQ", tail=True)  # group identity, number; result
 PROGRESS = Layout(79, "QQ", texts=1)  # subscriber, number; text
-SETTLE_JOB = Layout(41, "QQIBI", texts=1)  # group identity, number, attempt, verdict, delay; reason
+# group identity, number, attempt, verdict, delay; reason; traceback
+SETTLE_JOB = Layout(41, "QQIBI", texts=1, tail=True)
 RECLAIM = Layout(42, "QQHI")  # subscriber, first number, count, attempt
 HOLD = Layout(35, "QQH")  # subscriber, first number, count
 ACK = Layout(34, "QQH")  # subscriber, first number, count
@@ -186,6 +186,7 @@ NAMED_JOBS = Layout(63, "QQI16sQBI", texts=2, tail=True)
 # queue, pattern, group, reason; message
 DEAD_LETTER = Layout(60, "QQIQ16sQQB", texts=4, tail=True)
 LOST = Layout(55, "QQH")  # subscriber, first number, count
+STOP = Layout(98, "QQB")  # subscriber, number, is cancelled
 
 # Only inside an Answer.
 SWEPT = Layout(62, "QQIB")  # next number, end, letters with no home, stopped at a full home

@@ -21,6 +21,7 @@ MAX_WINDOW = 4_096
 MAX_WINDOW_BYTES = 16 * 2**20
 MAX_PEEK = 1_000
 MAX_RESULT = 60 * 1024  # of a job; and the payload of a schedule
+MAX_TRACEBACK = 8 * 1024
 MAX_WAIT = 60  # seconds for which one question may wait for a job
 MAX_CALLS = 256  # requests that one connection may await replies to
 MAX_WAITS = 256  # refused bundles that one connection may await room for

@@ -48,10 +48,14 @@ def check_queue(queue: str | bytes) -> bytes:
     return (_recall_queue if isinstance(queue, _TEXT) else _check_queue)(queue)
 
 
-def _check_queue(queue: str | bytes) -> bytes:
-    text = _check_words("queue name", queue)
+def check_batch(name: str | bytes) -> bytes:
+    return _check_queue(name, "batch name")
+
+
+def _check_queue(queue: str | bytes, what: str = "queue name") -> bytes:
+    text = _check_words(what, queue)
     if "*" in text or ">" in text:
-        raise BadValue(f"the queue name {text!r} has a wildcard; only a pattern may have * or >")
+        raise BadValue(f"the {what} {text!r} has a wildcard; only a pattern may have * or >")
     return text.encode()
 
 

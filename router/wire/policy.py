@@ -29,6 +29,8 @@ class Policy(NamedTuple):
     concurrency: int | None = None
     per_partition: int = 1
     into: str | None = None  # the pattern of a group of the same name, which gets its jobs instead
+    partition_rate: float | None = None
+    keep_payloads: bool = False
 
     def changed(self, changes: Changes) -> Self:
         return self._replace(**changes)
@@ -78,7 +80,10 @@ def _check(name: str, value: Any) -> None:
         if not isinstance(value, str):
             raise TypeError(f"into must be a str, not {type(value).__name__}")
         check_pattern(value)
-    elif name == "rate":
+    elif name == "keep_payloads":
+        if not isinstance(value, bool):
+            raise TypeError(f"keep_payloads must be True or False, not {value!r:.60}")
+    elif name in ("rate", "partition_rate"):
         check_range("the rate", value, 0, MAX_RATE, " a second")
         if value * MAX_DELAY < 1:
             raise BadValue("the rate is under one a year; to hand out nothing, pause the group")

@@ -5,12 +5,22 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from router.wire.limits import MAX_TEXT
+from router.wire.limits import MAX_TEXT, MAX_TRACEBACK
+
+_CUT = b"\n[...]\n"
 
 
 def cut_text(text: object) -> bytes:
     """As much of a reason or a progress as is kept."""
     return str(text).encode(errors="replace")[:MAX_TEXT].decode(errors="ignore").encode()
+
+
+def cut_traceback(text: str) -> bytes:
+    """Its middle goes, since the start has the first cause, and the end the error itself."""
+    whole, half = text.encode(errors="replace"), (MAX_TRACEBACK - len(_CUT)) // 2
+    if len(whole) <= MAX_TRACEBACK:
+        return whole
+    return (whole[:half] + _CUT + whole[-half:]).decode(errors="ignore").encode()
 
 
 def printable(text: str) -> str:

@@ -84,3 +84,29 @@ def test_a_schedule_on_a_queue_that_nothing_takes_says_so_at_once(spawn, server)
     command = "routerctl", "schedule", "typo", "x", "--name", "n", "--cron", "@yearly"
     outcome = spawn(command, env={"ROUTER_SERVER": server.addr}).finish()
     assert outcome[0] == 0 and "cannot publish to typo yet: no subscription takes it" in outcome[2]
+
+
+def test_a_failed_job_shows_its_traceback_and_is_retried_and_stopped(ctl, server, connect):
+    assert (
+        ctl(
+            "declare-group", "q", "g", "--keep-payloads", "Yes", "--partition-rate", "5/s"
+        ).finish()[0]
+        == 0
+    )
+    id = as_json(ctl("pub", "q", "a", "--batch", "b", "--expires", "1h", "--json"))[0]["id"]
+    jobs = connect(server).subscribe("q", group="g")
+    jobs.receive().reject("KeyError: size", traceback="line one\n\x1b[2Jline two")
+    shown = ctl("job", id).finish()[1].decode()
+    assert ": KeyError: size\n  line one\n  \\x1b[2Jline two\n" in shown and "expires_at" in shown
+    assert as_json(ctl("job", id, "--json"))[0]["failures"][0]["reason"] == "KeyError: size"
+    assert [len(as_json(ctl("dead", "--reason", it, "--json"))) for it in ("keyerror", "x")] == [
+        1,
+        0,
+    ]
+    assert ctl("retry", id).finish() == (0, f"{id}\n".encode(), "")
+    job = jobs.receive()
+    assert "--running stops" in ctl("cancel", "--batch", "b").finish()[2]
+    assert ctl("cancel", id, "--running").finish()[0] == 0
+    job.release()
+    assert ctl("batch", "b").finish()[1] == b"0 unfinished, 0 done, 0 dead, 1 cancelled\n"
+    assert [each["payload"] for each in as_json(ctl("batch", "b", "--jobs", "--json"))] == ["a"]

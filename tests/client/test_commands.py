@@ -54,6 +54,8 @@ def test_groups_lists_every_group_in_order_with_its_policy(client):
         1,
         0,
         None,
+        None,
+        False,
     )
 
 

@@ -121,7 +121,7 @@ def test_an_interrupt_while_a_call_is_being_ended_still_ends_it(
     message, driver = service.receive(PATIENCE), service._driver
     until(lambda: not caller._driver.session.sends)
     reply = None
-    with driver._lock, monkeypatch.context() as patch:  # so that this thread reads the answer
+    with driver.lock, monkeypatch.context() as patch:  # so that this thread reads the answer
         patch.setattr(Send, "succeed", interrupt)
         reply = BaseMessage.reply(message, "y")
         with pytest.raises(KeyboardInterrupt):
@@ -138,7 +138,7 @@ def test_an_exception_at_any_line_of_a_publish_leaves_the_other_jobs_alone(serve
         nonlocal lines
         # Not in `_step` itself: Python throws only after a call, so never into its `finally`.
         is_a_step = event == "line" and worker._driver._stepping and frame.f_code.co_name != "_step"
-        if is_a_step and worker._driver._lock._is_owned() and (lines := lines - 1) < 0:
+        if is_a_step and worker._driver.lock._is_owned() and (lines := lines - 1) < 0:
             raise TimeLimit
         return throw
 

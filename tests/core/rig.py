@@ -123,7 +123,7 @@ class Rig:
     def dead_letters(self):
         peer, found, place = self.client(), [], (0, 0)
         while True:
-            peer.write(frames.SWEEP_DEAD.pack(1, Sweep.LIST, *place, 2**32 - 1, b"", b"", b"", b""))
+            peer.write(frames.SWEEP_DEAD.pack(1, Sweep.LIST, *place, 2**32 - 1, *[b""] * 5))
             ((_, status, done, detail),) = peer.take(frames.ANSWER)
             assert status == Status.ACCEPTED
             swept = read_swept(done, bytes(detail))
@@ -342,9 +342,9 @@ class Peer:
     def reject(self, job, reason=b"no"):
         self.write(verdict_frame(job, Verdict.REJECT, reason=reason))
 
-    def fail(self, job, reason=b"failed"):
+    def fail(self, job, reason=b"failed", traceback=b""):
         """A Nack of a group's job, with the delay that the group's backoff gives."""
-        self.write(verdict_frame(job, Verdict.FAIL, reason=reason))
+        self.write(verdict_frame(job, Verdict.FAIL, 0, reason, traceback))
 
     def work_off(self):
         """Ack until nothing more comes, and return the payloads."""
@@ -362,10 +362,10 @@ def ack_frame(job, count=1):
     return frames.ACK.pack(job.subscriber, job.number, count)
 
 
-def verdict_frame(job, verdict, delay=0, reason=b""):
+def verdict_frame(job, verdict, delay=0, reason=b"", traceback=b""):
     delay_ms = round(delay * 1000)
     if job.identity:
-        fields = job.identity, job.number, job.attempt, verdict, delay_ms, reason
+        fields = job.identity, job.number, job.attempt, verdict, delay_ms, reason, traceback
         return frames.SETTLE_JOB.pack(*fields)
     return {
         Verdict.NACK: frames.NACK.pack(job.subscriber, job.number, delay_ms, reason),

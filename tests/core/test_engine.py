@@ -39,6 +39,6 @@ def test_a_job_is_published_taken_and_acked_with_no_connection():
     rig.run()
     assert (results[1].status, results[1].count) == (Status.ACCEPTED, 2)
     ((number, payload),) = collector.taken
-    assert engine.groups_by_id[identity].ack_running([number], b"me") == []
+    assert engine.groups_by_id[identity].ack_own([number], collector.client) == []
     rig.run()
     assert (payload, collector.taken[1:]) == (b"a", [(number + 1, b"bc")])

@@ -48,7 +48,7 @@ def test_a_job_is_found_in_every_state_and_after_a_crash(rig):
         ("delayed", 2, b"c", "later", "ann", None, None),
         ("in_flight", 1, b"d", None, "ann", "40%", None),
         ("waiting", 1, b"e", None, None, None, None),
-        ("cancelled", 1, None, None, None, None, None),
+        ("cancelled", 1, None, "cancelled", None, None, None),
         ("delayed", 1, b"g", None, None, None, None),
     ]
     assert facts(worker) == expected
@@ -143,9 +143,10 @@ def test_a_wait_makes_no_query_until_its_job_ends(rig):
     worker, waiter = rig.member(), rig.client()
     (id,) = worker.publish_jobs(b"q", "a")
     waiter.start_command("job", id=id, wait=30, with_payload=False)
-    rig.store.reads.by_id = rig.store.reads._select = None
+    reads, rig.store.reads._select = rig.store.reads, None
     rig.sleep(3)
     worker.nack(*worker.jobs())
+    del reads._select  # for its failures, at the end
     worker.ack_with(*worker.jobs(), b"r")
     assert [each["result"] for each in waiter.command_answers()] == [b"r"]
 

@@ -144,7 +144,7 @@ def test_a_damaged_row_is_set_aside_and_the_rest_are_delivered(column, value):
     status = rig.status()
     assert (status["discards"]["store_damaged"], status["store"]["used_bytes"]) == (2, 0)
     assert status["trouble"][0].startswith("The store is damaged: 2 jobs of group g on q failed")
-    assert list(rig.store.disk.execute("SELECT count FROM jobs WHERE lane = 169")) == [(2,)]
+    assert list(rig.store.disk.execute("SELECT count FROM jobs WHERE lane = 171")) == [(2,)]
     assert "--copy-to" in rig.log[0]
 
 

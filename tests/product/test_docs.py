@@ -112,6 +112,7 @@ def test_finding_jobs(page, server, connect, tmp_path):
     assert re.search(
         "state +done.*result +s3://exports/17.csv.*exports +done +1 +report-17", shown, re.S
     )
+    assert page.python("button.py").finish() == (0, b"cancelled cancelled\n", "")
     remind, debounce, traced = map(page.python, ("remind.py", "debounce.py", "traced.py"))
     assert remind.finish() == (0, b"b'in 7 days'\nTrue\n", "")
     assert debounce.finish() == (0, b"doc-9 b'edit 4'\n", "")
@@ -137,6 +138,29 @@ def test_finding_jobs(page, server, connect, tmp_path):
         until(lambda: not database.execute("SELECT 1 FROM outbox").fetchall())
     assert sorted(int(job.payload) for job in client.peek("orders", "g", 999)) == list(range(200))
     assert client.stats()["messages"]["duplicates"] >= 21
+
+
+@follows("docs/how-to/batches.md")
+def test_a_fan_out_whose_publisher_worker_and_server_are_killed(page, connect):
+    def has_done(count):
+        return lambda: (batch := client.batch("doc-17")) and batch.done >= count
+
+    (server := page.start("slot-router")).line()
+    client, publisher = connect(page), page.python("split.py")
+    until(has_done(0))
+    publisher.end()
+    worker, publisher = page.python("reader.py"), page.python("split.py")
+    until(has_done(30))
+    worker.end()
+    page.python("reader.py")
+    until(has_done(80))
+    server.end()
+    page.start("slot-router")
+    assert publisher.finish() == (0, b"997 words, and 1 unreadable\n", "")
+    assert page.shell("routerctl batch").finish()[:2] == (
+        0,
+        b"0 unfinished, 201 done, 1 dead, 0 cancelled\n",
+    )
 
 
 @follows("docs/how-to/when.md")

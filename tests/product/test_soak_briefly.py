@@ -12,15 +12,18 @@ from router.core.connections.slots import SlotTable
 from router.core.direct.messages import DirectMessages
 from router.core.protocol.subscribing import Subscribing
 from router.core.queues.groups.backlog import Backlog
+from router.core.queues.groups.gate import Gate
 from router.core.queues.groups.group import Group
 from router.core.queues.groups.lane import Lane
-from router.core.queues.groups.limits import Limits
+from router.core.queues.groups.limits import Limits, Paces
 from router.core.queues.groups.partitions import Partitions
 from router.core.queues.keys import Keys
 from router.core.queues.memory.backlog import PagedBacklog
 from router.core.queues.memory.plain import Plain
 from router.core.queues.publishing import Publishing
-from router.core.queues.verbs import lookups, settling
+from router.core.queues.steps import Steps
+from router.core.queues.verbs import settling
+from router.store import scans
 from router.store.log import Log
 from router.store.store import Store
 from router.store.tables import Edit
@@ -31,26 +34,32 @@ from tests.core.rig import Rig
 # Where to look first. If a change to the simulation moves them, the search only takes longer.
 TELLING_SEEDS = {
     "SlotTable.take": (1,),
-    "Plain._peek": (17,),
-    "Group._put_back": (14,),
-    "Group._give_back_all": (4,),
-    "Publishing._publish": (0, 2, 4),
-    "Publishing._finish": (4,),
-    "Backlog._keep_uncommitted": (4,),
-    "Lane.add": (26,),
+    "Plain._peek": (15,),
+    "Group._put_back": (12,),
+    "Group._give_back_all": (1,),
+    "Publishing._publish": (0, 1, 3),
+    "Backlog._keep_uncommitted": (61,),
+    "Lane.add": (32,),
     "Backlog.move": (9,),
-    "Store._commit_what_fits": (32,),
-    "Group.awaits_reclaims": (11,),
-    "Keys.plan": (86,),
-    "cancel": (4,),
-    "Partitions.count": (2,),
-    "Partitions._admit": (1,),
+    "Store._commit_what_fits": (9,),
+    "Edit.replace": (1,),
+    "Group.awaits_reclaims": (7,),
+    "Keys.plan": (117,),
+    "Group.stop_job": (2, 21),
+    "Partitions.count": (3,),
+    "Partitions._admit": (1, 144),
     "Limits.allow_one": (3,),
-    "Limits.__init__": (18,),
-    "Account.may_use": (32,),
-    "Group._lend": (16,),
-    "rewrite": (90,),
-    "Log._put": (2,),
+    "Limits.__init__": (99,),
+    "Account.may_use": (34,),
+    "Group._lend": (20,),
+    "rewrite": (68,),
+    "Gate.count_passing": (3, 34),
+    "Gate._go_back": (34,),
+    "_has_ended": (3,),
+    "Steps.start_over": (164,),
+    "Log._merge": (3,),
+    "Paces.due": (122,),
+    "Publishing._plan_links": (12,),
 }
 
 test_fuzz_the_servers_parser = fuzz.server_parser
@@ -92,12 +101,12 @@ def test_the_simulation_finds_no_fault(seeds):
         (Group.awaits_reclaims, "self._scheduler.now < self._opens_at", "False", "ran twice"),
         # A key that two commits race for; a cancel that does nothing; the limits; a schedule.
         (Keys.plan, "in self.uncommitted", "in ()", "a key has two jobs"),
-        (lookups.cancel, "group.backlog.pull(job)", "job = copy(job)", "after it was c|add up"),
-        (Partitions.count, "self.touch(name)", "pass", "did not drain"),
+        (Group.stop_job, "self.backlog.pull(job)", "pass", "after it was c|add up"),
+        (Partitions.count, "self.note_start(job)", "pass", "did not drain"),
         (
             Partitions._admit,
-            "in_line < self.limit",
-            "in_line <= self.limit",
+            "in_line < limit",
+            "in_line <= limit",
             "too many in the line",
         ),
         (Limits.allow_one, "in_flight >=", "in_flight >", "concurrency is passed"),
@@ -107,6 +116,18 @@ def test_the_simulation_finds_no_fault(seeds):
         (Account.may_use, "self.is_admin or is_granted", "True", "did what it may not"),
         (Group._lend, "= worker, deadline", "= worker, 1e18", "purging made no room|did not drain"),
         (settling.rewrite, "journal.take_numbers()", "job.number", "nobody had acked"),
+        # Stopping, expiry, and the places that a worker holds.
+        (Group.stop_job, "stop(job, reason)", "job", "after it was stopped"),
+        (Gate.count_passing, "job.expires_at <= wall", "False", "after it had expired"),
+        (Gate.count_passing, "in self.held or", "in () or", "of a key are held at once"),
+        (Gate._go_back, "lane.rewind(first)", "pass", "did not drain"),
+        (Partitions._admit, "self.lingering.get(name, 0)", "0", "place was given away"),
+        # A step that goes early or never; a batch that miscounts; a partition's rate.
+        (scans._has_ended, "return False", "pass", "before its batch had ended"),
+        (Steps.start_over, "self._start()", "self._walked_to = None", "did not drain"),
+        (Publishing._plan_links, "plan.count = count_open", "", "did not drain"),
+        (Log._merge, "total.joined |= new.joined", "pass", "a batch miscounts"),
+        (Paces.due, "last + self.interval", "last", "partition's rate is passed"),
         # A commit in the log that is not laid over the earlier ones.
         (
             Log._put,

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import router
-from router.store import dump
+from router.store.migrations import dump
 from router.store.postgres import lock
 from router.store.schema import FORMAT
 from router.store.tables import Edit

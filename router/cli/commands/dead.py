@@ -19,6 +19,7 @@ from router.units import plural
 @click.option("--group", help="Only those that died in a group of this name.")
 @click.option("--queue", help="Only those that were published to this queue.")
 @click.option("--id", help="Only the job with this id.")
+@click.option("--reason", help="Only those whose reason has this in it.")
 @click.option("--requeue", is_flag=True, help="Return each one to its own group.")
 @click.option("--purge", is_flag=True, help="Delete them.")
 @yes_option

@@ -63,6 +63,10 @@ def groups(target: Target, as_json: bool) -> None:
 @policy_option("--rate", Parsed("rate", parse_rate), "the most jobs to hand out, as in 10/s")
 @policy_option("--concurrency", COUNT, "the most jobs in flight, over all workers")
 @policy_option("--per-partition", COUNT, "the most jobs of one partition in the line")
+@policy_option(
+    "--partition-rate", Parsed("rate", parse_rate), "the most jobs to start in one partition"
+)
+@policy_option("--keep-payloads", Parsed("yes|no", click.BOOL), "whether `keep` includes payloads")
 @policy_option("--into", Parsed("pattern", str.strip), "the group that gets its new jobs instead")
 @policy_option("--expires", TIME, "how long it lasts without a member")
 def declare_group(target: Target, pattern: str, group: str, as_json: bool, **policy: Any) -> None:
@@ -136,10 +140,9 @@ def resume(target: Target, pattern: str, group: str, as_json: bool) -> None:
 @pattern_argument
 @group_argument
 @click.option("--queue", help="Only the jobs that were published to this queue.")
+@click.option("--partition", help="Only the jobs of this partition.")
 @yes_option
-def purge(
-    target: Target, pattern: str, group: str, queue: str | None, yes: bool, as_json: bool
-) -> None:
+def purge(target: Target, pattern: str, group: str, yes: bool, as_json: bool, **only: Any) -> None:
     """Drop the jobs that wait or are delayed. The group and its workers stay.
 
     \b
@@ -148,12 +151,12 @@ def purge(
     """
     with target.connect() as client:
         if must_ask(yes):
-            count = client.purge(pattern, group, queue, dry_run=True, progress=progress("counted"))
+            count = client.purge(pattern, group, **only, dry_run=True, progress=progress("counted"))
             if not count:  # one that arrives now must not go without a question
                 return report(as_json, "purged 0 jobs", purged=0)
             confirm(f"Drop {plural(count, 'job')} of group {group} on {pattern}?")
         with reporting("purged", "job", as_json) as outcome:
-            outcome["purged"] = client.purge(pattern, group, queue, progress=progress("purged"))
+            outcome["purged"] = client.purge(pattern, group, **only, progress=progress("purged"))
     return None
 
 

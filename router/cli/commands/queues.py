@@ -44,8 +44,11 @@ window_option = click.option(
 @click.option("--delay", type=TIME, default=0, help="Hand it out only after this long.")
 @click.option("--priority", type=int, default=0, help="0 to 9. Higher ones go first.")
 @click.option("--key", help="Publish nothing if the queue has or remembers a job with this key.")
-@click.option("--replace", is_flag=True, help="Publish even so, and cancel that job if it waits.")
+@click.option("--replace", is_flag=True, help="Publish even so, and never hand that job out again.")
 @click.option("--partition", help="Run the jobs of this partition in order.")
+@click.option("--expires", type=TIME, help="Cancel it if it has not started after this long.")
+@click.option("--batch", help="Count it in this batch.")
+@click.option("--after", help="Hand it out only once this batch has no unfinished job.")
 @header_option
 @name_option
 @click.option("--optional", is_flag=True, help="Skip the messages that no subscription takes.")

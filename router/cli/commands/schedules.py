@@ -20,7 +20,8 @@ from router.wire.text import as_record
 @click.option("--cron", help="Its times, as in a crontab.")
 @click.option("--every", type=TIME, help="In place of --cron.")
 @click.option("--timezone", default="UTC", help="Of --cron.  [default: UTC]")
-@click.option("--replace", is_flag=True, help="Each job replaces the last, if that still waits.")
+@click.option("--replace", is_flag=True, help="Each job replaces the last.")
+@click.option("--expires", type=TIME, help="Cancel a job that has not started after this long.")
 @click.option("--priority", type=int, default=0, help="0 to 9. Higher ones go first.")
 @click.option("--partition", help="The partition of its jobs.")
 @header_option

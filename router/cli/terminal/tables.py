@@ -101,11 +101,17 @@ def print_groups(groups: list[GroupInfo]) -> None:
 def print_job(job: JobInfo) -> None:
     facts = job._asdict()
     facts["headers"] = job.headers and json.dumps(job.headers, ensure_ascii=False)
-    facts |= {name: _moment(facts[name]) for name in ("published_at", "due_at", "finished_at")}
+    facts |= {name: _moment(facts[name]) for name in facts if name.endswith("_at")}
     facts |= {name: _preview(facts[name]) for name in ("payload", "result")}
-    order = "id state queue pattern group key partition priority attempt published_at due_at "
-    order += "finished_at worker progress reason headers payload result"
+    order = "id state queue pattern group key partition batch after priority attempt published_at "
+    order += (
+        "due_at expires_at started_at finished_at worker progress reason headers payload result"
+    )
     show(table(("", ""), [(name, facts[name]) for name in order.split() if facts[name]]))
+    for each in job.failures or ():
+        head = f"attempt {each.attempt} failed {_when(each.at)} on {each.worker}: {each.reason}"
+        lines = (each.traceback or "").splitlines()
+        show("", Text(printable(head), "bold"), *(Text(f"  {printable(it)}") for it in lines))
 
 
 def print_found_jobs(jobs: list[JobInfo]) -> None:
@@ -234,6 +240,7 @@ def _limits(group: GroupInfo) -> str | None:
         group.rate and format_rate(group.rate),
         group.concurrency and f"{group.concurrency:,} at once",
         group.per_partition > 1 and f"{group.per_partition:,} a partition",
+        group.partition_rate and f"{format_rate(group.partition_rate)} a partition",
         group.into and f"into {group.into}",
         group.expires and f"expires after {_step(group.expires)}",
     )

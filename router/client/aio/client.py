@@ -8,8 +8,10 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from router.client.aio.driver import AsyncDriver
 from router.client.aio.messages import DeadLetter, Job, Message, Subscription
+from router.client.answers import JobInfo
 from router.client.arguments import Duration, seconds
 from router.client.calls.base import BaseClient, PublishMethod
+from router.client.calls.jobs import FindMethod
 from router.client.connection import options
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
@@ -77,6 +79,7 @@ class Client(BaseClient, Awaited):
 
     _driver: AsyncDriver
     publish: PublishMethod[Coroutine[Any, Any, JobId], Coroutine[Any, Any, JobId | Literal[False]]]  # type: ignore[assignment]
+    find_jobs: FindMethod[Coroutine[Any, Any, list[JobInfo]], AsyncIterator[JobInfo]]  # type: ignore[assignment]
     subscribe = _subscribing(BaseClient._subscribe, Job)
     dead_letters = _subscribing(BaseClient._dead_letters, DeadLetter)
 

@@ -1,6 +1,7 @@
 """What the asyncio client hands out. Each name means what it does in the blocking client."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self, TypeVar
 
@@ -8,16 +9,16 @@ from router.client.aio.driver import AsyncDriver
 from router.client.arguments import Duration, seconds
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
-from router.client.consuming.signals import EXITS, stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
 from router.client.consuming.working import (
-    attempt,
+    Attempt,
+    Shift,
     check_awaitable,
     check_handler,
     check_ran,
-    ending_forks,
+    end_if_forked,
 )
-from router.client.errors import Closed, describe_error
+from router.client.errors import Closed, JobTimedOut, describe_error
 from router.client.twins import Awaited
 
 
@@ -86,28 +87,53 @@ class Subscription(BaseSubscription[J], Awaited):
                 held.discard(job)
         (await self._driver.finish(self._driver.step(consumer.wind_down))).result()
 
-    async def work(self, handler: Callable[[J], Awaitable[object]], concurrency: int = 1) -> None:
+    async def work(
+        self,
+        handler: Callable[[J], Awaitable[object]],
+        concurrency: int = 1,
+        *,
+        timeout: Duration | None = None,
+        grace: Duration | None = None,
+    ) -> None:
         """Await `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
-        It runs up to `concurrency` at once, each as a task. After `stop` or SIGTERM, it returns
-        once they are done.
-        """
-        errors: list[BaseException] = []
+        After `stop` or SIGTERM, it returns once the running jobs are done. A handler is cancelled
+        if its job is.
 
-        async def call(job: J) -> BaseException | None:
+        Args:
+            concurrency: How many to run at once, each as a task.
+            timeout: After this long, the handler is cancelled, and its job fails.
+            grace: The same happens this long after a stop, but the job goes back at no cost.
+        """
+        errors, parent = list[BaseException](), os.getpid()
+        shift = Shift(self._driver, self._consumer, timeout, grace)
+
+        async def call(attempt: Attempt, job: J) -> BaseException | None:
+            """It returns its error, since a task that raised SystemExit would end the loop."""
             try:
-                with ending_forks():
-                    check_ran(await check_awaitable(handler(job)))
-            except EXITS as error:  # a task that raised it would end the whole event loop
+                check_ran(await check_awaitable(handler(job)))
+            except BaseException as error:
+                end_if_forked(parent, error)
+                if isinstance(error, asyncio.CancelledError) and not attempt.interrupt:
+                    return JobTimedOut().with_traceback(error.__traceback__)
                 return error
+            end_if_forked(parent, None)
             return None
+
+        async def do(job: J) -> None:
+            attempt, error = shift.begin(job), None
+            job._delivery.session.on_cancel = shift.interrupt_cancelled
+            attempt.interrupt = (task := asyncio.create_task(call(attempt, job))).cancel
+            try:
+                error = await task
+            except asyncio.CancelledError as cancelled:
+                error = cancelled
+            shift.end(attempt, error)
 
         async def run() -> None:
             try:
                 async for job in self:
-                    with attempt(job, self._consumer):
-                        if ending := await asyncio.create_task(call(job)):
-                            raise ending
+                    await do(job)
                     if (me := asyncio.current_task()) and me.cancelling():  # not just the job
                         raise asyncio.CancelledError
             except asyncio.CancelledError:
@@ -119,7 +145,7 @@ class Subscription(BaseSubscription[J], Awaited):
         check_handler(handler, is_async=True)
         if window := self._window_for(concurrency):
             await self.resize(window)
-        with stopping_on_signals(self.stop):
+        with shift.watching():
             await asyncio.gather(*(run() for _ in range(concurrency)), return_exceptions=True)
         if errors:
             raise errors[0]

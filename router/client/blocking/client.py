@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
+from router.client.answers import JobInfo
 from router.client.arguments import Duration, seconds
 from router.client.blocking.driver import BlockingDriver, log_later
 from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
 from router.client.calls.base import BaseClient, PublishMethod
+from router.client.calls.jobs import FindMethod
 from router.client.connection import options
 from router.client.consuming.consumer import Consumer
 from router.client.errors import Closed
@@ -51,6 +53,7 @@ class Client(BaseClient, Blocking):
 
     _driver: BlockingDriver
     publish: PublishMethod[JobId, JobId | Literal[False]]  # type: ignore[assignment]
+    find_jobs: FindMethod[list[JobInfo], Iterator[JobInfo]]  # type: ignore[assignment]
     subscribe = _subscribing(BaseClient._subscribe, Job)
     dead_letters = _subscribing(BaseClient._dead_letters, DeadLetter)
 

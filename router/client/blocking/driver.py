@@ -46,7 +46,7 @@ class BlockingDriver:
 
     def _reset(self, options: Options) -> None:
         self.session = Session(options, self._shell)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._stepping = self._is_in_socket_call = False
         self._doorbell: Doorbell | None = None
         self._parked: dict[threading.Condition, None] = {}  # threads that wait while another reads
@@ -62,12 +62,12 @@ class BlockingDriver:
         """Run `action` under the lock, and send what results. Nothing else changes the session."""
         if self._pid != os.getpid():  # uWSGI forks without running Python's hooks
             self.leave_parent()
-        with self._lock:
+        with self.lock:
             return self._step(action, args)
 
     def start(self, action: Callable[[*A], T], *args: *A) -> T:
         """A step that begins a call on `own_session()`, unless the client is closed."""
-        with self._lock:
+        with self.lock:
             if not (self._reader or time.monotonic() - self._read_at < STALE):
                 self._step(self._read, ())
             self.session.channel.check_ready()
@@ -116,7 +116,7 @@ class BlockingDriver:
             while True:
                 if self.session.channel is not channel:
                     channel.check_open()  # which raises, since a signal handler has forked
-                with self._lock:
+                with self.lock:
                     value = (
                         self._step(self._look, (reading, attempt)) if steps or looked else attempt()
                     )
@@ -136,16 +136,16 @@ class BlockingDriver:
                 wait_for_socket(descriptor, unsent, pause)
         finally:
             if reading and self._reader == me:
-                with self._lock:
+                with self.lock:
                     self._stop_reading(reading)
             if self._parked and not self._reader:
-                with self._lock:
+                with self.lock:
                     for successor in islice(self._parked, 1):
                         successor.notify()
 
     def close(self, error: BaseException | None = None) -> None:
         session = self._session_here()
-        with self._lock:
+        with self.lock:
             if self._stepping:  # a signal handler has interrupted a step
                 return session.close_soon(error)
             closed = self.step(session.close, error)
@@ -163,7 +163,7 @@ class BlockingDriver:
     def is_interrupting(self) -> bool:
         """Whether the caller is a signal handler that has interrupted a step."""
         self._session_here()
-        with self._lock:
+        with self.lock:
             return self._stepping
 
     def see_acks_through(self) -> None:
@@ -202,7 +202,7 @@ class BlockingDriver:
         return self.session
 
     def _start_thread(self) -> None:
-        with self._lock:
+        with self.lock:
             is_first, self._has_thread = not self._has_thread, True
         if is_first:
             process.watch(self)
@@ -291,7 +291,7 @@ class BlockingDriver:
             self._stepping = False
 
     def _park(self, signal: Signal, seconds: float) -> None:
-        woken, parked = threading.Condition(self._lock), self._parked
+        woken, parked = threading.Condition(self.lock), self._parked
         wake = partial(self._to_wake.append, woken)
         try:
             parked[woken] = None

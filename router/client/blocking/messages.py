@@ -1,18 +1,19 @@
 """What the blocking client hands out: messages, jobs and subscriptions."""
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Self, TypeVar
 
 from router.client.arguments import Duration, seconds
+from router.client.blocking import interrupting
 from router.client.blocking.driver import BlockingDriver
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
-from router.client.consuming.signals import stopping_on_signals
 from router.client.consuming.subscription import BaseSubscription
-from router.client.consuming.working import attempt, check_handler, check_ran, ending_forks
+from router.client.consuming.working import Shift, check_handler, check_ran, end_if_forked
 from router.client.errors import Closed, describe_error
 from router.client.twins import Blocking
 
@@ -92,19 +93,44 @@ class Subscription(BaseSubscription[J], Blocking):
                 held.discard(job)
         self._driver.finish(self._driver.step(consumer.wind_down)).result()
 
-    def work(self, handler: Callable[[J], object], concurrency: int = 1) -> None:
+    def work(
+        self,
+        handler: Callable[[J], object],
+        concurrency: int = 1,
+        *,
+        timeout: Duration | None = None,
+        grace: Duration | None = None,
+    ) -> None:
         """Call `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
-        It runs up to `concurrency` at once, on threads if that is over 1. After `stop` or SIGTERM,
-        it returns once they are done.
+        After `stop` or SIGTERM, it returns once the running jobs are done.
+
+        Args:
+            concurrency: How many to run at once, on threads if that is over 1.
+            timeout: After this long, JobTimedOut is thrown into the handler, and its job fails.
+            grace: The same happens this long after a stop, but the job goes back at no cost.
         """
-        errors: list[BaseException] = []
+        errors, parent = list[BaseException](), os.getpid()
+        shift = Shift(self._driver, self._consumer, timeout, grace)
+
+        def do(job: J) -> None:
+            attempt = shift.begin(job)
+            try:
+                if shift.has_limit:
+                    check_ran(interrupting.call(attempt, handler, self._driver.lock))
+                else:
+                    check_ran(handler(job))
+            except BaseException as error:
+                end_if_forked(parent, error)
+                shift.end(attempt, error)
+            else:
+                end_if_forked(parent, None)
+                shift.end(attempt, None)
 
         def run() -> None:
             try:
                 for job in self:
-                    with attempt(job, self._consumer), ending_forks():
-                        check_ran(handler(job))
+                    do(job)
             except BaseException as error:
                 errors.append(error)
                 self.stop()
@@ -112,7 +138,7 @@ class Subscription(BaseSubscription[J], Blocking):
         check_handler(handler, is_async=False)
         if window := self._window_for(concurrency):
             self.resize(window)
-        with stopping_on_signals(self.stop), ExitStack() as threads:
+        with shift.watching(), interrupting.waking_main_thread(), ExitStack() as threads:
             try:
                 # Not a ThreadPoolExecutor: a process that one of its threads starts exits with 1.
                 for _ in range(concurrency - 1):

@@ -103,7 +103,7 @@ class BaseClient(AboutJobs):
         timeout: Timeout = ...,
         headers: Headers = None,
     ) -> Procedure[int]:
-        """Send in order and in batches, and return the count. An error has `.accepted`.
+        """Send in order, many at a time, and return the count. An error has `.accepted`.
 
         With asyncio, the iterable may be async.
         """
@@ -137,6 +137,9 @@ class BaseClient(AboutJobs):
         replace: bool | str = False,
         partition: str | None = None,
         follow_up: bool = False,
+        expires: Moment | None = None,
+        batch: str | None = None,
+        after: str | None = None,
     ) -> Pending[Any]:
         """Publish to all matching subscriptions, and return the job's id.
 
@@ -146,15 +149,20 @@ class BaseClient(AboutJobs):
             priority: 0 to 9. A group hands out higher ones first.
             headers: Text by name, of up to 8 KiB in all.
             key: If a group has or remembers a job of this queue with this key, publish nothing.
-            replace: Publish even so, and cancel that job if it still waits. With a job's id, only
-                if that job has the key.
+            replace: Publish even so, and have that job never handed out again. With a job's id,
+                only if that job has the key.
             partition: Jobs of one partition run in order, and by default one at a time.
             follow_up: A job cannot finish without this, so it may go a little past a full group.
+            expires: As `delay`. After that time it is not handed out, and is cancelled.
+            batch: The name of a batch, which counts it.
+            after: The name of a batch. It waits until no job of that is unfinished.
         """
         session = self._driver.own_session()
         message = to_bytes(payload, session.channel.server.max_payload)
-        if delay or priority or headers or replace or key is not None or partition is not None:
-            prefix = job_prefix(NewJob(b"", key, replace, partition, delay, priority, headers))
+        has_none = key is partition is batch is after is None and expires is None
+        if delay or priority or headers or replace or not has_none:
+            given = key, replace, partition, delay, priority, headers, expires, batch, after
+            prefix = job_prefix(NewJob(b"", *given))
             message = WithOptions(prefix + message) if prefix else message
         flags, order = frames.IS_FOLLOW_UP if follow_up else 0, delay and not key and apart(delay)
         send = Send(
@@ -192,13 +200,18 @@ class BaseClient(AboutJobs):
         priority: int = 0,
         headers: Headers = None,
         partition: str | None = None,
+        expires: Moment | None = None,
+        batch: str | None = None,
+        after: str | None = None,
     ) -> Procedure[int]:
-        """Publish in order and in batches, and return the count. An error has `.accepted`.
+        """Publish in order, many at a time, and return the count. An error has `.accepted`.
 
         A NewJob in place of a payload has options of its own. With asyncio, the iterable may be
         async.
         """
-        defaults = NewJob(b"", None, False, partition, delay, priority, headers)
+        defaults = NewJob(
+            b"", None, False, partition, delay, priority, headers, expires, batch, after
+        )
         to, encode = (
             (frames.PUBLISH, check_queue(queue), 0, 0),
             job_encoder(defaults, self.max_payload),
@@ -215,6 +228,7 @@ class BaseClient(AboutJobs):
         window: int | None = None,
         retry_timeout: Duration | None = None,
         max_hold: Duration | None = 3600,
+        drop_stopped: bool = True,
         **policy: Unpack[PolicyOptions],
     ) -> Consumer[Any]:
         """Subscribe to the queues that match. The subscription is live when this returns.
@@ -229,6 +243,7 @@ class BaseClient(AboutJobs):
             retry_timeout: Seconds after which a message that is not held is sent again: by
                 default 30 minutes in a group, and else 10 seconds.
             max_hold: Seconds for which a message is held, from its taking or its last `hold`.
+            drop_stopped: Drop a job that is cancelled or replaced before the program takes it.
             policy: The group's, as for `declare_group`. `expires` counts only if this makes it.
         """
         if (lossy or tap) and group is not None:
@@ -251,7 +266,7 @@ class BaseClient(AboutJobs):
             pack_changes(changes),
         )
         session = self._session()
-        terms = session.shell.job, options, seconds(max_hold, "max_hold"), starts_shut
+        terms = session.shell.job, options, seconds(max_hold, "max_hold"), starts_shut, drop_stopped
         return cast(Consumer[Any], self._driver.start(session.consumers.open, *terms))
 
     def _dead_letters(self, *, window: int | None = None) -> Consumer[Any]:

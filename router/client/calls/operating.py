@@ -25,8 +25,9 @@ from router.units import plural
 from router.wire import frames
 from router.wire.frames import Layout
 from router.wire.limits import check_count
-from router.wire.names import check_job_id, check_name, check_pattern, check_queue
+from router.wire.names import check_job_id, check_label, check_name, check_pattern, check_queue
 from router.wire.policy import pack_changes
+from router.wire.text import cut_text
 from router.wire.vocabulary import Sweep
 
 T = TypeVar("T")
@@ -37,13 +38,14 @@ _NO_LIMIT = 2**32 - 1
 
 
 def _letter_filter(
-    pattern: str | None, group: str | None, queue: str | None, id: str | None
+    pattern: str | None, group: str | None, queue: str | None, id: str | None, reason: str | None
 ) -> tuple[bytes, ...]:
     return (
         b"" if pattern is None else check_pattern(pattern),
         b"" if group is None else check_name(group, "group name"),
         b"" if queue is None else check_queue(queue),
         b"" if id is None else check_job_id(id).to_bytes(16),
+        b"" if reason is None else cut_text(reason),
     )
 
 
@@ -102,6 +104,8 @@ class Operating(Local):
         concurrency: Setting[int] = None,
         per_partition: Setting[int] = None,
         into: Setting[str] = None,
+        partition_rate: Setting[str | float] = None,
+        keep_payloads: Setting[bool] = None,
     ) -> Procedure[None]:
         """Make a group if there is none, and set its policy.
 
@@ -116,10 +120,13 @@ class Operating(Local):
             concurrency: The most jobs in flight, over all its workers.
             per_partition: The most jobs of one partition in the group's line: 1 by default.
             into: The pattern of a group of the same name, which then gets this one's new jobs.
+            partition_rate: As `rate`, for each partition on its own.
+            keep_payloads: Remember the payload of a job that is done or cancelled, for `retry`.
         """
         retrying = {"retries": retries, "backoff": backoff, "expires": expires, "keep": keep}
         limits = {"rate": rate, "concurrency": concurrency, "per_partition": per_partition}
-        policy = to_policy(**retrying, **limits, into=into)
+        rest = {"into": into, "partition_rate": partition_rate, "keep_payloads": keep_payloads}
+        policy = to_policy(**retrying, **limits, **rest)
         yield from self._ask(
             _nothing, frames.DECLARE_GROUP, *group_key(pattern, group), pack_changes(policy)
         )
@@ -131,15 +138,18 @@ class Operating(Local):
         group: str,
         queue: str | None = None,
         *,
+        partition: str | None = None,
         dry_run: bool = False,
         progress: Progress = None,
     ) -> Procedure[int]:
         """Drop the jobs that wait or are delayed, and return the count. `dry_run` only counts."""
         key, total, cursor = group_key(pattern, group), 0, b""
         only = b"" if queue is None else check_queue(queue)
+        part = b"" if partition is None else frames.pack_texts(check_label(partition, "partition"))
+        flags = frames.ONLY_COUNTS * bool(dry_run) | frames.HAS_PARTITION * bool(part)
         while True:
             with _counting(total):
-                step = self._ask(lambda *it: it, frames.PURGE, bool(dry_run), *key, only, cursor)
+                step = self._ask(lambda *it: it, frames.PURGE, flags, *key, only, part + cursor)
                 count, cursor = yield from self._about_group(key, step)
             total += int(count)
             if not cursor:
@@ -186,9 +196,13 @@ class Operating(Local):
         group: str | None = None,
         queue: str | None = None,
         id: str | None = None,
+        reason: str | None = None,
     ) -> Items[DeadLetterInfo]:
-        """Read the dead letters that match, oldest first, and leave them where they are."""
-        wanted, last = _letter_filter(pattern, group, queue, id), None
+        """Read the dead letters that match, oldest first, and leave them where they are.
+
+        `reason` is any part of theirs, in any letter case.
+        """
+        wanted, last = _letter_filter(pattern, group, queue, id, reason), None
         while not (last and last.is_last):
             last = yield from self._sweep_step(Sweep.LIST, wanted, last, None)
             yield from last.letters
@@ -201,6 +215,7 @@ class Operating(Local):
         group: str | None = None,
         queue: str | None = None,
         id: str | None = None,
+        reason: str | None = None,
         limit: int | None = None,
         timeout: Timeout = ...,
         progress: Progress = None,
@@ -209,7 +224,7 @@ class Operating(Local):
 
         If some have no group to go back to, it does the rest and then raises Unavailable.
         """
-        wanted = _letter_filter(pattern, group, queue, id)
+        wanted = _letter_filter(pattern, group, queue, id, reason)
         patience = self._driver.session.options.resolve(timeout)
         return self._sweep(Sweep.REQUEUE, wanted, limit, progress, patience)
 
@@ -221,12 +236,13 @@ class Operating(Local):
         group: str | None = None,
         queue: str | None = None,
         id: str | None = None,
+        reason: str | None = None,
         limit: int | None = None,
         dry_run: bool = False,
         progress: Progress = None,
     ) -> Procedure[int]:
         """Delete those that match, and return the count. `dry_run` only counts."""
-        wanted = _letter_filter(pattern, group, queue, id)
+        wanted = _letter_filter(pattern, group, queue, id, reason)
         return self._sweep(Sweep.COUNT if dry_run else Sweep.PURGE, wanted, limit, progress, 0)
 
     def _sweep(

@@ -14,6 +14,7 @@ from router.client.errors import (
     ConnectionLost,
     Refused,
     RouterError,
+    Unavailable,
     Unreachable,
     code_name,
 )
@@ -218,10 +219,12 @@ class Question(Pending[T], Generic[T]):
         layout: Layout,
         *fields: object,
         patience: float = math.inf,
+        timed: bool = True,
     ) -> None:
+        """Unless it is `timed`, the server may take as long as it needs."""
         self._channel, self._read, self._tag = channel, read, next(channel.tags)
         frame = layout.pack(self._tag, *fields)
-        channel.ask(self._tag, frame, Callbacks(self._answered, self.fail), patience)
+        channel.ask(self._tag, frame, Callbacks(self._answered, self.fail, timed), patience)
 
     def abandon(self) -> None:
         self._channel.withdraw(self._tag)
@@ -231,6 +234,8 @@ class Question(Pending[T], Generic[T]):
             self.succeed(self._read(count, detail))
         elif status == Status.BUSY:
             self.fail(Busy(detail.decode(errors="replace")))
+        elif status == Status.UNAVAILABLE:
+            self.fail(Unavailable(detail.decode(errors="replace")))
         else:
             self.fail(Refused(detail.decode(errors="replace"), code_name(count)))
 

@@ -57,10 +57,10 @@ class Consumer(Signal, Generic[J]):
         max_hold: float,
     ) -> None:
         self._channel, self._clock, self._settlements = channel, driver.clock, settlements
-        self._job_type, self.options, self._max_hold = job_type, options, max_hold
+        self._job_type, self.options, self.max_hold = job_type, options, max_hold
         self.opening: Pending[None] = _Opening(self)
         self.session = ConsumerSession(channel, driver.clock)  # until the server has answered
-        self.live = False
+        self.live, self.drops_stopped = False, True
         self.missed = self.gaps = 0
         self.ended: tuple[Callable[[str], RouterError], str] | None = None
         self._current: J | None = None  # the last one taken
@@ -79,7 +79,7 @@ class Consumer(Signal, Generic[J]):
 
     def subscribe(self) -> None:
         lossy, tap, *rest = self.options
-        mode = Mode.LOSSY * lossy | Mode.TAP * tap
+        mode = Mode.LOSSY * lossy | Mode.TAP * tap | Mode.STOPPABLE
         mode |= Mode.SHUT * self._joins_shut() | Mode.RESUMING * self._reclaiming
         frame = frames.SUBSCRIBE.pack(self.tag, mode, *rest)
         self._channel.ask(self.tag, frame, Callbacks(self._answered, self._unanswered))
@@ -145,7 +145,7 @@ class Consumer(Signal, Generic[J]):
             self._fit_window()
             if now - self._held_at >= session.retry_timeout / 4:
                 self._held_at = now
-                session.hold(self._max_hold)
+                session.hold(self.max_hold)
 
     def wind_down(self) -> Pending[None]:
         """After `stop`: give back the buffer, and unsubscribe unless jobs are still being done."""
@@ -214,7 +214,7 @@ class Consumer(Signal, Generic[J]):
         """A program that has had work for `max_hold`, and has asked for none, is given no more."""
         asked_at = self._asked_at
         waited = self._channel.now - max(asked_at, self._fed_at)
-        if waited >= max(self._max_hold, LEAST_STUCK) and self._has_work():
+        if waited >= max(self.max_hold, LEAST_STUCK) and self._has_work():
             self._stuck_after = asked_at
             self.notify()  # so that a program that polls will ask again
 
@@ -291,6 +291,7 @@ class Consumer(Signal, Generic[J]):
         else:
             check_count("the identity", int(identity), 0, 2**64 - 1)
             self.session = GroupSession(*terms, retry_timeout, int(identity), self._settlements)
+            self.session.drops_stopped = self.drops_stopped
 
     def _resized(self, *_: object) -> None:
         """No job that was sent under the old window can still come."""

@@ -1,7 +1,7 @@
 """A client's consumers, and the frames that are for them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ class Consumers:
         self._channel, self._driver = channel, driver
         self.settlements = Settlements(channel)
         self.news = Flag()  # one of them may have something new to take
+        self.watches: dict[Callable[[], None], None] = {}  # to be called at each tick
         self._by_tag: dict[int, Consumer[Any]] = {}
 
     def __iter__(self) -> Iterator[Consumer[Any]]:
@@ -40,11 +41,12 @@ class Consumers:
         options: ConsumerOptions,
         max_hold: float,
         starts_shut: bool = False,
+        drops_stopped: bool = True,
     ) -> Consumer[Any]:
         consumer = Consumer(
             self._channel, self._driver, self.settlements, job_type, options, max_hold
         )
-        self._by_tag[consumer.tag] = consumer
+        self._by_tag[consumer.tag], consumer.drops_stopped = consumer, drops_stopped
         consumer.add_listener(self.news.set)
         if starts_shut:
             consumer.resize(0)
@@ -103,6 +105,10 @@ class Consumers:
         if (consumer := self._by_tag.get(tag)) and isinstance(consumer.session, GroupSession):
             consumer.session.lose(range(first, first + count))
 
+    def stop_job(self, tag: int, number: int, is_cancelled: int) -> None:
+        if (consumer := self._by_tag.get(tag)) and isinstance(consumer.session, GroupSession):
+            consumer.session.stop_job(number, bool(is_cancelled))
+
     def group_deleted(self, tag: int) -> None:
         if consumer := self._live(tag):
             why = f"the group {consumer.options.group.decode()} was deleted"
@@ -117,6 +123,8 @@ class Consumers:
             if consumer.ended:
                 del self._by_tag[consumer.tag]
         self.settlements.tick()
+        for watch in list(self.watches):
+            watch()
 
     def resume(self, is_same_store: bool) -> None:
         """The server waits only briefly for a Reclaim, so those go ahead of the Acks."""

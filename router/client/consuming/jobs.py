@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from traceback import format_exception
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from msgspec import Struct
 from router.client.answers import DeadLetterInfo
 from router.client.arguments import Headers, Moment, Payload, Timeout, to_bytes, to_delay
 from router.client.consuming.sessions import ConsumerSession
-from router.client.errors import Closed, Refused, describe_error
+from router.client.errors import Closed, JobCancelled, JobTimedOut, Refused, describe_error
 from router.client.pending import Pending
 from router.client.sending.send_queues import release
 from router.client.sending.sends import Send
@@ -19,7 +20,7 @@ from router.client.twins import Local, Procedure, call
 from router.wire import frames
 from router.wire.headers import read_headers
 from router.wire.limits import MAX_RESULT, MAX_SECONDS
-from router.wire.text import cut_text
+from router.wire.text import cut_text, cut_traceback
 from router.wire.vocabulary import Verdict
 
 
@@ -95,6 +96,16 @@ class BaseJob(Local):
         """For `client.release`, which another process can call with it. Only a group has one."""
         return self._delivery.session.handle_of(self._number, self.queue)
 
+    @property
+    def cancelled(self) -> bool:
+        """Whether it has been cancelled while it runs. A long job should look now and then."""
+        return self._delivery.session.stopped.get(self._number, False)
+
+    @property
+    def superseded(self) -> bool:
+        """Whether it has been replaced, or done by another worker. It may finish even so."""
+        return not self._delivery.session.stopped.get(self._number, True)
+
     def __repr__(self) -> str:
         kind = type(self).__name__
         return f"<{kind} on {self.queue}, attempt {self.attempt}: {self.payload[:40]!r}>"
@@ -115,12 +126,12 @@ class BaseJob(Local):
                 delivery.driver.step(delivery.session.send_acks_now)
 
     @call
-    def nack(self, delay: Moment = 0, reason: str = "nacked") -> None:
+    def nack(self, delay: Moment = 0, reason: str = "nacked", *, traceback: str = "") -> None:
         """Have it sent again, after `delay` seconds. That uses up a retry.
 
-        If it was the last, `reason` is the dead letter's.
+        If it was the last, `reason` is the dead letter's. Both texts go into its `failures`.
         """
-        self._driver.step(self._settle, Verdict.NACK, _to_ms(delay), cut_text(reason))
+        self._driver.step(self._settle, Verdict.NACK, _to_ms(delay), *_why(reason, traceback))
 
     @call
     def release(
@@ -140,18 +151,21 @@ class BaseJob(Local):
 
     @call
     def progress(self, text: str) -> None:
-        """Say how far it has got, in up to 255 bytes, for `client.job`. It holds the job too."""
+        """Say how far it has got, in up to 255 bytes, for `client.job`. It is a `hold` too."""
         self._driver.step(self._hold, cut_text(text))
 
     @call
     def hold(self) -> None:
-        """Keep it from timing out until it is settled, for up to `max_hold` from now."""
+        """Keep it from timing out until it is settled, for up to `max_hold` from now.
+
+        Raises JobCancelled if it is `cancelled`.
+        """
         self._driver.step(self._hold)
 
     @call
-    def reject(self, reason: str = "rejected") -> None:
+    def reject(self, reason: str = "rejected", *, traceback: str = "") -> None:
         """Make it a dead letter at once. The first 255 bytes of `reason` are kept."""
-        self._driver.step(self._settle, Verdict.REJECT, 0, cut_text(reason))
+        self._driver.step(self._settle, Verdict.REJECT, 0, *_why(reason, traceback))
 
     @call
     def cancel(self, reason: str = "cancelled") -> None:
@@ -168,7 +182,9 @@ class BaseJob(Local):
                 BaseJob.ack(self)
                 return
             with suppress(Closed):  # the program has its own error to hear of
-                if is_to_blame or not _is_clean_end(error):
+                if self.cancelled:
+                    self._driver.step(self._settle, Verdict.CANCEL)
+                elif is_to_blame or not _is_clean_end(error):
                     self._driver.step(self._fail, error)
                 else:
                     self._driver.step(self._settle, Verdict.RELEASE)
@@ -189,6 +205,8 @@ class BaseJob(Local):
             raise
 
     def _hold(self, progress: bytes | None = None) -> None:
+        if self.cancelled:
+            raise JobCancelled(f"the job {self.id} has been cancelled")
         if not self._settled:
             self._delivery.session.hold_until_settled(self)
             if progress is not None:
@@ -196,12 +214,13 @@ class BaseJob(Local):
 
     def _fail(self, error: BaseException, verdict: Verdict = Verdict.FAIL) -> None:
         """If its result was refused, the work is done, and a retry would only do it again."""
-        reason = cut_text(describe_error(error))
-        self._settle(Verdict.REJECT if self._bad_result else verdict, 0, reason)
+        reason = "timed out" if isinstance(error, JobTimedOut) else describe_error(error)
+        why = _why(reason, "".join(format_exception(error)))
+        self._settle(Verdict.REJECT if self._bad_result else verdict, 0, *why)
 
-    def _settle(self, verdict: Verdict, delay_ms: int = 0, reason: bytes = b"") -> None:
+    def _settle(self, verdict: Verdict, delay_ms: int = 0, *why: bytes) -> None:
         if not self._settled:
-            self._delivery.session.settle(self._number, self.attempt, verdict, delay_ms, reason)
+            self._delivery.session.settle(self._number, self.attempt, verdict, delay_ms, *why)
             self._settled = True
 
 
@@ -257,6 +276,10 @@ class BaseDeadLetter(BaseJob):
 def _is_clean_end(error: BaseException) -> bool:
     is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
     return is_clean_exit or isinstance(error, KeyboardInterrupt)
+
+
+def _why(reason: str, traceback: str) -> tuple[bytes, bytes]:
+    return cut_text(reason), cut_traceback(str(traceback))
 
 
 def _to_ms(delay: Moment) -> int:

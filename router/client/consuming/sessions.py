@@ -1,7 +1,7 @@
 """A subscription's buffered jobs, and the frames that settle them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from itertools import groupby, islice
 from operator import itemgetter
@@ -41,6 +41,9 @@ class ConsumerSession:
         self.in_loop: set[Any] = set()
         self.in_block: set[Any] = set()
         self._on_request: set[Any] = set()
+        # The jobs that are no longer wanted, by number, each with whether it has been cancelled.
+        self.stopped: dict[int, bool] = {}
+        self.on_cancel: Callable[[], None] = lambda: None
         self.lost_in_hand = 0  # jobs that the program had taken, and could not reclaim
         self.next_number = self.received = self.settled = 0
         self._acks: list[int] = []
@@ -87,7 +90,7 @@ class ConsumerSession:
                 excess.append(self.buffer.pop())
         self.received -= len(excess)
         for job in reversed(excess):
-            self._send_verdict(job._number, job.attempt, Verdict.RELEASE, 0, b"")
+            self._send_verdict(job._number, job.attempt, Verdict.RELEASE, 0)
 
     def clear_buffer(self) -> None:
         self.received -= len(self.buffer)
@@ -116,11 +119,12 @@ class ConsumerSession:
             self._acks_due = self._channel.now + ACK_DELAY
 
     def settle(
-        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, *why: bytes
     ) -> None:
+        """`why` is a reason and a traceback."""
         self._channel.check_open()
         self.send_acks()
-        self._send_verdict(number, attempt, verdict, delay_ms, reason)
+        self._send_verdict(number, attempt, verdict, delay_ms, *why)
         self.settled += 1
 
     def ack_with(self, number: int, result: bytes) -> None:
@@ -158,7 +162,13 @@ class ConsumerSession:
         self._tell(frames.ACK, first, count)
 
     def _send_verdict(
-        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+        self,
+        number: int,
+        attempt: int,
+        verdict: Verdict,
+        delay_ms: int,
+        reason: bytes = b"",
+        traceback: bytes = b"",
     ) -> None:
         if verdict is Verdict.FAIL:
             delay_ms = round(1000 * Policy(0, DEFAULT_BACKOFF).delay_after(max(1, attempt)))
@@ -173,11 +183,14 @@ class ConsumerSession:
         else:
             self._tell(frames.RELEASE, number)
 
-    def _drop_buffered(self, numbers: range) -> None:
+    def _drop_buffered(self, numbers: Container[int]) -> list[Any]:
+        dropped = []
         for job in [job for job in list(self.buffer) if job._number in numbers]:
             with suppress(ValueError):  # the program has just taken it
                 self.buffer.remove(job)
                 self.received -= 1
+                dropped.append(job)
+        return dropped
 
     def _tell(self, layout: frames.Layout, *fields: object) -> None:
         if self.is_current():
@@ -201,12 +214,15 @@ class GroupSession(ConsumerSession):
         settlements: Settlements,
     ) -> None:
         super().__init__(channel, clock, tag, window, retry_timeout)
-        self.identity, self._settlements = identity, settlements
+        self.identity, self._settlements, self.drops_stopped = identity, settlements, True
         self._held: dict[int, int] = {}  # the attempt of each job that is not settled
 
     def add(self, first: int, jobs: list[Any], attempt: int) -> None:
-        ConsumerSession.add(self, first, jobs, attempt)
         self._held |= dict.fromkeys(numbers := range(first, first + len(jobs)), attempt)
+        if self.stopped and self.drops_stopped:  # the news may overtake a job
+            self._give_up(job for job in jobs if job._number in self.stopped)
+            jobs = [job for job in jobs if job._number not in self.stopped]
+        ConsumerSession.add(self, first, jobs, attempt)
         if self._settlements.releases:
             self._settlements.withdraw_releases(self.identity, numbers)
         # A program may drop jobs without settling them. The oldest have long timed out.
@@ -230,6 +246,20 @@ class GroupSession(ConsumerSession):
             if self._held.pop(number, None) and number not in buffered:
                 self.lost_in_hand += 1
 
+    def stop_job(self, number: int, is_cancelled: bool) -> None:
+        self.stopped[number] = is_cancelled
+        if len(self.stopped) > 4 * MAX_WINDOW:
+            for old in set(islice(self.stopped, 3 * MAX_WINDOW)) - self._held.keys():
+                del self.stopped[old]
+        if self.drops_stopped:
+            self._give_up(self._drop_buffered({number}))
+        if is_cancelled:
+            self.on_cancel()
+
+    def _give_up(self, jobs: Iterable[Any]) -> None:
+        for job in jobs:
+            self._send_verdict(job._number, job.attempt, Verdict.CANCEL, 0)
+
     def ack_with(self, number: int, result: bytes) -> None:
         self._channel.check_open()
         self.send_acks()
@@ -247,9 +277,17 @@ class GroupSession(ConsumerSession):
             forget(number, None)
 
     def _send_verdict(
-        self, number: int, attempt: int, verdict: Verdict, delay_ms: int, reason: bytes
+        self,
+        number: int,
+        attempt: int,
+        verdict: Verdict,
+        delay_ms: int,
+        reason: bytes = b"",
+        traceback: bytes = b"",
     ) -> None:
-        frame = frames.SETTLE_JOB.pack(self.identity, number, attempt, verdict, delay_ms, reason)
+        frame = frames.SETTLE_JOB.pack(
+            self.identity, number, attempt, verdict, delay_ms, reason, traceback
+        )
         if verdict is not Verdict.RELEASE:
             self._settlements.send(frame)
         elif delay_ms:

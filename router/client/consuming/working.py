@@ -2,17 +2,20 @@
 
 import inspect
 import logging
+import math
 import os
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from router.client.arguments import Duration, seconds
 from router.client.consuming.consumer import Consumer
 from router.client.consuming.jobs import BaseJob
-from router.client.consuming.signals import EXITS, may_miss_a_stop
+from router.client.consuming.signals import EXITS, may_miss_a_stop, stopping_on_signals
 from router.client.errors import Closed
 
 # Unlike the client's own lines, these are shown even if the program has not set up logging.
@@ -61,25 +64,83 @@ def check_ran(returned: object) -> None:
     raise WrongHandler(f"the handler returned its {type(returned).__name__} without running it")
 
 
-@contextmanager
-def attempt(job: BaseJob, consumer: Consumer[Any]) -> Iterator[None]:
-    """As `with job:`, but an exception goes on only if it is to end the worker."""
-    job._enter_block()
-    try:
-        yield
-    except BaseException as error:
-        if isinstance(error, EXITS) and consumer.is_stopping():
+@dataclass(slots=True, eq=False)
+class Attempt:
+    job: BaseJob
+    deadline: float
+    interrupt: Callable[[], object] | None = None  # while its handler runs, and has not been
+    was_cut_short: bool = False  # by a stop, which is not its fault
+
+
+class Shift:
+    """One call of `work`: the attempts that are running, and how long each may take."""
+
+    def __init__(
+        self, driver: Any, consumer: Consumer[Any], timeout: Duration | None, grace: Duration | None
+    ) -> None:
+        self._driver, self._consumer, self.running = driver, consumer, set[Attempt]()
+        self._timeout, self._grace = seconds(timeout), seconds(grace, "grace")
+        self._stops_at = math.inf
+        self.has_limit = timeout is not None or grace is not None
+        if not self._timeout:
+            raise ValueError("a timeout of 0 leaves a job no time; for no limit, give None")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        consumer, watches = self._consumer, self._driver.session.consumers.watches
+        max_hold = consumer.max_hold
+        consumer.max_hold = max_hold if self._timeout == math.inf else math.inf
+        watches[self._interrupt_overdue] = None
+        try:
+            with stopping_on_signals(consumer.stop):
+                yield
+        finally:
+            consumer.max_hold = max_hold
+            del watches[self._interrupt_overdue]
+
+    def begin(self, job: BaseJob) -> Attempt:
+        job._enter_block()
+        self.running.add(attempt := Attempt(job, job._held_since + self._timeout))
+        return attempt
+
+    def end(self, attempt: Attempt, error: BaseException | None) -> None:
+        """As the end of `with job:`, but the error is raised only if it is to end the worker."""
+        job = attempt.job
+        self.running.discard(attempt)
+        if error is None:
+            try:
+                return job._exit_block(None)
+            except Closed as closed:
+                return _log_failure(job, closed)
+        if isinstance(error, EXITS) and self._consumer.is_stopping():
             job._exit_block(error)
-            raise
+            raise error
+        if attempt.was_cut_short:
+            return job._exit_block(KeyboardInterrupt())
         job._exit_block(error, is_to_blame=True)
         if _ends_worker(error):
-            raise
-        _log_failure(job)
-    else:
-        try:
-            job._exit_block(None)
-        except Closed:
-            _log_failure(job)
+            raise error
+        return None if job.cancelled else _log_failure(job, error)
+
+    def interrupt_cancelled(self) -> None:
+        for attempt in list(self.running):
+            if attempt.job.cancelled:
+                _interrupt(attempt)
+
+    def _interrupt_overdue(self) -> None:
+        now = self._driver.clock()
+        if self._consumer.is_stopping():
+            self._stops_at = min(self._stops_at, now + self._grace)
+        for attempt in list(self.running) if self.has_limit else ():
+            if attempt.interrupt and now >= min(attempt.deadline, self._stops_at):
+                attempt.was_cut_short = now < attempt.deadline
+                _interrupt(attempt)
+
+
+def _interrupt(attempt: Attempt) -> None:
+    interrupt, attempt.interrupt = attempt.interrupt, None
+    if interrupt:
+        interrupt()
 
 
 def _ends_worker(error: BaseException) -> bool:
@@ -89,22 +150,14 @@ def _ends_worker(error: BaseException) -> bool:
     return isinstance(error, WrongHandler | GeneratorExit | killed)
 
 
-def _log_failure(job: BaseJob) -> None:
-    LOG.exception("attempt %d of job %s on %s failed", job.attempt, job.id, job.queue)
+def _log_failure(job: BaseJob, error: BaseException) -> None:
+    LOG.error("attempt %d of job %s on %s failed", job.attempt, job.id, job.queue, exc_info=error)
 
 
-@contextmanager
-def ending_forks() -> Iterator[None]:
+def end_if_forked(parent: int, error: BaseException | None) -> None:
     """A child of `os.fork` ends where it leaves the handler, since the rest is its parent's."""
-    parent = os.getpid()
-    try:
-        yield
-    except BaseException as error:
-        if os.getpid() != parent:
-            _exit_child(error)
-        raise
     if os.getpid() != parent:
-        _exit_child(SystemExit())
+        _exit_child(error or SystemExit())
 
 
 def _exit_child(error: BaseException) -> NoReturn:

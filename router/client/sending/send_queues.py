@@ -49,7 +49,7 @@ class SendQueues:
         """Queue what has been added, unless it is queued already."""
         if send.done and not send.error and self._is_closed:
             send.fail(Closed("the client is closed"))
-        elif send.done and send.unaccepted and not send.error:
+        elif send.done and send.unaccepted and not (send.error or send.is_abandoned):
             send.since = self._channel.now
             self.add(self._bulk[send], send)
         return send

@@ -35,6 +35,9 @@ class NewJob(NamedTuple):
     delay: Moment | None = None
     priority: int | None = None
     headers: Headers = None
+    expires: Moment | None = None
+    batch: str | None = None
+    after: str | None = None
 
 
 class WithOptions(bytes):
@@ -45,8 +48,7 @@ class WithOptions(bytes):
 
 def job_prefix(job: NewJob) -> bytes:
     """What goes in front of its payload, which is nothing if it has no options."""
-    _, key, replace, partition, delay, priority, headers = job
-    options = to_job_options(bool(headers), priority, delay, partition, key, replace)
+    options = to_job_options(bool(headers := job.headers), *job[1:6], *job[7:])
     if options == NO_OPTIONS:
         return b""
     return options.pack() + pack_headers(headers) if headers else options.pack()

@@ -323,14 +323,16 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def _reject(self, message: Message) -> None:
         unknown = is_unknown(name := message.headers.get("task")) and f"NotRegistered: {name!r}"
-        message.job.reject(message.failure or unknown or "rejected")
+        message.job.reject(message.failure or unknown or "rejected", traceback=message.traceback)
 
     def _requeue(self, message: Message) -> None:
         """A Nack marks it as redelivered, and in the end makes a dead letter of it."""
         if self._topology.queue(message.queue).goes_with_consumer:
             message.job.release()  # rpc:// requeues a task's state each time that it reads it
         else:
-            message.job.nack(reason=message.failure or "it was requeued")
+            message.job.nack(
+                reason=message.failure or "it was requeued", traceback=message.traceback
+            )
 
     def _feeds_of(self, name: str) -> list[Feed]:
         queue, bindings = self._topology.queue(name), self._topology.bindings_to_read(name)

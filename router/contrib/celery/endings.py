@@ -10,16 +10,19 @@ from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback  # type: ignore[import-untyped]
 from celery import signals
-from celery.exceptions import Ignore, Retry, TimeLimitExceeded
+from celery.exceptions import Ignore, Retry, TaskRevokedError, TimeLimitExceeded
 from celery.worker.request import Request
 
 from router.contrib.celery.messages import STOPPED, Message
+from router.contrib.keys import why_stopped
 from router.contrib.names import reason
 
 Handle = Callable[[], object]  # Celery's own method, with its arguments
 
 
 def wrap_request() -> None:
+    _wrap("revoked", _is_revoked)
+    _wrap("on_accepted", _on_accepted)
     _wrap("on_failure", _on_failure)
     _wrap("on_timeout", _on_timeout)
     _wrap("send_event", _on_event)
@@ -28,7 +31,7 @@ def wrap_request() -> None:
     signals.task_received.connect(_on_received)
 
 
-def _wrap(name: str, listener: Callable[..., None]) -> None:
+def _wrap(name: str, listener: Callable[..., object]) -> None:
     method = getattr(Request, name)
 
     @wraps(method)
@@ -48,6 +51,24 @@ def _on_received(request: Any, **_: object) -> None:
             message.is_running, request.on_success = True, partial(_on_success, request)
 
 
+def _is_revoked(message: Message, handle: Handle) -> object:
+    """Celery asks just before it gives a task to its pool."""
+    return handle() or _drop_if_stopped(message)
+
+
+def _on_accepted(message: Message, handle: Handle, *_: object) -> None:
+    """A pool of threads has a queue of its own, and calls this as a task comes out of that."""
+    if message.is_for_a_thread and _drop_if_stopped(message):
+        raise TaskRevokedError(message.dropped)
+    handle()
+
+
+def _drop_if_stopped(message: Message) -> bool:
+    if why := message.request and why_stopped(message.job):
+        message.request._announce_revoked(why, False, None, False)
+    return bool(why)
+
+
 def _on_success(request: Any, *arguments: Any, **options: Any) -> None:
     """It is called for any task that has returned to its pool, even with an exception."""
     del request.on_success
@@ -60,9 +81,12 @@ def _on_success(request: Any, *arguments: Any, **options: Any) -> None:
 def _on_failure(message: Message, handle: Handle, exc_info: Any, *_: object, **__: object) -> None:
     if isinstance(error := exc_info.exception, ExceptionWithTraceback):
         error = error.exc
+    if isinstance(error, Retry):
+        message.dropped = why_stopped(message.job)
     if isinstance(error, Retry | Ignore):
         handle()
     else:
+        message.traceback = message.traceback or str(exc_info.traceback or "")
         _fail(message, handle, reason(error))
 
 

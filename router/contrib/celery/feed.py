@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import router
 from router.contrib.celery.bindings import Binding, Queue
+from router.contrib.keys import hold
 
 RACE_SECONDS = 0.5  # for a job that was seen waiting to come, unless another consumer got it
 RETURN_SECONDS = 0.1  # the same for one that was given back, which has likely gone to another
@@ -26,6 +27,7 @@ class Feed:
             group=binding.group,
             window=0,
             max_hold=None,
+            drop_stopped=False,  # whoever waits for such a task has to be told
             expires=queue.expires if is_declared else None,
         )
         if is_declared and queue.expires:  # joining sets that only on a group that it makes
@@ -74,8 +76,7 @@ class Feed:
             if self._first:
                 return self._first.popleft()
             if job := self._jobs.poll():
-                job.hold()
-                return job
+                return hold(job)
         return None
 
     def take_one(self, held: int) -> router.Job | None:
@@ -101,8 +102,7 @@ class Feed:
     def _await(self, count: int, timeout: float) -> None:
         with suppress(TimeoutError):
             while len(self._first) < count:
-                self._first.append(job := self._jobs.receive(timeout))
-                job.hold()
+                self._first.append(hold(self._jobs.receive(timeout)))
 
     def _release_first(self) -> None:
         while self._first:

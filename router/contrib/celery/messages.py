@@ -14,9 +14,7 @@ from router.contrib import keys
 from router.contrib.names import MAX_DELAY, reason
 
 HELD = "slotrouter_job"  # the property through which a pool's process knows its task's job
-SUCCESSOR_OF = (
-    "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes over
-)
+SUCCESSOR_OF = "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes
 STOPPED = "its worker stopped while it ran"
 
 
@@ -42,12 +40,14 @@ def request_of(payload: bytes, accept: list[str]) -> dict[str, Any]:
     return {**facts["properties"], **facts["headers"], **embedded}
 
 
-def report(why: str, payload: bytes) -> bytes:
+def report(why: str, traceback: str, payload: bytes) -> bytes:
     """A task that was acked when it started has no job left to die when it fails.
 
     So it is published again with its reason in front, and the worker that gets this rejects it.
     """
-    line: bytes = dumps(why[:255].encode(errors="replace").decode()).encode()
+    line: bytes = dumps(
+        f"{why[:255]}\0{traceback[-8_192:]}".encode(errors="replace").decode()
+    ).encode()
     return b"\n".join((line, payload))
 
 
@@ -56,6 +56,7 @@ def is_report(payload: bytes) -> bool:
 
 
 def read_report(payload: bytes) -> tuple[str, bytes]:
+    """The reason, with a NUL and the traceback after it; and the task."""
     line, _, task = payload.partition(b"\n")
     return loads(line), task
 
@@ -65,12 +66,18 @@ def unreported_failure(job: router.JobInfo) -> str | None:
     if not (job.payload and is_report(job.payload)):
         return None
     why, _ = read_report(job.payload)
-    return None if job.reason and why.startswith(job.reason) else why
+    return None if job.reason and why.startswith(job.reason) else why.partition("\0")[0]
 
 
 def delay_of(message: dict[str, Any]) -> float:
     """Until a task's ETA. The worker waits out whatever is left, as it would with any broker."""
-    return min(max(0, _eta(message["headers"]) - time.time()), MAX_DELAY)
+    return min(max(0, _time(message["headers"], "eta") - time.time()), MAX_DELAY)
+
+
+def expiry_of(message: dict[str, Any]) -> datetime | None:
+    """Past the longest that the router allows, the worker still checks it."""
+    at = _time(message["headers"], "expires")
+    return datetime.fromtimestamp(at, UTC) if 0 < at < time.time() + MAX_DELAY else None
 
 
 def is_task(headers: dict[str, Any]) -> bool:
@@ -83,11 +90,11 @@ def is_event(message: dict[str, Any]) -> bool:
     return is_transient and not is_task(headers) and ("hostname" in headers or "ticket" in headers)
 
 
-def _eta(headers: dict[str, Any]) -> float:
-    if not (is_task(headers) and headers.get("eta")):
+def _time(headers: dict[str, Any], name: str) -> float:
+    if not (is_task(headers) and headers.get(name)):
         return 0
-    eta = datetime.fromisoformat(headers["eta"])
-    return eta.replace(tzinfo=eta.tzinfo or UTC).timestamp()  # as the worker reads it
+    moment = datetime.fromisoformat(headers[name])
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()  # as the worker reads it
 
 
 class Message(kombu.Message):  # type: ignore[misc]
@@ -97,14 +104,11 @@ class Message(kombu.Message):  # type: ignore[misc]
         line, _, body = job.payload.partition(b"\n")
         facts = loads(line)
         facts["delivery_info"]["redelivered"] = job.attempt > 1
-        if job.key or job.partition:
-            facts["properties"][HELD] = {
-                **{
-                    name: getattr(job, name)
-                    for name in ("id", "handle", "queue", "key", "partition")
-                },
-                "first_task_id": job.headers.get(keys.TASK_ID, ""),
+        if is_task(facts["headers"]):
+            held = {
+                name: getattr(job, name) for name in ("id", "handle", "queue", "key", "partition")
             }
+            facts["properties"][HELD] = held | {"first_task_id": job.headers.get(keys.TASK_ID, "")}
         super().__init__(body=body, channel=channel, delivery_tag=tag, **facts)
         self.routing_key: str = facts["delivery_info"]["routing_key"]
         self.job, self.queue = job, queue
@@ -112,6 +116,7 @@ class Message(kombu.Message):  # type: ignore[misc]
         self.acks_early = self.is_running = False  # the second is kept only under a rate
         self.dropped: str | None = None  # why it will never start
         self.failure: str | None = None
+        self.traceback, self.is_for_a_thread = "", False
         if self.errors and is_task(self.headers):
             self.failure = reason(self.errors[0][1])
 
@@ -132,7 +137,7 @@ class Message(kombu.Message):  # type: ignore[misc]
         elif self.failure == STOPPED:  # the gevent pool ends a task as if it had returned
             self.job.nack(reason=STOPPED)
         else:
-            self.job.reject(self.failure)
+            self.job.reject(self.failure, traceback=self.traceback)
 
     def has_started(self) -> bool:
         return bool(self.request and self.request.time_start)
@@ -141,5 +146,5 @@ class Message(kombu.Message):  # type: ignore[misc]
         """An expired task is delivered all the same, so that its worker records it as revoked."""
         own = None if is_task(self.headers) else self.properties.get("expiration")
         ttls = queue_ttl, None if own is None else float(own) / 1000
-        age = time.time() - max(self.job.published_at, _eta(self.headers))
+        age = time.time() - max(self.job.published_at, _time(self.headers, "eta"))
         return any(ttl is not None and age > ttl for ttl in ttls)

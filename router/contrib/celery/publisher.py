@@ -13,7 +13,7 @@ from router.contrib import keys
 from router.contrib.celery import messages, sending
 from router.contrib.celery.background import EventPublisher, RetryPolicy
 from router.contrib.celery.topology import Topology
-from router.contrib.celery.worker import is_in_loop, is_in_task, parent_of
+from router.contrib.celery.worker import Parent, is_in_loop, is_in_task, parent_of
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
 from router.contrib.keys import Naming
 from router.contrib.names import MAX_PRIORITY, priority
@@ -52,7 +52,13 @@ class Publisher:
     def report_failure(self, message: messages.Message, why: str) -> None:
         """It goes ahead of the backlog, and only to the queue that the task was taken from."""
         job, queue = message.job, self._topology.names.own_binding(message.queue).pattern
-        task = queue, messages.report(why, job.payload), job.key, job.id, job.headers
+        task = (
+            queue,
+            messages.report(why, message.traceback, job.payload),
+            job.key,
+            job.id,
+            job.headers,
+        )
         terms = {"priority": MAX_PRIORITY, **AS_FOLLOW_UP}
         self._retrying.later(partial(keys.publish_successor, self._client, *task, **terms))
 
@@ -63,7 +69,9 @@ class Publisher:
             if not (found := self._client.job(job.id, group=group)):
                 return job.ack()
             if why := messages.unreported_failure(found):
-                return job.reject(why)
+                return job.reject(
+                    why, traceback=messages.read_report(job.payload)[0].partition("\0")[2]
+                )
             return job.release(payload=messages.read_report(job.payload)[1])
 
         self._retrying.later(settle)
@@ -84,11 +92,19 @@ class Publisher:
             named, dropped = named.after(parent.key if parent else None), sending.dropped.get([])
             publish = partial(named.publish, client, queue, payload, lambda *it: dropped.append(it))
 
+        # Only a worker can tell whoever waits for a task that it has expired.
+        is_awaited = sending.stores_results.get(True) and not headers.get("ignore_result")
+
         def send(optional: bool) -> object:
             delay, rank = messages.delay_of(message), priority(properties["priority"])
             options = {"optional": optional, "delay": delay, "priority": rank, **terms}
+            if parent and parent.is_retried_as(headers) and (why := self._why_stopped(parent)):
+                parent.request.slotrouter_stopped = why
+                return True
             if not (parent and parent.goes_on_as(headers, properties)):
-                return publish(**options)
+                return publish(
+                    **options, expires=None if is_awaited else messages.expiry_of(message)
+                )
             tag = {keys.TASK_ID: parent.first_task_id}
             if not parent.acks_late:  # so its job is done already
                 return keys.publish_successor(
@@ -98,6 +114,15 @@ class Publisher:
             return True
 
         return send
+
+    def _why_stopped(self, parent: Parent) -> str:
+        """A pool's process is not told, so it asks. One that was acked early has only its key."""
+        if parent.acks_late:
+            job = self._client.job(parent.id)
+            is_stopped = job and job.reason in ("cancelled", "replaced")
+            return f"it was {job.reason}" if job and is_stopped else ""
+        newest = parent.key and self._client.job(queue=parent.queue, key=parent.key)
+        return "it was replaced" if newest and newest.id != parent.id else ""
 
     def _follow_up(
         self, attempt: Callable[[], None], headers: dict[str, Any], payload: bytes

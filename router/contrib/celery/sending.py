@@ -9,6 +9,7 @@ from typing import Any
 import celery
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult
 
@@ -20,6 +21,7 @@ from router.contrib.celery.worker import needs_acks_late
 
 # The tasks that the running `send_task` has left with no chance to run, and why.
 dropped: ContextVar[list[Any]] = ContextVar("dropped")
+stores_results: ContextVar[bool] = ContextVar("stores_results")  # whether its app does
 
 
 def find(app: celery.Celery, key: str, queue: str | None = None) -> router.JobInfo | None:
@@ -28,13 +30,18 @@ def find(app: celery.Celery, key: str, queue: str | None = None) -> router.JobIn
         return _find(app, topology, key, queue)
 
 
-def cancel(app: celery.Celery, key: str, queue: str | None = None) -> bool:
-    """Return True if that task will not run, or be retried. One that is running goes on."""
+def cancel(
+    app: celery.Celery, key: str, queue: str | None = None, *, running: bool = False
+) -> bool:
+    """Return True if that task will not start, or be retried.
+
+    With `running`, even if a worker has it. A task that has started goes on.
+    """
     with _topology(app) as topology:
         job = _find(app, topology, key, queue)
         if job and job.state == "dead":
             return False
-        return keys.cancel(topology.client, job, partial(_revoke, app))
+        return keys.cancel(topology.client, job, partial(_revoke, app), running)
 
 
 def wrap_send_task() -> None:
@@ -48,6 +55,7 @@ def wrap_send_task() -> None:
             raise ValueError(needs_acks_late(f"the task {name} has a partition"))
         refuse_shared_keys(app, *filter(None, map(options.get, FOLLOWERS)))
         token = dropped.set(found := list[Any]())
+        stores_results.set(not isinstance(app.backend, DisabledBackend))
         try:
             result = send_task(app, name, *arguments, **options)
         finally:

@@ -11,7 +11,7 @@ from celery.worker import consumer
 from router.contrib.celery.messages import HELD, SUCCESSOR_OF, Message
 
 _loop = threading.local()
-_held: "WeakValueDictionary[str, Message]" = WeakValueDictionary()  # with keys or partitions, by id
+_held: "WeakValueDictionary[str, Message]" = WeakValueDictionary()  # by their tasks' ids
 
 
 def is_in_task() -> bool:
@@ -27,10 +27,9 @@ def is_in_loop() -> bool:
 
 
 class Parent(NamedTuple):
-    """The task with a key or a partition on whose behalf something is being published."""
+    """The task on whose behalf something is being published."""
 
-    task_id: str
-    retries: int
+    request: Any
     acks_late: bool
     id: str  # this and the rest are of its job
     handle: str
@@ -39,10 +38,14 @@ class Parent(NamedTuple):
     partition: str | None
     first_task_id: str
 
+    def is_retried_as(self, headers: dict[str, Any]) -> bool:
+        retries = (self.request.retries or 0) + 1
+        return (headers.get("id"), headers.get("retries")) == (self.request.id, retries)
+
     def goes_on_as(self, headers: dict[str, Any], properties: dict[str, Any]) -> bool:
-        """Whether that task is its own retry, or replaces it."""
-        is_retry = (headers.get("id"), headers.get("retries")) == (self.task_id, self.retries + 1)
-        return is_retry or tuple(properties.get(SUCCESSOR_OF, ())) == (self.key, self.partition)
+        """Whether that task takes over its key or its partition: as its retry, or in its place."""
+        replaces = tuple(properties.get(SUCCESSOR_OF, ())) == (self.key, self.partition)
+        return bool(self.key or self.partition) and (replaces or self.is_retried_as(headers))
 
 
 def parent_of(task_id: str, queue: str) -> Parent | None:
@@ -58,7 +61,7 @@ def parent_of(task_id: str, queue: str) -> Parent | None:
         return None
     if (held := properties.get(HELD)) is None or held["queue"] != queue:
         return None
-    return Parent(request.id, request.retries or 0, task.acks_late, **held)
+    return Parent(request, task.acks_late, **held)
 
 
 def needs_acks_late(what: str) -> str:
@@ -116,10 +119,17 @@ def connect_signals(*steps: type) -> None:
 
     signals.worker_init.connect(add_steps, weak=False)
     signals.task_received.connect(_note_request)
+    signals.task_retry.connect(_revoke_if_stopped)
 
 
 def _note_request(request: Any, **_: object) -> None:
     if isinstance(request.message, Message):
         request.message.request = request
-        if HELD in request.message.properties:
-            _held[request.id] = request.message
+        request.message.is_for_a_thread = is_in_loop() and not _loop.worker.pool.uses_semaphore
+        _held[request.id] = request.message
+
+
+def _revoke_if_stopped(sender: Any, request: Any, **_: object) -> None:
+    """Celery has just stored that it will be retried."""
+    if why := request.get("slotrouter_stopped"):
+        sender.backend.mark_as_revoked(request.id, why, request, not request.ignore_result)

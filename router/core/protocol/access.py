@@ -3,7 +3,7 @@
 A list, a sweep or a lookup may be asked for by anyone, and shows only what the account may see.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from router.wire.errors import BadValue
 from router.wire.frames import Layout
 from router.wire.ids import ID_TEXT, RouterId
 from router.wire.names import DEAD_LETTERS
+from router.wire.options import JobOptions
 from router.wire.policy import Changes, check_changes, unpack_changes
 
 Check = Callable[..., None]  # is given the account, and then the fields or the arguments
@@ -53,7 +54,8 @@ class Access:
         }
         self.needs: dict[int | str, Check] = {
             **{layout.type: check for check, layouts in needs.items() for layout in layouts},
-            **dict.fromkeys(("job", "cancel"), _name_a_job),
+            **dict.fromkeys(("job", "cancel", "retry"), _name_a_job),
+            **dict.fromkeys(("batch", "batch_jobs", "cancel_batch"), _name_a_batch),
             **dict.fromkeys(("schedule", "unschedule"), _write_to_queue),
             "schedules": _nothing,
             "authenticate": _nothing,
@@ -75,6 +77,17 @@ class Access:
         except Forbidden as error:
             self._audit.refused(source, _NAMES[what] if isinstance(what, int) else what, error)
             raise
+
+    def count_permitted(self, source: Caller, options: Sequence[JobOptions]) -> int:
+        """How many of the first name only batches that it may. Raises Forbidden if none."""
+        may_write = source.account.may_write
+        for count, each in enumerate(options):
+            for name in filter(None, (each.batch, each.after)) if each.batch or each.after else ():
+                if not may_write(name):
+                    if not count:
+                        self.check(source, "batch", {"batch": _text(name)})
+                    return count or 1
+        return len(options)
 
     def route(self, source: Connection, route: bytes) -> Output | None:
         """For a Send, whose only answer to a receiver that is forbidden can be Unavailable."""
@@ -156,6 +169,10 @@ def _look_after(
 def _name_a_job(account: Account, arguments: dict[str, Any]) -> None:
     if (queue := arguments.get("queue")) and not account.read.has(queue.encode()):
         need_write(account, queue.encode())
+
+
+def _name_a_batch(account: Account, arguments: dict[str, Any]) -> None:
+    need_write(account, arguments["batch"].encode())
 
 
 def _write_to_queue(account: Account, arguments: dict[str, Any]) -> None:

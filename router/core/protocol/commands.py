@@ -1,6 +1,7 @@
 """The frames of an operator's commands about groups and dead letters."""
 
 import heapq
+from typing import Any
 
 from router.core.audit import Audit
 from router.core.connections.connection import Connection
@@ -15,9 +16,12 @@ from router.store.records import Kept
 from router.units import plural
 from router.wire import frames
 from router.wire.errors import BadValue, Code, Refusal
-from router.wire.vocabulary import Sweep
+from router.wire.limits import MAX_TEXT
+from router.wire.names import check_label, check_queue
+from router.wire.text import searchable
+from router.wire.vocabulary import JobState, Sweep
 
-GROUPS_PER_ANSWER = 40  # so that the longest names fit in a frame
+GROUPS_PER_ANSWER = 32  # so that the longest names fit in a frame
 MAX_COUNT = 2**32 - 1  # in an answer
 
 
@@ -67,18 +71,21 @@ class Commands:
         self,
         source: Connection,
         tag: int,
-        only_count: int,
+        flags: int,
         pattern: bytes,
         name: bytes,
         queue: bytes,
         cursor: memoryview,
     ) -> Verb[None]:
         group = self._engine.find_group((pattern, name))
-        count, place = yield from groups.purge(
-            self._engine, group, queue, bool(only_count), bytes(cursor)
-        )
+        place, partition, only_count = bytes(cursor), b"", bool(flags & frames.ONLY_COUNTS)
+        if flags & frames.HAS_PARTITION:
+            end = 1 + int.from_bytes(place[:1])
+            partition, place = check_label(place[1:end], "partition"), place[end:]
+        wanted = groups.Filter(JobState.WAITING, queue and check_queue(queue), partition)
+        count, place = yield from groups.purge(self._engine, group, wanted, only_count, place)
         if not only_count:
-            what = {"pattern": pattern, "group": name, "queue": queue}
+            what = {"pattern": pattern, "group": name, "queue": queue, "partition": partition}
             self._audit.record_step(source, "purge", count, not place or bool(source.cause), **what)
         source.answer(tag, count=count, detail=place)
 
@@ -90,18 +97,25 @@ class Commands:
         first: int,
         end: int,
         limit: int,
-        *wanted: bytes,
+        *wanted: Any,
     ) -> Verb[None]:
         if action > max(Sweep):
             raise BadValue(f"there is no action {action}")
-        pattern, group, queue, id = wanted
-        filter = letters.LetterFilter(pattern, group, queue, id, source.account)
+        pattern, group, queue, id, reason = wanted
+        reason = searchable(bytes(reason[:MAX_TEXT]).decode(errors="replace"))
+        filter = letters.LetterFilter(pattern, group, queue, id, reason, source.account)
         step = yield from letters.sweep(
             self._engine, Sweep(action), filter, range(first, end), limit
         )
         if action in (Sweep.REQUEUE, Sweep.PURGE):
             is_last = not step.left or step.done == limit or bool(source.cause)
-            what = {"pattern": pattern, "group": group, "queue": queue, "id": id.hex()}
+            what = {
+                "pattern": pattern,
+                "group": group,
+                "queue": queue,
+                "id": id.hex(),
+                "reason": reason,
+            }
             name = f"{Sweep(action).name.lower()}_dead_letters"
             self._audit.record_step(source, name, step.done, is_last, **what)
         head = frames.SWEPT.pack(step.left.start, step.left.stop, step.homeless, step.is_full)

@@ -19,7 +19,14 @@ from router.core.scheduler import Alarm, Verb
 from router.core.shares import Shares
 from router.wire.errors import BadValue, Code, Refusal
 from router.wire.limits import MAX_JOB_WAITS, MAX_RESULT, check_payload
-from router.wire.names import Wanted, check_label, check_name, check_pattern, check_queue
+from router.wire.names import (
+    Wanted,
+    check_batch,
+    check_label,
+    check_name,
+    check_pattern,
+    check_queue,
+)
 from router.wire.timetable import Timetable
 from router.wire.vocabulary import Status, read_state
 
@@ -52,9 +59,12 @@ class NamedCommands:
         self._jobs, self._change_token = jobs, change_token
         self._shares = Shares("waits for jobs", MAX_WAITS, engine.counters, engine.scheduler)
         self._waits: dict[Connection, set[Alarm]] = {}
-        commands = self.job, self.cancel, self.find_jobs, self.authenticate
+        commands = self.job, self.cancel, self.retry, self.find_jobs, self.authenticate
+        batches = self.batch, self.batch_jobs, self.cancel_batch
         schedules = self.schedule, self.unschedule, self.schedules
-        self._commands = {it.__name__: _with_decoder(it) for it in (*commands, *schedules)}
+        self._commands = {
+            it.__name__: _with_decoder(it) for it in (*commands, *batches, *schedules)
+        }
 
     def run(self, source: Connection, tag: int, name: bytes, packed: memoryview) -> Verb[None]:
         if (text := name.decode(errors="replace")) not in self._commands:
@@ -109,8 +119,28 @@ class NamedCommands:
         id: str | None = None,
         queue: str | None = None,
         key: str | None = None,
+        running: bool = False,
     ) -> Verb[bool]:
-        return self._jobs.cancel(source, Wanted.read(id, queue, key))
+        return self._jobs.cancel(source, Wanted.read(id, queue, key), running)
+
+    def retry(
+        self,
+        source: Connection,
+        id: str | None = None,
+        queue: str | None = None,
+        key: str | None = None,
+    ) -> Verb[Result | str]:
+        result = yield from self._jobs.retry(source, Wanted.read(id, queue, key))
+        return result.ids.hex() if result.status is Status.ACCEPTED else result
+
+    def batch(self, source: Connection, batch: str) -> Verb[object]:
+        return self._jobs.batch(source, check_batch(batch))
+
+    def batch_jobs(self, source: Connection, batch: str, cursor: int = 0) -> Verb[object]:
+        return self._jobs.batch_jobs(source, check_batch(batch), cursor)
+
+    def cancel_batch(self, source: Connection, batch: str, running: bool = False) -> Verb[bool]:
+        return self._jobs.cancel_batch(source, check_batch(batch), running)
 
     def find_jobs(
         self,
@@ -118,7 +148,7 @@ class NamedCommands:
         pattern: str,
         group: str,
         state: str,
-        limit: int,
+        limit: int | None = None,
         queue: str | None = None,
         partition: str | None = None,
         cursor: bytes = b"",
@@ -145,12 +175,13 @@ class NamedCommands:
         priority: int = 0,
         partition: str | None = None,
         replace: bool = False,
+        expires: int | float = 0,
     ) -> Verb[Result | None]:
         self._engine.check_enabled()
         key = _schedule_key(queue, name)
         part = b"" if partition is None else check_label(partition, "partition")
         check_payload(len(payload), MAX_RESULT)
-        job = payload, headers or {}, priority, part, replace
+        job = payload, headers or {}, priority, part, replace, float(expires)
         definition = Definition(Timetable.read(cron, every, timezone), *job)
         definition.job(key[1], 0.001)[0].check(0)
         result = yield from self._engine.schedules.set(source.account, key, definition)

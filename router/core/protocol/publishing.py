@@ -19,6 +19,7 @@ from router.wire.options import HANDLE, Handle, JobOptions
 
 def publish(
     engine: Engine,
+    access: Access,
     max_payload: int,
     source: Connection,
     tag: int,
@@ -39,6 +40,9 @@ def publish(
     longest = max_payload + HANDLE.size if flags & frames.IS_RELEASE else max_payload
     if flags & frames.HAS_OPTIONS:
         options = bundle.take_options(longest)
+        if not source.account.is_admin:
+            options = options[: access.count_permitted(source, options)]
+            bundle.lengths = bundle.lengths[: len(options)]
     else:
         if has_headers or len(data) > MAX_BUNDLE_BYTES or len(bundle.lengths) > MAX_BUNDLE:
             bundle.check(has_headers, longest)

@@ -22,7 +22,7 @@ _MESSAGE, _KEY = attrgetter("message"), attrgetter("key")
 
 
 class Subscriber(Receiver):
-    __slots__ = ("_on_dismissed", "_waiter", "is_stored", "membership")
+    __slots__ = ("_on_dismissed", "_waiter", "is_stoppable", "is_stored", "membership")
 
     client: Connection
 
@@ -36,6 +36,7 @@ class Subscriber(Receiver):
     ) -> None:
         super().__init__(client, tag)
         self._on_dismissed, self.is_stored = on_dismissed, bool(terms.group)
+        self.is_stoppable = False
         self._waiter: Waiter | None = None  # for room in the send buffer
         self.membership = engine.attach(self, terms)
 
@@ -108,6 +109,10 @@ class Subscriber(Receiver):
         fits = partial(output.has_room_for_first, need)
         self._waiter = output.buffer_waiters.join(need, fits, self._on_room)
         return False
+
+    def stop_job(self, number: int, is_cancelled: bool) -> None:
+        if self.is_stoppable and not self.client.cause:
+            self.client.output.answer(frames.STOP.pack(self.tag, number, is_cancelled))
 
     def dismiss(self) -> None:
         self._on_dismissed(self)

@@ -25,6 +25,7 @@ from router.wire.limits import (
     MAX_NUMBER,
     MAX_RESULT,
     MAX_SECONDS,
+    MAX_TRACEBACK,
     MAX_WINDOW,
     check_count,
 )
@@ -62,6 +63,7 @@ class Subscribing:
         terms = Terms(pattern, group, window, retry_ms / 1000, read_policy(policy), *kind)
         with recording_policy(self._engine, self._audit, source, (pattern, group), terms.policy):
             subscriber = Subscriber(self._engine, source, tag, terms, self._forget)
+        subscriber.is_stoppable = Mode.STOPPABLE in mode
         self._subscribers.setdefault(source, {})[tag] = subscriber
         subscription, member, window, identity = subscriber.membership
         if identity and self._journal.has_unsaved(identity):  # it must outlast a crash
@@ -113,7 +115,7 @@ class Subscribing:
         self, source: Connection, identity: int, first: int, count: int, result: bytes = b""
     ) -> Verb[None] | None:
         numbers, group = _numbers(first, count), self._groups.get(identity)
-        if group is not None and (others := group.ack_running(numbers, source.label, result)):
+        if group is not None and (others := group.ack_own(numbers, source, result)):
             return self._seek(
                 source, settling.ack_late(self._engine, group, others, source.label, result)
             )
@@ -140,12 +142,16 @@ class Subscribing:
         verdict: int,
         delay_ms: int,
         reason: bytes,
+        traceback: memoryview,
     ) -> Verb[None] | None:
         if verdict > max(Verdict):
             raise Malformed(f"there is no verdict {verdict}")
+        if len(traceback) > MAX_TRACEBACK:
+            raise Malformed(f"a traceback is over {MAX_TRACEBACK:,} bytes")
         how = _numbers(number, 1)[0], attempt, Verdict(verdict), _delay(delay_ms), reason
-        group = self._groups.get(identity)
-        return self._seek(source, settling.settle(group, source, *how)) if group else None
+        if (group := self._groups.get(identity)) is None:
+            return None
+        return self._seek(source, settling.settle(group, source, *how, bytes(traceback)))
 
     # These name a subscriber. It may have just ended, and then they do nothing.
 

@@ -102,4 +102,5 @@ def _too_large(size: int, most: int, groups: int) -> Refusal:
 
 
 def _name_bytes(options: JobOptions) -> int:
-    return len(options.partition) + (len(options.key) + KEY_BYTES if options.key else 0)
+    names = options.partition, options.key, options.batch, options.after
+    return sum(map(len, names)) + KEY_BYTES * bool(options.key)

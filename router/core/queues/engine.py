@@ -7,11 +7,13 @@ from random import Random
 from typing import NamedTuple
 
 from router.core.counters import Discard
+from router.core.queues.expiry import Expiry
 from router.core.queues.groups.backlog import Backlog, Commons
 from router.core.queues.groups.dead_letters import DeadLetters
 from router.core.queues.groups.group import Group
 from router.core.queues.groups.journal import Journal
 from router.core.queues.groups.lane import ReadAhead
+from router.core.queues.groups.limits import Starts
 from router.core.queues.groups.room import Room
 from router.core.queues.keys import Keys
 from router.core.queues.member import Ending, Member, Receiver, Rights
@@ -22,6 +24,7 @@ from router.core.queues.publishing import Publishing
 from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Routes
 from router.core.queues.schedules import Schedules
+from router.core.queues.steps import Steps
 from router.core.queues.subscription import Context, Subscription
 from router.core.region import Region
 from router.core.scheduler import LONGEST_TICK, tick_interval
@@ -102,11 +105,23 @@ class Engine:
         self.journal = Journal(
             scheduler, counters, self.room, stored, memory // 2, self._note_outcome
         )
-        heads = ReadAhead(memory, HEAD_BYTES), ReadAhead(memory // 2, PARTITION_HEAD_BYTES)
-        self.commons = Commons(self.journal, *heads, self._note_deaths, self._report)
+        self.steps = Steps(self.journal, self.groups_by_id)
+        self.expiry = Expiry(self.journal, self.groups_by_id, stored.next_expiry)
+        self.commons = Commons(
+            self.journal,
+            ReadAhead(memory, HEAD_BYTES),
+            ReadAhead(memory // 2, PARTITION_HEAD_BYTES),
+            Starts(),
+            self.steps.backlogs,
+            on_deaths=self._note_deaths,
+            on_batches=self.steps.touch,
+            on_expiry=self.expiry.note,
+            on_damage=self._report,
+        )
         self.dead_letters = DeadLetters(context, self.commons, self.groups_by_id)
-        self.keys, receipts = Keys(self.journal, self.groups_by_id), Receipts(stored.receipts)
-        self.publishing = Publishing(self.journal, self.routes, self.keys, receipts, self._new_id())
+        self.keys = Keys(self.journal, self.groups_by_id, self.dead_letters)
+        helpers = self.routes, self.keys, self.steps, Receipts(stored.receipts)
+        self.publishing = Publishing(self.journal, *helpers, self._new_id())
         self.schedules = Schedules(self.journal, self.routes, self.publishing, stored.schedules)
 
         self.members = Shares("subscribers", MAX_MEMBERS, counters, scheduler)
@@ -195,10 +210,11 @@ class Engine:
         self.scheduler.set_tick_interval(min(self._hurried.values(), default=LONGEST_TICK))
         if not self.pool.total:
             return
-        for part in (self.journal, self.dead_letters, self.publishing, self.schedules):
+        for part in (self.journal, self.dead_letters, self.publishing, self.schedules, self.expiry):
             part.tick()
         before, self._wall = self._wall, self.scheduler.wall
         if self._wall < before:
+            self.expiry.note(0)
             self.scheduler.defer_each(it.backlog.recount_delayed for it in self.groups.values())
         for group in [each for each in self._expiring if each.has_expired()][:EXPIRED_PER_TICK]:
             if len(group):
@@ -240,6 +256,8 @@ class Engine:
                     self.dead_letters.plain if id == PLAIN_LETTERS else Backlog(self.commons, id)
                 )
                 backlog.recount(Totals({lane_of(DEAD): letters}))
+        if self.steps.backlogs:
+            self.steps.start_over()
         self.counters.discards[Discard.STORE_DAMAGED] += stored.lost
         if stored.damage:
             self._report(stored.damage)
@@ -300,6 +318,9 @@ class Engine:
         if outcome.damage:  # it may have misled those who read the store
             self._report(outcome.damage)
             self.dead_letters.start_over()
+            self.steps.start_over()
+            self.expiry.note(0)
+        self.steps.touch(sorted(outcome.batches))
         for id, totals in outcome.totals.items():
             if group := self.groups_by_id.get(id):
                 group.backlog.count_keys(totals.keys)

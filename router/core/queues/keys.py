@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from router.core.queues.groups.backlog import REPLACED
+from router.core.queues.groups.dead_letters import DeadLetters
 from router.core.queues.groups.group import Group
 from router.core.queues.groups.journal import Journal
 from router.core.queues.messages import Publish
 from router.core.scheduler import Alarm, Verb
 from router.store.reads import Name, Named, Reads
-from router.store.records import BEHIND, CANCELLED, DEAD, Job, KeyRow, newness
+from router.store.records import CANCELLED, DEAD, Job, KeyRow, newness
 from router.wire.options import JobOptions
 
 MAX_DUPLICATES = 16  # among new messages, since their receipt keeps the ids
@@ -23,7 +25,12 @@ class Copy(NamedTuple):
     job: Job
 
     def can_be_cancelled(self) -> bool:
-        return self.job.state <= BEHIND and self.job.number not in self.group.backlog.holders
+        return self.job.state < DEAD and self.job.number not in self.group.backlog.holders
+
+    def is_unwanted(self) -> bool:
+        """Whether it is as good as cancelled."""
+        has_expired = self.group.is_overdue(self.job) and self.can_be_cancelled()
+        return bool(self.job.stopped) or (has_expired and not self.group.awaits_reclaims())
 
 
 class Plan(Struct):
@@ -42,8 +49,8 @@ class Plan(Struct):
 
 
 class Keys:
-    def __init__(self, journal: Journal, groups: Mapping[int, Group]) -> None:
-        self._journal, self._groups = journal, groups
+    def __init__(self, journal: Journal, groups: Mapping[int, Group], letters: DeadLetters) -> None:
+        self._journal, self._groups, self._letters = journal, groups, letters
         self.uncommitted: set[Name] = set()  # which no query sees yet
 
     def find(self, queue: bytes, key: bytes) -> Verb[bytes]:
@@ -55,7 +62,7 @@ class Keys:
         """It is good until the verb next waits. If it is for no message, ask again."""
         queue, plan = request.queue, Plan()
         names = [(queue, options.key) for options in request.options if options.key]
-        found = yield from self._journal.ask_together(Reads.by_key, names)
+        found = (yield from self._journal.ask_together(Reads.by_key, names)) if names else {}
         for index, options in enumerate(request.options):
             if (name := (queue, options.key)) in self.uncommitted:
                 break
@@ -69,17 +76,34 @@ class Keys:
             plan.count += 1
         return plan
 
+    def begin_replacing(self, copies: list[Copy]) -> None:
+        for group, job in copies:
+            group.backlog.replace(job)
+            if job.state == DEAD:
+                self._letters.take_back(job)
+
+    def end_replacing(self, copies: list[Copy]) -> None:
+        """Their successors have been committed. One that was running may have ended meanwhile."""
+        for group, job in copies:
+            if job.state == DEAD:
+                self._letters.discard(job)
+            elif job.state < DEAD and not (group.closed or job.stopped):
+                group.stop_job(job, REPLACED)
+
     def _plan_known(self, plan: Plan, name: Name, options: JobOptions, named: Named) -> Verb[bool]:
         """For the next message, whose key has been used before. Return False if it has to wait."""
         named, index, is_repeat = self._newest(named), plan.count, name in plan.taken
         copies = [Copy(self._groups[job.group], job) for _, job in named if job]
-        if any(self._journal.current(job) is not job for _, job in copies):
+        if any(job.id in it.backlog.changed or job.id in it.backlog.replaced for it, job in copies):
             return False  # its answer would depend on a change that is not committed
+        copies = [Copy(group, group.current(job)) for group, job in copies]
         if options.replace and (is_repeat or awaits_reclaims(copies)):
             if not index:
                 yield from Alarm(self._journal.scheduler).sleep(0.05)
             return False
-        original = next((entry.id for entry, _ in named if entry.state != CANCELLED), b"")
+        unwanted = {each.group.id for each in copies if each.is_unwanted()}
+        wanted = (it for it, _ in named if it.state != CANCELLED and it.group not in unwanted)
+        original = next((entry.id for entry in wanted), b"")
         if options.replace and options.only in (0, int.from_bytes(original)):
             original = b""
         if not plan.may_add(is_duplicate=bool(original or is_repeat)):
@@ -90,9 +114,7 @@ class Keys:
             plan.duplicates[index] = original
         else:
             plan.taken[name] = index
-            plan.replaced[index] = [
-                it for it in copies if options.replace and it.can_be_cancelled()
-            ]
+            plan.replaced[index] = copies if options.replace else []
         return True
 
     def _newest(self, named: Named) -> Named:

@@ -81,6 +81,9 @@ class Receiver:
         """Return how many of the first it has taken. They may change once this has returned."""
         return 0
 
+    def stop_job(self, number: int, is_cancelled: bool) -> None:
+        """A job that it holds is no longer wanted. Unless it `is_cancelled`, it may finish."""
+
     def dismiss(self) -> None:
         """Its group has been deleted."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -31,6 +31,7 @@ class Publish(Struct):
     # The engine's own, until it is answered.
     thens: Sequence["Then"] = ()  # its caller's, and those of its resends
     keys: Sequence[tuple[bytes, bytes]] = ()  # that it takes, each with its queue
+    replaced: list[Any] | None = None  # the copies of jobs
 
 
 class Wait(NamedTuple):
@@ -78,10 +79,10 @@ class Messages(NamedTuple):
 def cut_into_parts(
     whole: Messages, options: Sequence[JobOptions], left_out: Container[int]
 ) -> list[Messages]:
-    """For subscriptions that are not stored, which get no message that is delayed."""
+    """For subscriptions that are not stored, which get no message that is for later."""
 
     def has_headers(index: int) -> bool | None:
-        is_left_out = index in left_out or options[index].is_delayed
+        is_left_out = index in left_out or options[index].is_deferred
         return None if is_left_out else options[index].has_headers
 
     (queue, first_id, now, _), lengths, payloads = whole

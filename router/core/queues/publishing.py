@@ -23,8 +23,9 @@ from router.core.queues.messages import (
 )
 from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Route, Routes
+from router.core.queues.steps import Steps, count_open
 from router.core.scheduler import Verb, run
-from router.store.records import BEHIND, DELAYED, INLINE_BYTES, NEW, Job, charge
+from router.store.records import DELAYED, EARLY, INLINE_BYTES, NEW, Job, charge, first_wait
 from router.wire.errors import Refusal
 from router.wire.limits import MAX_PAYLOAD
 from router.wire.options import Ids, JobOptions
@@ -37,10 +38,17 @@ _ACCEPTED = Status.ACCEPTED
 
 class Publishing:
     def __init__(
-        self, journal: Journal, routes: Routes, keys: Keys, receipts: Receipts, id_base: int
+        self,
+        journal: Journal,
+        routes: Routes,
+        keys: Keys,
+        steps: Steps,
+        receipts: Receipts,
+        id_base: int,
     ) -> None:
         """`id_base` is random, so that no two servers give the same ids."""
         self._journal, self._routes, self._keys, self.receipts = journal, routes, keys, receipts
+        self._steps = steps
         self._scheduler, self._counters = journal.scheduler, journal.counters
         self._id_base, self.admission = id_base << 64, Admission(journal)
         self._unanswered: dict[Stream | None, Publish] = {}  # the latest of each stream
@@ -51,14 +59,14 @@ class Publishing:
 
         If it raises Refusal, it has changed nothing. Otherwise `then` is called once.
         """
-        route, has_keys = self._routes[request.queue], False
+        route, needs_query = self._routes[request.queue], False
         for options in request.options:
             options.check(self._scheduler.wall)
-            has_keys |= bool(options.key)
+            needs_query |= bool(options.key or (options.after and options.batch))
         request.thens = (then,)
-        if has_keys and route.groups:
+        if needs_query and route.groups:
             self._unanswered[request.stream] = request
-            run(self._publish_with_keys(request))
+            run(self._publish_after_asking(request))
         else:
             self._publish(request, route)
 
@@ -96,25 +104,44 @@ class Publishing:
             self._logged, self._logged_at = published, self._scheduler.now
             self._counters.log(logging.INFO, f"published {published:,} messages so far")
 
-    def _publish_with_keys(self, request: Publish) -> Verb[None]:
-        plan, request.payloads = Plan(), keep(request.payloads)
-        size = len(request.payloads) + 512 * len(request.options)
-        while not plan.count:
-            if refusal := self.admission.refuse_commit():
-                return self._answer(request, refusal)
-            self._journal.held += size
-            plan = yield from self._keys.plan(request)
-            self._journal.held -= size
-        if len(plan.duplicates) == plan.count:
-            ids = Ids(0, {index: int.from_bytes(id) for index, id in plan.duplicates.items()})
-            return self._answer(request, Result(_ACCEPTED, plan.count, ids=ids.pack()))
-        is_latest = self._unanswered.get(request.stream) is request
-        request.stream = request.stream if is_latest else None  # or its receipt would be stale
+    def _publish_after_asking(self, request: Publish) -> Verb[None]:
+        """For keys, and for steps that could close a circle."""
+        request.payloads = keep(request.payloads)
         try:
+            if isinstance(plan := (yield from self._plan(request)), Result):
+                return self._answer(request, plan)
+            is_latest = self._unanswered.get(request.stream) is request
+            request.stream = request.stream if is_latest else None  # or its receipt would be stale
             return self._publish(request, self._routes[request.queue], plan)
         except Refusal as error:
             self._counters.note_refusal(RefusalCause.RULE, self._scheduler.now, error)
             return self._answer(request, Result.refused(error))
+
+    def _plan(self, request: Publish) -> Verb[Plan | Result]:
+        plan, size = Plan(), len(request.payloads) + 512 * len(request.options)
+        has_links = any(each.after and each.batch for each in request.options)
+        while not plan.count:
+            if refusal := self.admission.refuse_commit():
+                return refusal
+            self._journal.held += size
+            try:
+                plan = yield from (self._plan_links if has_links else self._keys.plan)(request)
+            finally:
+                self._journal.held -= size
+        if len(plan.duplicates) == plan.count:
+            ids = Ids(0, {index: int.from_bytes(id) for index, id in plan.duplicates.items()})
+            return Result(_ACCEPTED, plan.count, ids=ids.pack())
+        return plan
+
+    def _plan_links(self, request: Publish) -> Verb[Plan]:
+        with self._steps.watching() as awaited:
+            graph = yield from self._steps.read_graph(request.options)
+            plan = yield from self._keys.plan(request)
+        if awaited & graph.keys():
+            return Plan()
+        plan.count = count_open(request.options[: plan.count], graph)
+        plan.duplicates = {at: id for at, id in plan.duplicates.items() if at < plan.count}
+        return plan
 
     def _publish(self, request: Publish, route: Route, plan: Plan | None = None) -> None:
         journal, lengths = self._journal, request.lengths
@@ -141,6 +168,8 @@ class Publishing:
         if not groups:
             return self._answer(request, result)
         jobs = self._make_jobs(request, groups[0].id, lengths, first, duplicates)
+        if request.options:
+            journal.next.changes.joined.update(job.id for job in jobs if job.batch)
         for group in groups:
             group.backlog.add(jobs if group is groups[0] else _copies(jobs, group.id))
             if request.keys:
@@ -177,9 +206,10 @@ class Publishing:
         count, first = result.count, int.from_bytes(result.ids)
         request.keys = [name for name, index in plan.taken.items() if index < count]
         self._keys.uncommitted.update(request.keys)
-        for index, copies in plan.replaced.items():
-            for group, job in copies if index < count else ():
-                group.backlog.replace(job)
+        if plan.replaced:
+            request.replaced = [it for at, its in plan.replaced.items() if at < count for it in its]
+            self._keys.begin_replacing(request.replaced)
+        self._steps.note_links(request.options)
         if not (plan.duplicates or plan.repeats):
             return ()
         ids = {index: int.from_bytes(id) for index, id in plan.duplicates.items()}
@@ -219,6 +249,8 @@ class Publishing:
                 group.backlog.count_keys(max(0, group.backlog.keys - len(request.keys)))
             if request.stream:
                 self.receipts.withdraw(request.stream, request.serial)
+        elif request.replaced:
+            self._keys.end_replacing(request.replaced)
         self._answer(request, result)
 
     def _answer(self, request: Publish, result: Result) -> None:
@@ -250,22 +282,23 @@ class Publishing:
 def _narrow(
     lengths: tuple[int, ...], options: Sequence[JobOptions], route: Route
 ) -> tuple[tuple[int, ...], Route]:
-    """Only groups get a delayed message. With no group, a publish ends at one that needs any."""
+    """Only groups get what is for later. With no group, a publish ends at one that needs any."""
     if not route.groups:
         return lengths[: next((n for n, it in enumerate(options) if it.needs_group), None)], route
-    if (route.paged or route.taps) and all(each.is_delayed for each in options):
+    if (route.paged or route.taps) and all(each.is_deferred for each in options):
         return lengths, Route(route.groups, (), ())
     return lengths, route
 
 
 def _copies(jobs: list[Job], group: int) -> list[Job]:
-    return [structs.replace(job, group=group) for job in jobs]
+    return [structs.replace(job, group=group, is_extra=True) for job in jobs]
 
 
 def _apply(options: JobOptions, job: Job) -> None:
-    job.has_headers, job.priority, delay, due_at, job.partition, job.key, _, _ = options
-    job.size += len(job.key) + len(job.partition)
-    if job.partition:
-        job.state = BEHIND
-    elif delay or due_at:
-        job.state, job.due = DELAYED, options.due(job.published_at)
+    job.has_headers, job.priority, delay, due_at, job.partition, job.key = options[:6]
+    expires, job.expires_at, job.batch, job.after = options[8:]
+    job.size += len(job.key) + len(job.partition) + len(job.batch) + len(job.after)
+    job.state = first_wait(job)
+    job.expires_at = job.published_at + expires if expires else job.expires_at or 0
+    if delay or due_at:
+        job.state, job.due = DELAYED if job.state == NEW else EARLY, options.due(job.published_at)

@@ -106,7 +106,7 @@ class PatternIndex(Generic[T]):
 
 
 class Route(Struct, frozen=True):
-    groups: tuple[Group, ...]
+    groups: tuple[Group, ...]  # the oldest first
     paged: tuple[PagedSubscription, ...]  # plain and lossy subscriptions
     taps: tuple[Tap, ...]  # which do not count as receivers
 
@@ -122,9 +122,10 @@ class Routes(dict[bytes, Route]):
         found = dict.fromkeys(map(self._receiver, self.index.match(check_queue(queue))))
         if len(self) >= RECENT_QUEUES:
             self.clear()
+        groups = [each for each in found if isinstance(each, Group)]
         paged = [each for each in found if isinstance(each, PagedSubscription)]
         route = self[queue] = Route(
-            tuple(each for each in found if isinstance(each, Group)),
+            tuple(sorted(groups, key=lambda group: group.row.age_rank)),
             tuple(each for each in paged if not isinstance(each, Tap)),
             tuple(each for each in paged if isinstance(each, Tap)),
         )

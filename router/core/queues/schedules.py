@@ -40,6 +40,7 @@ class Definition(NamedTuple):
     priority: int = 0
     partition: bytes = b""
     replace: bool = False
+    expires: float = 0.0
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
@@ -53,7 +54,7 @@ class Definition(NamedTuple):
         headers = pack_headers(self.headers | {"scheduled-for": self.timetable.show(time)})
         key = name if self.replace else b""
         options = JobOptions(True, self.priority, 0, 0, self.partition, key, self.replace)
-        return options, headers + self.payload
+        return options._replace(expires=self.expires), headers + self.payload
 
 
 @dataclass(slots=True, eq=False)
@@ -248,6 +249,7 @@ class Schedules:
             "priority": definition.priority,
             "partition": definition.partition.decode() or None,
             "replace": definition.replace,
+            "expires": definition.expires or None,
             "headers": definition.headers,
             "payload": definition.payload,
         }

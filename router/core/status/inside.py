@@ -27,7 +27,7 @@ from router.wire.text import searchable
 MOST_MEMBERS, MOST_JOBS, MOST_PARTITIONS, MOST_REASONS = 200, 50, 10, 8
 LETTER_BYTES = 512 * 1024  # of the newest, whose reasons are counted
 
-_NOT_SHOWN = "headers", "payload", "result", "has_lost_result"
+_NOT_SHOWN = "headers", "payload", "result", "has_lost_result", "failures"
 
 
 def describe_group(broker: Broker, group: Group) -> Facts:

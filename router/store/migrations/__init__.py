@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from router.store import sql
 from router.store.database import POSTGRES, Blocked, Damaged, Database, Locked, StoreError
-from router.store.dump import Tables, delete_unused_bodies, write_dump
 from router.store.migrations import format_1, format_2
+from router.store.migrations.dump import Tables, delete_unused_bodies, write_dump
 from router.store.rows import Row
 from router.store.schema import BODIES, FORMAT, INDEXES, POSTGRES_SETTINGS, STORE, TABLES, Table
 from router.store.sqlite.folder import MAX_RESERVE

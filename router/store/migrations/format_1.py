@@ -11,7 +11,7 @@ from itertools import chain, count
 
 from msgspec import MsgspecError, msgpack
 
-from router.store.dump import Dump, Source
+from router.store.migrations.dump import Dump, Source
 from router.store.migrations.runs import OldRun, group_row, old_table
 from router.store.records import (
     DEAD,

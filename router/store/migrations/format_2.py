@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from router.store.dump import Dump, Source, read_schedules
+from router.store.migrations.dump import Dump, Source, read_schedules
 from router.store.migrations.runs import OldRun, group_row, old_table
 from router.store.records import ORPHANS, Job, ReceiptRow, State, digest
 from router.store.rows import Row, is_sealed

@@ -3,7 +3,6 @@
 A job that has changed stays in `changed` until that is committed, and only then joins its new lane.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
@@ -13,8 +12,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from router.core.counters import Discard
+from router.core.queues.groups.delays import Delays
 from router.core.queues.groups.journal import CHANGE_BYTES, Journal
 from router.core.queues.groups.lane import Lane, ReadAhead
+from router.core.queues.groups.limits import Paces, Starts
 from router.core.queues.groups.partitions import Partitions
 from router.core.queues.member import Member
 from router.core.scheduler import Verb, run
@@ -27,29 +28,33 @@ from router.store.records import (
     DEAD,
     DELAYED,
     DONE,
+    EARLY,
+    FAILURE,
     GONE,
     KEY_BYTES,
     NEW,
     PLAIN_LETTERS,
     RETURNED,
-    START,
+    STEP,
     SUSPECT,
     Changes,
     Job,
     Kept,
-    Position,
     State,
     Totals,
+    failure_id,
     lane_of,
     position,
     state_of,
+    stop,
 )
 
-COUNTED_BYTES = 512 * 1024  # of delayed jobs, in one step
+LOOKED_BYTES = 512 * 1024  # in one step
+BY_REQUEST, REPLACED, EXPIRED = b"cancelled", b"replaced", b"expired"  # why a job was cancelled
 
 Watcher = Callable[[Job | None], None]  # is given a job that has ended, or None if its group has
 
-_LANE, _SIZE = attrgetter("state", "priority"), attrgetter("size")
+_LANE, _SIZE, _BATCH = attrgetter("state", "priority"), attrgetter("size"), attrgetter("batch")
 
 
 class Commons(NamedTuple):
@@ -58,7 +63,12 @@ class Commons(NamedTuple):
     journal: Journal
     heads: ReadAhead
     partitions: ReadAhead
-    on_deaths: Callable[[list[Job]], None]  # that have been committed
+    starts: Starts
+    with_steps: set["Backlog"]
+    # These are told of what has been committed.
+    on_deaths: Callable[[list[Job]], None]
+    on_batches: Callable[[Iterable[bytes]], None]  # whose steps may be able to go
+    on_expiry: Callable[[float], None]
     on_damage: Callable[[str], None]
 
 
@@ -76,24 +86,23 @@ class Backlog:
         self._scheduler = commons.journal.scheduler
         self.counts = [0] * (max(State) + 1)  # by state. Only those up to DEAD mean anything
         self.size = self.dead_size = self.keys = 0  # the first includes the others' bytes
-        self.delayed = 0  # that are not known to be due
+        self.keeps_payloads = False
         self.lanes: list[Lane] = []  # highest first
         self.partitions = Partitions(commons.journal, commons.partitions, self)
+        self.paces = Paces(commons.journal, commons.starts, id, wake)
+        self.delays = Delays(commons.journal, commons.heads, self)
         self.holders: dict[int, Member] = {}  # of the jobs in flight, by number
         self.sought: Counter[int] = Counter()  # numbers that must not be handed out just now
         self.watchers: dict[bytes, dict[Watcher, None]] = {}  # by id
         self.changed: dict[bytes, Job] = {}
         # These two belong to operations, and so are undone if their commit fails.
         self.incoming: list[Job] = []
-        self.replaced: dict[bytes, Job] = {}
+        self.replaced: dict[bytes, tuple[int, Job]] = {}  # each with the number that is sought
         self.published = self.uncommitted = 0  # jobs
         self.is_attended = self.is_deleted = False
         self.is_stuck = False  # the last commit could not take all its changes
-        self._committing: tuple[dict[bytes, Job], list[Job], dict[bytes, Job]] = {}, [], {}
+        self._committing: tuple[dict[bytes, Job], list[Job], list[tuple[int, Job]]] = {}, [], []
         self._lanes: dict[int, Lane] = {}
-        # For each lane of delayed jobs: how far they are known to be due, and when the next is.
-        self._counted: dict[int, Position] = {}
-        self._next_due: dict[int, float] = {}
 
     def __len__(self) -> int:
         return max(0, sum(self.counts[:DEAD]))
@@ -114,8 +123,9 @@ class Backlog:
                 self.lane(lane)
         self._grow(sum(sizes[:DAMAGED]) + KEY_BYTES * self.keys - self.size)
         self._count_dead(counts[DEAD] - self.counts[DEAD], sizes[DEAD] - self.dead_size)
-        self.delayed += counts[DELAYED] - self.counts[DELAYED]
+        self.delays.not_due += counts[DELAYED] - self.counts[DELAYED]
         self.counts = counts
+        self._note_steps()
         self.count_keys(totals.keys)
 
     def count_keys(self, count: int) -> None:
@@ -125,24 +135,18 @@ class Backlog:
 
     def start_over(self) -> None:
         """Read it all from the beginning."""
-        for lane in self.lanes:
-            self._read_again(lane)
-        self.delayed = self.counts[DELAYED]
+        self._read_again(self.lanes)
         self.partitions.start_over()
 
     def recount_delayed(self) -> None:
         """As when the clock has been put back, and jobs that seemed to be due are not."""
-        self.delayed = self.counts[DELAYED]
-        for lane in self.lanes:
-            if lane.state == DELAYED:
-                self._read_again(lane)
+        self._read_again([lane for lane in self.lanes if lane.state == DELAYED])
 
-    def _read_again(self, lane: Lane) -> None:
-        lane.start_over(self._scheduler.wall)
-        self.look(lane)
-        if lane.state == DELAYED:
-            self._counted[lane.id] = START
-            self._note_due(lane.id, 0.0)
+    def _read_again(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            lane.start_over(self._scheduler.wall)
+            self.look(lane)
+        self.delays.start_over([it for it in lanes if it.state == DELAYED], self.counts[DELAYED])
 
     # Changing jobs.
 
@@ -160,8 +164,11 @@ class Backlog:
         journal.dirty[self.id] = self
 
     def replace(self, job: Job) -> None:
-        """Have it end if the next commit succeeds. Until then, nothing else may touch it."""
-        self.replaced[job.id] = job
+        """If the next commit succeeds, it is stopped in the store, or as a dead letter deleted.
+
+        The caller then does the same to it in memory. Until then, only a worker may touch it.
+        """
+        self.replaced[job.id] = job.number, job
         self.sought[job.number] += 1
         self._journal.dirty[self.id] = self
 
@@ -189,23 +196,50 @@ class Backlog:
         journal.want()
 
     def end(self, jobs: Sequence[Job], state: State, result: bytes = b"") -> None:
-        """They are in no head. Nobody but a watcher waits for this to be committed."""
+        """They are in no head. Only a watcher or a step waits for this to be committed."""
         changed, counts, now, size = self.changed, self.counts, self._scheduler.wall, 0
+        journal, keeps_payloads = self._journal, self.keeps_payloads and state != GONE
         for job in jobs:
             if job.state == NEW:
                 counts[NEW] -= 1
             else:
                 self._count(job, -1)
+            if keeps_payloads and (job.state <= DEAD or job.has_payload):
+                job.has_payload, job.message = True, b"" if job.body else job.message
+                journal.next.size += len(job.message)
+            else:
+                job.has_payload, job.message, job.body = False, b"", None
             size += job.size
-            job.state, job.ended_at, job.message, job.body, job.size = state, now, result, None, 0
+            job.state, job.ended_at, job.result, job.size = state, now, result, 0
             changed[job.id] = job
         self.size -= size
         self._room.used -= size
-        self._journal.next.size += len(result)
-        self._journal.dirty[self.id] = self
-        if self.watchers and any(job.id in self.watchers for job in jobs):
-            self._journal.want()
+        journal.next.size += len(result)
+        journal.dirty[self.id] = self
+        is_watched = self.watchers and any(job.id in self.watchers for job in jobs)
+        if is_watched or (self._commons.with_steps and any(map(_BATCH, jobs))):
+            journal.want()
         self._on_room()
+
+    def cancel(self, jobs: Sequence[Job], reason: bytes = b"") -> None:
+        """They are in no head, and nobody holds them. Without a reason, they have expired."""
+        discards = self._journal.counters.discards
+        for job in jobs:
+            job.reason, job.loan = job.stopped or reason or EXPIRED, None
+            discards[Discard.CANCELLED if job.stopped or reason else Discard.EXPIRED] += 1
+        if jobs:
+            self.end(jobs, CANCELLED)
+
+    def add_failure(self, job: Job, reason: bytes, traceback: bytes) -> None:
+        """It is history, so it is left out if it would have to wait in memory."""
+        id, journal = failure_id(job.id, job.failures), self._journal
+        if not journal.is_behind():
+            record = Job(self.id, id, job.number, job.number, FAILURE, b"", 0.0, 0, b"")
+            record.attempt, record.ended_at = job.attempt, self._scheduler.wall
+            record.worker, record.reason, record.result = job.worker, reason, traceback
+            self.changed[id], record.failures = record, job.failures
+            journal.next.size += len(traceback)
+        job.failures += 1
 
     def pull(self, job: Job) -> None:
         """Take a job that nobody holds out of its turn. It is then to be leased, moved or ended."""
@@ -216,6 +250,8 @@ class Backlog:
             lane.remove(job)
             if not lane.head:  # or its age would stay the group's oldest
                 self.look(lane)
+            if self.paces.interval and job.partition:
+                self.paces.note_pulled(job)
 
     def set_aside(self, job: Job) -> None:
         """Its body is damaged."""
@@ -236,7 +272,8 @@ class Backlog:
         self.end([job for job in self.changed.values() if job.state < DEAD], GONE)
         for lane in self.lanes:
             lane.evict()
-        self.lanes, self.counts[:DEAD], self.delayed = [], [0] * DEAD, 0
+        self.lanes, self.counts[:DEAD], self.delays.not_due = [], [0] * DEAD, 0
+        self._note_steps()
         self.partitions.start_over()
         self._room.used -= self.size - self.dead_size
         self.size, self.keys = self.dead_size, 0
@@ -248,13 +285,17 @@ class Backlog:
         state = job.state
         self.counts[state] += change
         if state == DELAYED:
-            self.delayed += change * (
-                position(job) > self._counted.get(lane_of(state, job.priority), START)
-            )
+            self.delays.count(job, change)
+        elif state == STEP:
+            self._note_steps()
         elif state == DEAD:
             self._count_dead(change, change * job.size)
         if job.partition and state < BEHIND:
-            self.partitions.count(job.partition, change)
+            self.partitions.count(job, change)
+
+    def _note_steps(self) -> None:
+        with_steps = self._commons.with_steps
+        (with_steps.add if self.counts[STEP] > 0 else with_steps.discard)(self)
 
     def _count_dead(self, count: int, size: int) -> None:
         self.dead_size += size
@@ -276,23 +317,23 @@ class Backlog:
             changes.jobs[self.id] = changed | unfinished
         if self.incoming or self.replaced:
             changes.published[self.id] = published = list(map(structs.replace, self.incoming))
-            ended = {"ended_at": self._scheduler.wall, "message": b"", "body": None, "size": 0}
-            for job in self.replaced.values():
-                published.append(structs.replace(job, state=_when_replaced(job), **ended))
-        self._committing = self.changed, self.incoming, self.replaced
+            published += [_as_replaced(it) for _, it in self.replaced.values() if it.state <= DEAD]
+        self._committing = self.changed, self.incoming, list(self.replaced.values())
         self.changed, self.incoming, self.replaced = {}, [], {}
 
     def end_commit(self, kept: Kept, bodies: dict[int, bytes]) -> bool:
-        (changed, incoming, replaced), self._committing = self._committing, ({}, [], {})
+        (changed, incoming, replaced), self._committing = self._committing, ({}, [], [])
         is_whole = kept == Kept.ALL
         committed = changed if is_whole else self._keep_uncommitted(changed, kept)
         self.is_stuck = len(committed) < len(changed)
-        for job in replaced.values():
-            self._end_replacing(job, is_whole)
+        for number, job in replaced:
+            self._end_replacing(number, job, is_whole)
         if incoming:
             self._end_publishing(incoming, is_whole, bodies)
         if self.watchers:
             self._tell_watchers(committed)
+        if self._commons.with_steps:
+            self._commons.on_batches(it.batch for it in committed.values() if it.state >= DEAD)
         newer, holders = self.changed, self.holders
         if moved := [job for job in committed.values() if job.state <= DEAD]:
             moved = [job for job in moved if job.id not in newer and job.number not in holders]
@@ -312,14 +353,12 @@ class Backlog:
                 job.state, job.message, job.body = GONE, b"", None
         return ended
 
-    def _end_replacing(self, job: Job, is_committed: bool) -> None:
-        self.seek([job.number], -1)
+    def _end_replacing(self, number: int, job: Job, is_committed: bool) -> None:
+        self.seek([number], -1)
         if job.state == BEHIND:
             self.partitions.touch(job.partition)
-        if is_committed and (job.state == DEAD or not self.is_deleted):
-            self._journal.counters.discards[Discard.CANCELLED] += job.state != DEAD
-            self.pull(job)
-            self.end([job], _when_replaced(job))
+        elif job.state == DEAD and not is_committed:
+            self._commons.on_deaths([job])
 
     def _end_publishing(
         self, jobs: list[Job], is_committed: bool, bodies: dict[int, bytes]
@@ -349,17 +388,23 @@ class Backlog:
                 if job.body:
                     job.message = bodies.get(job.body.id, b"")
                     is_loaded &= job.body.id in bodies
+                if job.expires_at and state < DEAD:
+                    self._commons.on_expiry(job.expires_at)
             if state == DEAD:
                 self._commons.on_deaths(some)
             elif self.is_deleted:
                 continue
             elif state == BEHIND:
                 self.partitions.add(some)
+            elif state == EARLY:
+                self.delays.note_early(min(some, key=position))
+            elif state == STEP:
+                self._commons.on_batches(job.after for job in some)
             elif state <= SUSPECT:
                 lane = self._lanes.get(priority * 16 + state) or self.lane(lane_of(state, priority))
                 if state == DELAYED:
                     some.sort(key=position)
-                    self._note_due(lane.id, some[0].due)
+                    self.delays.note_due(lane.id, some[0].due)
                 lane.add(some, self._scheduler.wall, is_loaded and self.is_attended)
 
     def _tell_watchers(self, committed: dict[bytes, Job]) -> None:
@@ -420,7 +465,7 @@ class Backlog:
         lane.is_reading, size = True, 1
         while lane.unread and lane.unread.due <= self._scheduler.wall and not self.is_deleted:
             scan = Scan(self.id, lane.id, lane.cursor, size, self._scheduler.wall)
-            size = min(COUNTED_BYTES, 1_024 + 8 * size)  # many may be in flight
+            size = min(LOOKED_BYTES, 1_024 + 8 * size)  # many may be in flight
             page = yield from self._journal.scan(scan, with_bodies=False)
             if lane.cursor == scan.after:
                 if first := next(iter(self._unclaimed(page.jobs)), None):
@@ -435,35 +480,14 @@ class Backlog:
         changed, holders = self.changed, self.holders
         return [job for job in jobs if job.id not in changed and job.number not in holders]
 
-    # Delayed jobs fall due without any event to count, so they are counted from the store.
-
-    def _note_due(self, lane: int, due: float) -> None:
-        self._next_due[lane] = min(due, self._next_due.get(lane, math.inf))
-        self._scheduler.repeat(self._tick)
-
-    def _tick(self) -> None:
-        if self.is_deleted or not self._next_due:
-            return self._scheduler.stop_repeating(self._tick)
-        for lane in [id for id, due in self._next_due.items() if due <= self._scheduler.wall]:
-            run(self._count_due(lane))
-        return None
-
-    def _count_due(self, lane: int) -> Verb[None]:
-        while not self.is_deleted and self._next_due.get(lane, math.inf) <= self._scheduler.wall:
-            del self._next_due[lane]
-            after = self._counted.get(lane, START)
-            scan = Scan(self.id, lane, after, COUNTED_BYTES, self._scheduler.wall)
-            page = yield from self._journal.scan(scan, with_bodies=False)
-            if self._counted.get(lane, START) == after and not self.is_deleted:
-                self._counted[lane], self.delayed = page.end, self.delayed - len(page.jobs)
-            if page.unread:
-                self._note_due(lane, page.unread.due)
-
 
 def _rank(lane: Lane) -> int:
     return lane.id - NEW + ADMITTED if lane.state == NEW else lane.id
 
 
-def _when_replaced(job: Job) -> State:
-    """A dead letter is replaced when it is requeued into another group."""
-    return GONE if job.state == DEAD else CANCELLED
+def _as_replaced(job: Job) -> Job:
+    if job.state == DEAD:
+        return structs.replace(job, state=GONE, message=b"", body=None, size=0)
+    return stop(
+        structs.replace(job, message=b"" if job.body else job.message), job.stopped or REPLACED
+    )

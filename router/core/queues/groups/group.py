@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import Any
 
 from router.core.counters import Discard
-from router.core.queues.groups.backlog import Backlog, Commons
+from router.core.queues.groups.backlog import BY_REQUEST, Backlog, Commons
 from router.core.queues.groups.figures import Figures
+from router.core.queues.groups.gate import AT_ONCE, Gate
 from router.core.queues.groups.lane import Lane
-from router.core.queues.groups.limits import Limits
-from router.core.queues.member import Ending, Lease, Member, Receiver
+from router.core.queues.groups.limits import SLACK, Limits
+from router.core.queues.member import Ending, Lease, Member, Program, Receiver
 from router.core.queues.subscription import (
     RUNS_PER_TASK,
     TIMED_OUT,
@@ -24,18 +25,20 @@ from router.core.trim import trim
 from router.store.records import (
     ADMITTED,
     BEHIND,
-    CANCELLED,
     DEAD,
     DELAYED,
     DONE,
+    EARLY,
     LENT,
     RETURNED,
+    STEP,
     SUSPECT,
     GroupRow,
     Job,
     Loan,
     Origin,
     State,
+    stop,
 )
 from router.wire.limits import MAX_WINDOW_BYTES
 from router.wire.policy import Changes, pack_changes, unpack_changes
@@ -65,10 +68,11 @@ class Group(Subscription):
         super().__init__(context, row.id, row.pattern)
         self.row, self.name, self.journal = row, row.name, commons.journal
         self.backlog = Backlog(commons, row.id, self.wake, self.publishers.wake)
-        self.figures = Figures()
+        self.figures, self.gate = Figures(), Gate(self._scheduler, self.backlog, self.wake)
         self._take_policy(unpack_changes(row.policy))
         self._holders, self._limits = self.backlog.holders, Limits(self.journal, row, self.wake)
         self.borrowers: dict[float, Member] = {}  # who hold its loans, by their timeout
+        self._lingering = 0  # jobs that a late Ack has made done, while another worker holds them
         self.absent: dict[Member, None] = {}  # whose clients may come back for their jobs
         self._opens_at = self._slowed_until = 0.0
         self._used_at, self._taken_at = self._scheduler.now, -math.inf
@@ -95,9 +99,11 @@ class Group(Subscription):
     def set_policy(self, given: Changes) -> None:
         before = self.policy
         self._take_policy(given)
-        self.row.policy, self.row.keep = pack_changes(given), float(self.policy.keep)
+        self.row.policy = pack_changes(given)
+        self.row.keep = float(max(self.policy.keep, self.backlog.paces.interval))
         self.save()
-        if self.policy.per_partition > before.per_partition:
+        is_unpaced = before.partition_rate and not self.policy.partition_rate
+        if is_unpaced or self.policy.per_partition > before.per_partition:
             self.backlog.partitions.start_over()
 
     def save(self) -> None:
@@ -109,6 +115,8 @@ class Group(Subscription):
         self.given, self.policy = given, self._default_policy.changed(given)
         self._has_limits = bool(self.policy.rate or self.policy.concurrency)
         self.backlog.partitions.limit = self.policy.per_partition
+        self.backlog.keeps_payloads = self.policy.keep_payloads
+        self.backlog.paces.interval = (1 + SLACK) / (self.policy.partition_rate or math.inf)
 
     def room(self, demand: Demand, granted: bool = False) -> int:
         backlog = self.backlog
@@ -143,12 +151,8 @@ class Group(Subscription):
         super().leave(member, ending)
         self.note_use()
         if member.unacked and not self._is_stopped:
-            # A dead letter cannot be reclaimed. So if the break would use up a job's last attempt,
-            # its client is first given time to come back.
-            is_broken, blamed = ending is Ending.BROKEN, self._to_blame(member)
-            if ending is Ending.REPLACED or (
-                is_broken and blamed and self._is_last_attempt(blamed)
-            ):
+            is_broken = ending is Ending.BROKEN
+            if ending is Ending.REPLACED or (is_broken and self._would_end_a_job(member)):
                 self.absent[member] = None
                 give_up = partial(self._give_back_all, member, is_broken=True)
                 self._scheduler.call_at(self._scheduler.now + RECLAIM_SECONDS, give_up)
@@ -178,9 +182,14 @@ class Group(Subscription):
         for lease in self._end_leases(sorted(member.unacked)):
             if lease.job is blamed:
                 self.figures.runs.add(self._scheduler.now - lease.since)
-                self._fail(lease.job, member.id, 0, b"connection lost", SUSPECT)
+                self._fail(lease.job, member.id, 0, b"connection lost", b"", SUSPECT)
             else:
                 self._put_back(lease.job, SUSPECT if is_broken or lease.is_suspect else RETURNED)
+
+    def _would_end_a_job(self, member: Member) -> bool:
+        """One that has ended cannot be reclaimed, so its client is first given time to return."""
+        blamed, jobs = self._to_blame(member), (lease.job for lease in member.unacked.values())
+        return bool(blamed and self._is_last_attempt(blamed)) or any(map(self.is_overdue, jobs))
 
     def _to_blame(self, member: Member) -> Job | None:
         """A broken connection costs an attempt only to its suspect, or to its only job."""
@@ -208,7 +217,9 @@ class Group(Subscription):
         """Whether it would have a job for an idle member, but for a moment's wait for the store."""
         journal, lanes = self.journal, self.backlog.lanes
         is_reading = any(lane.is_reading or lane.awaited > journal.ended for lane in lanes)
-        return self._is_open() and not journal.error and (is_reading or self._limits.is_extending)
+        is_reading |= self._limits.is_extending or self.backlog.paces.is_reading
+        is_about_to = is_reading or (self._dispatch in self._scheduler.tasks and self.waiting() > 0)
+        return self._is_open() and not journal.error and is_about_to
 
     def _is_open(self) -> bool:
         if self._is_stopped or self.row.paused or (self._is_starting and self.awaits_reclaims()):
@@ -231,6 +242,8 @@ class Group(Subscription):
                     break
             self._scheduler.repeat(self._tick)
             self.backlog.read_ahead()
+            if self.backlog.paces.interval:
+                self.gate.wake_when_due()
 
     def _deal_from_first_lane(self) -> int:
         """Return how many members got jobs. A lane that is being read holds up the rest."""
@@ -242,6 +255,8 @@ class Group(Subscription):
                     break
                 if count := self._deal(lane, most):
                     return count
+                if self.backlog.paces.is_reading:
+                    break
             elif lane.unread and lane.unread.due <= self._scheduler.wall:
                 self.backlog.read(lane)
                 break
@@ -265,9 +280,9 @@ class Group(Subscription):
         idle, jobs, sought, dealt, served = self._idle, lane.head, self.backlog.sought, 0, 0
         if sought:
             jobs = [job for job in jobs if job.number not in sought]
-        most = min(most, len(jobs))
+        most, is_gated = min(most, len(jobs)), False
         for others in range(len(idle), 0, -1):
-            if dealt == most or served == RUNS_PER_TASK:
+            if dealt == most or served == RUNS_PER_TASK or is_gated:
                 break
             member = idle.popitem(last=False)[0]
             room = member.window - len(member.unacked)
@@ -279,16 +294,19 @@ class Group(Subscription):
             some = jobs[dealt : dealt + (share if share < room else room)]
             if lane.state >= DELAYED:
                 some = self._retries_for(member, some, lane.state == SUSPECT)
-            if count := member.consumer.take_jobs(some):
+            if is_gated := (count := self.gate.count_passing(some)) < len(some):
+                del some[count:]
+            if count := len(some) and member.consumer.take_jobs(some):
                 del some[count:]
                 self.lease(member, some)
                 member.suspect = some[0].number if lane.state == SUSPECT else member.suspect
                 dealt, served = dealt + count, served + 1
             if count < room and member.consumer.room():
                 idle[member] = None
+        following = jobs[dealt : dealt + AT_ONCE] if is_gated else None
         if dealt:
             self._note_dealt(lane, jobs[:dealt])
-        return served
+        return RUNS_PER_TASK if following and self.gate.divert(lane, following) else served
 
     def _retries_for(self, member: Member, jobs: list[Job], are_suspects: bool) -> list[Job]:
         """A member has one suspect at a time, and a job that it has just failed is for others."""
@@ -314,13 +332,8 @@ class Group(Subscription):
         """They are in no head. A job in flight has only a reference to its body."""
         now, is_reclaimed = self._scheduler.now, reclaimed_since is not None
         deadline, since = now + member.retry_timeout, reclaimed_since or now
-        unacked, holders, label, sizes, weights = (
-            member.unacked,
-            self._holders,
-            member.client.label,
-            0,
-            0,
-        )
+        unacked, holders, label = member.unacked, self._holders, member.client.label
+        wall, paces, sizes, weights = self._scheduler.wall, self.backlog.paces, 0, 0
         for job in jobs:
             if job.body:
                 size, weight, job.message = job.body.length, 1, b""
@@ -329,11 +342,19 @@ class Group(Subscription):
             unacked[job.number] = Lease(job, deadline, size, weight, since, is_reclaimed)
             holders[job.number], job.worker = member, label
             sizes, weights = sizes + size, weights + weight
+            job.started_at = wall - (now - since)
+            if job.key:
+                self.gate.note_held(job)
+            if paces.interval and job.partition:
+                self.backlog.partitions.note_start(job)
+                if not is_reclaimed:
+                    paces.note_start(job)
         member.unacked_bytes += sizes
         self._counters.in_flight += weights
 
     def _tick(self) -> None:
         trim(self._holders)
+        trim(self.gate.held)
         for member in self.members:
             trim(member.unacked)
         self._idle |= {member: None for member in self.members if member.timed_out}
@@ -349,40 +370,66 @@ class Group(Subscription):
         member = self._holders.get(number)
         return member.unacked[number] if member else None
 
+    def current(self, found: Job) -> Job:
+        """The job as it is now, for one that a query has just given."""
+        job = self.journal.current(found)
+        return lease.job if (lease := self.lease_of(job.number)) else job
+
     def ack(self, member: Member, numbers: range) -> None:
-        self.ack_running([it for it in numbers if it in member.unacked], member.client.label)
+        self.ack_own([it for it in numbers if it in member.unacked], member.client)
         self.journal.want()  # since this kind of Ack is not repeated after a crash
 
-    def ack_running(self, numbers: Sequence[int], worker: bytes, result: bytes = b"") -> list[int]:
-        """They are done, whoever holds them. Return those that are not in flight."""
-        others = list(filterfalse(self._holders.__contains__, numbers))
+    def ack_own(self, numbers: Sequence[int], client: Program, result: bytes = b"") -> list[int]:
+        """They are done, if that client holds them. Return the others."""
+        holders, own, others, id = self._holders, list[int](), list[int](), client.client_id
+        for number in numbers:
+            is_own = (member := holders.get(number)) and member.client.client_id == id
+            (own if is_own else others).append(number)
         jobs, times, now = [], [], self._scheduler.now
-        for lease in self._end_leases(numbers):
-            lease.job.worker = worker
+        for lease in self._end_leases(own):
             jobs.append(lease.job)
             times.append(now - lease.since)
         if jobs:
             self.figures.runs.add(*times)
-            self.finish(jobs, result)
+            self._finish(jobs, result)
         return others
 
-    def finish(self, jobs: list[Job], result: bytes) -> None:
-        """They are in no head, and nobody holds them."""
+    def ack_late(self, job: Job, worker: bytes, result: bytes) -> None:
+        """If another worker holds it by now, it keeps its places until that one lets go."""
+        if member := self._holders.get(job.number):
+            self._count_lingering(job, 1)
+            member.consumer.stop_job(job.number, is_cancelled=False)
+        else:
+            self.backlog.pull(job)
+        job.worker = worker
+        self._finish([job], result)
+
+    def _finish(self, jobs: list[Job], result: bytes) -> None:
         self.backlog.end(jobs, DONE, result)
         self._count_acks(len(jobs))
         self._failures.clear()
 
+    def _count_lingering(self, job: Job, change: int) -> None:
+        self._lingering += change
+        if job.partition:
+            self.backlog.partitions.count_lingering(job.partition, change)
+
     def settle(
-        self, member: Member, number: int, verdict: Verdict, delay: float = 0, reason: bytes = b""
+        self,
+        member: Member,
+        number: int,
+        verdict: Verdict,
+        delay: float = 0,
+        reason: bytes = b"",
+        traceback: bytes = b"",
     ) -> None:
-        if number in member.unacked:
-            (lease,) = self._end_leases([number])
+        for lease in self._end_leases([number] if number in member.unacked else []):
             job = lease.job
             if verdict not in (Verdict.RELEASE, Verdict.CANCEL):
                 self.figures.runs.add(self._scheduler.now - lease.since)
             if job.loan and reason is TIMED_OUT:
                 job.lapsed = (*job.lapsed, job.loan.secret)[-MAX_LAPSED:]
-            self.judge(job, verdict, delay, reason, member.id, lease.is_suspect)
+            self.judge(job, verdict, delay, reason, traceback, member.id, lease.is_suspect)
 
     def judge(
         self,
@@ -390,6 +437,7 @@ class Group(Subscription):
         verdict: Verdict,
         delay: float,
         reason: bytes,
+        traceback: bytes,
         member_id: int = 0,
         is_suspect: bool = False,
     ) -> None:
@@ -398,19 +446,25 @@ class Group(Subscription):
         if verdict is Verdict.RELEASE:
             self._put_back(job, SUSPECT if is_suspect else RETURNED, delay)
         elif verdict is Verdict.CANCEL:
-            job.reason = reason or job.reason
-            self.cancel(job)
-        elif verdict is Verdict.REJECT:
-            self.figures.note_failure(reason)
-            self._bury(job, reason)
+            self.backlog.cancel([job], reason or BY_REQUEST)
         else:
             delay = self.policy.delay_after(job.attempt) if verdict is Verdict.FAIL else delay
-            self._fail(job, member_id, delay, reason, RETURNED)
+            state = DEAD if verdict is Verdict.REJECT else RETURNED
+            self._fail(job, member_id, delay, reason, traceback, state)
 
-    def cancel(self, job: Job) -> None:
-        self.backlog.end([job], CANCELLED)
-        self._counters.discards[Discard.CANCELLED] += 1
-        self.wake()
+    def stop_job(self, job: Job, reason: bytes) -> None:
+        """Have it never handed out again. If a worker holds it, it ends when that one lets go."""
+        if member := self._holders.get(job.number):
+            self.backlog.note_change(stop(job, reason))
+            member.consumer.stop_job(job.number, reason == BY_REQUEST)
+        else:
+            self.backlog.pull(job)
+            self.backlog.cancel([job], reason)
+            self.wake()
+
+    def is_overdue(self, job: Job) -> bool:
+        """Whether it has expired, or has been stopped."""
+        return 0 < job.expires_at <= self._scheduler.wall
 
     def take_back(self, job: Job) -> Lease | None:
         """From whoever holds it, or else out of its turn."""
@@ -445,11 +499,17 @@ class Group(Subscription):
         return borrower
 
     def _end_leases(self, numbers: Iterable[int]) -> list[Lease]:
-        """Of those that are in flight."""
+        """Of those that are in flight. It leaves out the jobs that are done already."""
         holders, leases, weight, last = self._holders, [], 0, None
         for number in numbers:
             if member := holders.pop(number, None):
-                leases.append(lease := member.unacked.pop(number))
+                job = (lease := member.unacked.pop(number)).job
+                if job.key:
+                    self.gate.note_let_go(job)
+                if job.state == DONE:
+                    self._count_lingering(job, -1)
+                else:
+                    leases.append(lease)
                 member.unacked_bytes -= lease.size
                 weight += lease.weight
                 if member is not last:
@@ -463,23 +523,30 @@ class Group(Subscription):
     def _is_last_attempt(self, job: Job) -> bool:
         return job.attempt > self.policy.retries
 
-    def _fail(self, job: Job, member_id: int, delay: float, reason: bytes, state: State) -> None:
+    def _fail(
+        self, job: Job, member_id: int, delay: float, reason: bytes, traceback: bytes, state: State
+    ) -> None:
+        if job.stopped:
+            return self.backlog.cancel([job])
         self.figures.note_failure(reason)
-        if not self.is_failing():
+        self.backlog.add_failure(job, reason, traceback)
+        job.reason = reason
+        if state != DEAD and not self.is_failing():
             self._failures.add(job.partition or object())
-        if self._is_last_attempt(job):
-            return self._bury(job, reason)
+        if state == DEAD or self._is_last_attempt(job):
+            return self._bury(job)
         self._count_retry()
-        job.attempt, job.reason = job.attempt + 1, reason
+        job.attempt += 1
         return self._put_back(job, state, delay, member_id)
 
     def _put_back(self, job: Job, state: State, delay: float = 0, failed_by: int = 0) -> None:
+        if self.is_overdue(job):
+            return self.backlog.cancel([job])
         job.failed_by, job.ended_at = failed_by, self._scheduler.wall
-        self.backlog.move(job, DELAYED if delay else state, delay and job.ended_at + delay)
+        return self.backlog.move(job, DELAYED if delay else state, delay and job.ended_at + delay)
 
-    def _bury(self, job: Job, reason: bytes) -> None:
-        job.reason, job.ended_at = reason, self._scheduler.wall
-        job.origin = Origin(self.id, self.pattern, self.name)
+    def _bury(self, job: Job) -> None:
+        job.ended_at, job.origin = self._scheduler.wall, Origin(self.id, self.pattern, self.name)
         self.backlog.move(job, DEAD)
         self._count_death()
 
@@ -496,17 +563,16 @@ class Group(Subscription):
         return max(0, self.backlog.counts[DEAD])
 
     def in_flight(self) -> int:
-        return len(self._holders)
+        return len(self._holders) - self._lingering
 
     def delayed(self) -> int:
-        return max(0, self.backlog.delayed)
+        return max(0, self.backlog.delays.not_due) + self.backlog.counts[EARLY]
 
     def held_back(self) -> int:
         """Those of its waiting jobs that more workers would not get within a second."""
-        waiting, policy = self.waiting(), self.policy
-        most = min(
-            waiting - self.backlog.counts[BEHIND], (policy.concurrency or 2**62) - self.in_flight()
-        )
+        waiting, policy, counts = self.waiting(), self.policy, self.backlog.counts
+        in_line = waiting - counts[BEHIND] - counts[STEP] - len(self.gate.passed_over)
+        most = min(in_line, (policy.concurrency or 2**62) - len(self._holders))
         if policy.rate:
             has_idle_member = any(len(member.unacked) < member.window for member in self._idle)
             most = 0 if has_idle_member else min(most, math.ceil(policy.rate))

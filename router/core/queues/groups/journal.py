@@ -22,7 +22,7 @@ from msgspec import Struct
 from router.core.counters import Counters, Discard
 from router.core.queues.groups.figures import StoreHealth
 from router.core.queues.groups.room import Room
-from router.core.scheduler import Resume, Scheduler, Verb
+from router.core.scheduler import Alarm, Resume, Scheduler, Verb
 from router.core.wait_queue import WaitQueue
 from router.store.reads import Page, Reads, Scan
 from router.store.records import (
@@ -94,6 +94,8 @@ class Journal:
         # Workers may hold numbers that the store knows nothing of, if commits were lost or a backup
         # was restored. So numbers go on from the time in microseconds.
         self.next_number = max(contents.next_number, int(scheduler.wall * 1e6))
+        self.first_number, self.started_at = self.next_number, scheduler.wall
+        self.has_crashed = not contents.is_clean
         self.next = _Commit(Changes())
         self.dirty: dict[int, Changing] = {}  # by id, until all their changes are committed
         self.publishers = WaitQueue(scheduler)  # wait for the next transaction to begin
@@ -117,6 +119,11 @@ class Journal:
     def is_behind(self) -> bool:
         """Whether the next transaction is as large as one may be."""
         return self.next.size + self.held >= MAX_UNCOMMITTED
+
+    def await_room(self) -> Verb[None]:
+        """For long work that changes jobs, which would pile up in memory on a full disk."""
+        while self.error or self.is_behind():
+            yield from Alarm(self.scheduler).sleep(0.05)
 
     def is_idle(self) -> bool:
         """Whether every change has been synced."""
@@ -255,7 +262,7 @@ class Journal:
         self.counters.history_dropped += outcome.history_dropped
         self.counters.results_dropped += outcome.results_dropped
         self.counters.discards[Discard.STORE_DAMAGED] += outcome.lost
-        if outcome.totals or outcome.damage:
+        if outcome.totals or outcome.damage or outcome.batches:
             self._on_outcome(outcome)
         for finish in commit.operations:
             finish(not outcome.error)
@@ -282,10 +289,11 @@ class Journal:
         if kept < Kept.SETTINGS:
             next.changes.groups = changes.groups | next.changes.groups
             next.changes.unscheduled |= changes.unscheduled
+            next.changes.paces = changes.paces | next.changes.paces
         jobs = [job for backlog in self.dirty.values() for job in backlog.changed.values()]
         needed = {job.body.id for job in jobs if job.body}
         next.bodies |= {id: body for id, body in failed.bodies.items() if id in needed}
-        next.size = sum(CHANGE_BYTES + len(job.message) for job in jobs)
+        next.size = sum(CHANGE_BYTES + len(job.message) + len(job.result) for job in jobs)
         next.size += sum(map(len, next.bodies.values()))
 
     def _has_changes(self) -> bool:
@@ -295,6 +303,7 @@ class Journal:
             or changes.groups
             or changes.schedules
             or changes.unscheduled
+            or changes.paces
             or changes.is_clean
         )
 

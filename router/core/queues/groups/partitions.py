@@ -14,6 +14,8 @@ from typing import Protocol
 
 from router.core.queues.groups.journal import Journal
 from router.core.queues.groups.lane import Lane, ReadAhead
+from router.core.queues.groups.limits import Paces
+from router.core.queues.member import Member
 from router.core.scheduler import Verb, run
 from router.core.trim import trim
 from router.store.reads import Scan
@@ -31,16 +33,19 @@ class Mover(Protocol):
     counts: list[int]
     changed: dict[bytes, Job]
     sought: Counter[int]
+    holders: dict[int, Member]
+    paces: Paces
 
     def move(self, job: Job, state: State) -> None: ...
 
 
 class Partition(Lane):
-    __slots__ = ("_forget", "in_line")
+    __slots__ = ("_forget", "in_line", "next_up")
 
     def __init__(self, read_ahead: ReadAhead, in_line: int, forget: Callable[[], object]) -> None:
         super().__init__(lane_of(BEHIND), read_ahead)
         self.in_line, self._forget = in_line, forget
+        self.next_up = 0  # the number of a job in the line that has yet to start
 
     def evict(self) -> None:
         self._read_ahead.shrink(self, self.size)
@@ -52,6 +57,7 @@ class Partitions:
         self._journal, self._read_ahead, self._backlog = journal, read_ahead, backlog
         self.limit = 1  # of each one's jobs in the line
         self.known: dict[bytes, Partition] = {}
+        self.lingering: Counter[bytes] = Counter()  # jobs that are done, and are still held
         self._touched: dict[bytes, None] = {}  # that may be able to move up
         self._wanted: dict[bytes, None] = {}  # that have to be read first
         self._walked_to: bytes | None = None  # while it is going through them all
@@ -69,12 +75,26 @@ class Partitions:
             partition.remove(job)
             self.touch(job.partition)
 
-    def count(self, name: bytes, change: int) -> None:
-        """Of its jobs in the line."""
-        if partition := self.known.get(name):
+    def count(self, job: Job, change: int) -> None:
+        """It has joined the line, or has left it."""
+        if partition := self.known.get(job.partition):
             partition.in_line += change
+            if change > 0 and not job.started_at:
+                partition.next_up = job.number
         if change < 0:
-            self.touch(name)
+            self.note_start(job)
+
+    def note_start(self, job: Job) -> None:
+        """Under a rate, jobs join the line one by one, so that they start in order."""
+        if (partition := self.known.get(job.partition)) and partition.next_up == job.number:
+            partition.next_up = 0
+        self.touch(job.partition)
+
+    def count_lingering(self, name: bytes, change: int) -> None:
+        self.lingering[name] += change
+        if not self.lingering[name]:
+            del self.lingering[name]
+        self.touch(name)
 
     def touch(self, name: bytes) -> None:
         self._touched[name] = None
@@ -97,7 +117,8 @@ class Partitions:
     def _admit(self, name: bytes) -> None:
         if (partition := self.known.get(name)) is None:
             return self._want(name)
-        while partition.in_line < self.limit:
+        limit, is_paced = self.limit - self.lingering.get(name, 0), self._backlog.paces.interval
+        while partition.in_line < limit and not (is_paced and partition.next_up):
             if not partition.head:
                 return self._want(name) if partition.unread else None
             job = partition.head[0]
@@ -157,11 +178,13 @@ class Partitions:
             del self._wanted[name]
             if old := self.known.get(name):
                 old.evict()
-            count = sum(job.id not in backlog.changed for job in in_line)
-            count += sum(job.state < BEHIND for job in changed[name])
-            partition = self.known[name] = Partition(
-                self._read_ahead, count, partial(self._forget, name)
-            )
+            in_line = [job for job in in_line if job.id not in backlog.changed]
+            in_line += [job for job in changed[name] if job.state < BEHIND]
+            partition = Partition(self._read_ahead, len(in_line), partial(self._forget, name))
+            self.known[name] = partition
+            for job in in_line:
+                if not (job.started_at or job.number in backlog.holders):
+                    partition.next_up = job.number
             self._read_ahead.grow(partition, PARTITION_BYTES)
             partition.load([job for job in page.jobs if job.id not in backlog.changed], page)
             self._admit(name)

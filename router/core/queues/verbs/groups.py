@@ -18,8 +18,10 @@ from router.store.records import (
     BEHIND,
     DEAD,
     DELAYED,
+    EARLY,
     GONE,
     START,
+    STEP,
     Job,
     Kept,
     State,
@@ -28,7 +30,6 @@ from router.store.records import (
 from router.wire.bundles import fitting
 from router.wire.errors import BadValue
 from router.wire.limits import MAX_PEEK, MAX_PRIORITY, check_count
-from router.wire.names import check_queue
 from router.wire.vocabulary import JobState
 
 LISTED_BYTES, PURGED_BYTES = 64 * 1024, 512 * 1024  # in one step
@@ -40,11 +41,12 @@ _IN_TURN = [
     for priority in range(MAX_PRIORITY, -1, -1)
     for state in reversed(list(State)[: State.SUSPECT])
 ]
-_BEHIND = [(lane_of(BEHIND), False)]
+_HELD_BACK = [(lane_of(BEHIND), False), (lane_of(STEP), False)]
+_EARLY = [(lane_of(EARLY), False), (lane_of(EARLY), True)]
 _LATER = [(lane_of(DELAYED, priority), True) for priority in range(MAX_PRIORITY, -1, -1)]
 _STAGES = {
-    JobState.WAITING: _IN_TURN + _BEHIND,
-    JobState.DELAYED: _LATER,
+    JobState.WAITING: _IN_TURN + _HELD_BACK + _EARLY[:1],
+    JobState.DELAYED: _LATER + _EARLY[1:],
     JobState.DEAD: [(lane_of(DEAD), False)],
 }
 
@@ -80,6 +82,9 @@ class Filter(NamedTuple):
     queue: bytes = b""
     partition: bytes = b""
 
+    def matches(self, job: Job) -> bool:
+        return self.queue in (b"", job.queue) and self.partition in (b"", job.partition)
+
 
 def describe_group(group: Group) -> Facts:
     return {
@@ -100,10 +105,11 @@ def describe_group(group: Group) -> Facts:
 
 
 def find_jobs(
-    engine: Engine, group: Group, wanted: Filter, limit: int, place: bytes
+    engine: Engine, group: Group, wanted: Filter, limit: int | None, place: bytes
 ) -> Verb[tuple[list[Facts], bytes]]:
     """Jobs that wait come in the order of handing out, and history comes newest first."""
-    check_count("the limit", limit, 1, MAX_PEEK)
+    if limit is not None:
+        check_count("the limit", limit, 1, MAX_PEEK)
     cursor, now = Cursor.read(place, engine), engine.scheduler.wall
     if wanted.state is JobState.IN_FLIGHT:
         jobs, following = _running(group, cursor)
@@ -111,29 +117,23 @@ def find_jobs(
         jobs, following = yield from _walk(group, _STAGES[wanted.state], cursor, LISTED_BYTES, True)
     else:
         jobs, following = yield from _history(group, State[wanted.state.name], cursor)
-    jobs = [
-        it
-        for it in jobs
-        if wanted.queue in (b"", it.queue) and wanted.partition in (b"", it.partition)
-    ]
+    jobs = list(filter(wanted.matches, jobs))
     copies = [each for each in as_copies(engine, jobs) if state_of(each, now) is wanted.state]
     return (yield from describe_all(engine, copies[:limit])), _pack(following)
 
 
 def purge(
-    engine: Engine, group: Group, queue: bytes, only_count: bool, place: bytes
+    engine: Engine, group: Group, wanted: Filter, only_count: bool, place: bytes
 ) -> Verb[tuple[int, bytes]]:
-    """Drop some of the jobs that wait or are delayed. With `queue`, only those sent to it.
+    """Drop some of the jobs that wait or are delayed.
 
-    It begins with those that are behind the line, so that none slips into it unseen.
+    It begins with those that are furthest from the line, so that none slips into it unseen.
     """
-    queue, backlog, count = queue and check_queue(queue), group.backlog, 0
+    stages, backlog, count = _EARLY + _HELD_BACK[::-1] + _IN_TURN + _LATER, group.backlog, 0
     cursor: Cursor | None = Cursor.read(place, engine)
     while cursor:
-        jobs, cursor = yield from _walk(
-            group, _BEHIND + _IN_TURN + _LATER, cursor, PURGED_BYTES, False
-        )
-        jobs = [job for job in jobs if queue in (b"", job.queue) and job.id not in backlog.replaced]
+        jobs, cursor = yield from _walk(group, stages, cursor, PURGED_BYTES, False)
+        jobs = [job for job in jobs if wanted.matches(job) and job.id not in backlog.replaced]
         jobs = [job for job in jobs if job.number not in backlog.holders]
         count += len(jobs)
         if jobs and not only_count:
@@ -171,7 +171,7 @@ def _walk(
         order = attrgetter("number" if state == ADMITTED else "turn")
         jobs = [job for job in page.jobs if order(job) < cursor.end and not group.closed]
         is_more = page.unread and page.unread.due <= scan.now
-        if is_more and (state in (DELAYED, ADMITTED) or page.end[1] < cursor.end):
+        if is_more and (state in (DELAYED, EARLY, ADMITTED) or page.end[1] < cursor.end):
             return jobs, cursor._replace(stage=stage, due=page.end[0], turn=page.end[1])
         if jobs:
             return jobs, Cursor(cursor.began_at, cursor.end, stage + 1)

@@ -10,13 +10,14 @@ from copy import copy
 from typing import NamedTuple, Self
 
 from router.core.queues.engine import Engine, Terms
+from router.core.queues.groups.backlog import BY_REQUEST
 from router.core.queues.groups.group import Group
 from router.core.queues.member import Ending, Program, Receiver
 from router.core.queues.verbs import settling
 from router.core.scheduler import Alarm, Verb
 from router.store.records import DEAD, LENT, Job, Kept
 from router.wire.bundles import fitting
-from router.wire.errors import BadValue
+from router.wire.errors import BadValue, Code, Refusal
 from router.wire.limits import MAX_NUMBER, MAX_SECONDS
 from router.wire.vocabulary import Verdict
 
@@ -88,11 +89,11 @@ def take(
     yield from alarm.sleep(wait)
     while not alarm.has_rung and group.is_fetching():
         yield from engine.journal.ask(lambda _: None)
-        yield engine.scheduler.defer  # behind the handing out of whatever that has brought
     if group.closed:
         return []
     timeout = member.retry_timeout
-    taken = [job for job in taker.jobs if job.number in member.unacked]
+    wanted = {n for n, it in member.unacked.items() if it.job.state < DEAD and not it.job.stopped}
+    taken = [job for job in taker.jobs if job.number in wanted]
     for job in taken:
         group.lend(job.number, member.id, timeout)
     group.note_take()
@@ -100,7 +101,7 @@ def take(
     tickets = [Ticket(group.id, job.number, member.id, round(timeout * 1000)) for job in taken]
     if taken and not (yield from engine.journal.tried()):
         for ticket in tickets:
-            _judge(group, ticket, Verdict.RELEASE, 0, b"")
+            _judge(group, ticket, Verdict.RELEASE, 0, b"", b"")
         return None
     return list(zip(taken, tickets, strict=True))
 
@@ -111,22 +112,30 @@ def take(
 def ack(engine: Engine, client: Program, ticket: Ticket, result: bytes) -> Verb[bool]:
     """It may be late. So that it can be repeated, one for a job that is done or unknown counts."""
     if group := engine.groups_by_id.get(ticket.identity):
-        for job in (yield from settling.find(group, [ticket.number])):
-            if not (_is_lent(job, ticket) or ticket.secret in job.lapsed):
-                return False
-            settling.ack(engine, group, job, client.label, result)
+        if _lent(group, ticket):
+            group.ack_own([ticket.number], client, result)
+        else:
+            for job in (yield from settling.find(group, [ticket.number])):
+                if ticket.secret not in job.lapsed:
+                    return False
+                settling.ack(engine, group, job, client.label, result)
         group.note_take()
         yield from engine.journal.stored(Kept.ENDINGS)
     return True
 
 
 def settle(
-    engine: Engine, ticket: Ticket, verdict: Verdict, delay: float = 0, reason: bytes = b""
+    engine: Engine,
+    ticket: Ticket,
+    verdict: Verdict,
+    delay: float = 0,
+    reason: bytes = b"",
+    traceback: bytes = b"",
 ) -> Verb[bool]:
     if (group := engine.groups_by_id.get(ticket.identity)) is None:
         return False
     group.note_take()
-    if not (counts := _judge(group, ticket, verdict, delay, reason)):
+    if not (counts := _judge(group, ticket, verdict, delay, reason, traceback)):
         for job in (yield from settling.find(group, [ticket.number])):
             if ticket.secret in job.lapsed and job.state <= DEAD:  # so no Ack may follow it
                 job.lapsed = tuple(each for each in job.lapsed if each != ticket.secret)
@@ -140,20 +149,32 @@ def settle(
 
 
 def hold(engine: Engine, ticket: Ticket, progress: bytes | None) -> Verb[bool]:
+    """Raises Refusal if the worker is to stop."""
     group = engine.groups_by_id.get(ticket.identity)
-    if not (group and (lease := group.lease_of(ticket.number)) and _is_lent(lease.job, ticket)):
+    if not (group and (job := _lent(group, ticket))):
         return False
+    if job.state != LENT:
+        return _judge(group, ticket, Verdict.RELEASE, 0, b"", b"")
+    if job.stopped == BY_REQUEST:
+        raise Refusal(Code.CANCELLED, "the job has been cancelled: stop, and release it")
     group.lend(ticket.number, ticket.secret, ticket.timeout_ms / 1000, progress)
     yield from engine.journal.stored()
     return True
 
 
-def _is_lent(job: Job, ticket: Ticket) -> bool:
-    return job.state == LENT and job.loan is not None and job.loan.secret == ticket.secret
-
-
-def _judge(group: Group, ticket: Ticket, verdict: Verdict, delay: float, reason: bytes) -> bool:
+def _lent(group: Group, ticket: Ticket) -> Job | None:
     lease = group.lease_of(ticket.number)
-    if is_lent := bool(lease and _is_lent(lease.job, ticket)):
-        group.settle(group.backlog.holders[ticket.number], ticket.number, verdict, delay, reason)
-    return is_lent
+    return (
+        lease.job if lease and lease.job.loan and lease.job.loan.secret == ticket.secret else None
+    )
+
+
+def _judge(
+    group: Group, ticket: Ticket, verdict: Verdict, delay: float, reason: bytes, traceback: bytes
+) -> bool:
+    """It does not count if a late Ack has made the job done, but it frees the job's places."""
+    counts = bool((job := _lent(group, ticket)) and job.state == LENT)
+    if job:
+        member = group.backlog.holders[ticket.number]
+        group.settle(member, ticket.number, verdict, delay, reason, traceback)
+    return counts

@@ -15,6 +15,7 @@ from router.core.queues.routes import Route
 from router.core.scheduler import Alarm, Verb
 from router.store.records import BEHIND, GONE, NEW, Job, Kept
 from router.wire.errors import Code, Refusal
+from router.wire.text import searchable
 from router.wire.vocabulary import Status, Sweep
 
 LISTED_BYTES, SWEPT_BYTES = 48 * 1024, 256 * 1024  # in one step
@@ -27,12 +28,15 @@ class LetterFilter(NamedTuple):
     group: bytes
     queue: bytes
     id: bytes
+    reason: str  # a part of it, as `searchable` gives it
     rights: Rights
 
     def matches(self, letter: Job) -> bool:
         origin = origin_of(letter)
         its = origin.pattern, origin.group, letter.queue, origin.message_id or letter.id
         is_wanted = all(each in (b"", found) for each, found in zip(self, its, strict=False))
+        if self.reason and self.reason not in searchable(letter.reason.decode(errors="replace")):
+            return False
         return is_wanted and may_see(self.rights, letter)
 
 
@@ -75,7 +79,7 @@ def sweep(
         elif action is Sweep.PURGE:
             letters.discard(letter)
         elif action is Sweep.REQUEUE:
-            status = _send_home(engine, letter, frozenset(), moved).status
+            status = send_home(engine, letter, frozenset(), moved).status
         if status is Status.BUSY:
             swept.left, swept.is_full = range(turn, end), True
             break
@@ -97,7 +101,7 @@ def requeue(engine: Engine, member: Member | None, number: int, grants: Grants) 
     if member is None or engine.dead_letters.holders.get(number) is not member:
         raise Refusal(Code.NOT_HELD, f"this connection does not hold dead letter {number}")
     moved: list[Job] = []
-    result = _send_home(engine, member.unacked[number].job, grants, moved)
+    result = send_home(engine, member.unacked[number].job, grants, moved)
     if not (yield from _finish_moves(engine, moved)):
         return engine.publishing.admission.blocked()
     if result.status is Status.ACCEPTED:
@@ -105,7 +109,7 @@ def requeue(engine: Engine, member: Member | None, number: int, grants: Grants) 
     return result
 
 
-def _send_home(engine: Engine, letter: Job, grants: Grants, moved: list[Job]) -> Result:
+def send_home(engine: Engine, letter: Job, grants: Grants, moved: list[Job]) -> Result:
     """A group that was made again will do. A letter that goes to such a one is added to `moved`."""
     origin, letters, admission = origin_of(letter), engine.dead_letters, engine.publishing.admission
     home = engine.groups.get((origin.pattern, origin.group)) or engine.subscriptions.get(
@@ -157,7 +161,7 @@ def _renew(engine: Engine, job: Job) -> Job:
     job.number = engine.journal.take_numbers()
     job.attempt = 1
     job.origin = None
-    job.failed_by = 0
+    job.failed_by = job.expires_at = job.started_at = 0
     job.lapsed = ()
     job.message = b"" if job.body else job.message
     return job
@@ -168,7 +172,8 @@ def _finish_moves(engine: Engine, letters: list[Job]) -> Verb[bool]:
     if letters and not (yield from engine.journal.tried()):
         engine.counters.accepted -= len(letters)
         engine.counters.published -= len(letters)
-        engine.dead_letters.note_deaths(letters)
         return False
+    for letter in letters:
+        engine.dead_letters.backlog_of(letter).end([letter], GONE)
     engine.dead_letters.acked += len(letters)
     return True

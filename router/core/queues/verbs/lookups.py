@@ -1,23 +1,33 @@
-"""Looking up one job, waiting for it to end, and cancelling it."""
+"""Looking up one job, and waiting for it to end."""
 
-from collections.abc import Callable
 from copy import copy
 from operator import methodcaller
 from typing import Any
 
 from router.core.queues.engine import Engine
 from router.core.queues.groups.group import Group
-from router.core.queues.keys import Copy, awaits_reclaims
+from router.core.queues.keys import Copy
 from router.core.scheduler import Alarm, Verb
 from router.core.trim import trim
 from router.store.reads import Reads
-from router.store.records import CANCELLED, DEAD, DELAYED, DONE, HISTORY, Job, Kept
+from router.store.records import (
+    CANCELLED,
+    DEAD,
+    DELAYED,
+    DONE,
+    EARLY,
+    FAILURE,
+    FINISHED,
+    KEPT_FAILURES,
+    Job,
+    Kept,
+    failure_id,
+)
 from router.wire.headers import read_headers, unpack_message
 from router.wire.names import Wanted
 from router.wire.vocabulary import JobState
 
 Facts = dict[str, Any]
-Choose = Callable[[list[Copy]], list[Copy]]  # those that the caller means, and may touch
 
 _FINAL = {DONE: JobState.DONE, DEAD: JobState.DEAD, CANCELLED: JobState.CANCELLED}
 
@@ -42,12 +52,11 @@ def find(engine: Engine, wanted: Wanted) -> Verb[list[Copy]]:
 def as_copies(engine: Engine, found: list[Job]) -> list[Copy]:
     """For the jobs of a query that has just ended."""
     copies = []
-    for job in map(engine.journal.current, found):
-        if (group := engine.groups_by_id.get(job.group)) is None:
-            continue
-        if job.state <= DEAD or (job.state in HISTORY and group.remembers(job.ended_at)):
-            lease = group.lease_of(job.number)
-            copies.append(Copy(group, lease.job if lease else job))
+    for each in found:
+        if group := engine.groups_by_id.get(each.group):
+            job = group.current(each)
+            if job.state <= DEAD or (job.state in FINISHED and group.remembers(job.ended_at)):
+                copies.append(Copy(group, job))
     return sorted(copies, key=lambda each: (each.group.row.age_rank, str(each.group)))
 
 
@@ -88,13 +97,13 @@ def describe_all(
     """It reads the messages that are stored apart. A result is always read."""
     now = engine.scheduler.wall
     facts, jobs = [describe(each, now) for each in copies], [copy(job) for _, job in copies]
-    wanted = [job for job in jobs if with_payloads or job.state in HISTORY]
+    wanted = [job for job in jobs if with_payloads or not _has_payload(job)]
     if unread := [job for job in wanted if job.body and not job.message]:
         yield from engine.journal.ask(methodcaller("read_bodies", unread))
     for its, job in zip(facts, jobs, strict=True):
-        is_missing = bool(job.body and not job.message)
-        if job.state in HISTORY:
-            its["result"] = job.message or None
+        is_missing, its["result"] = bool(job.body and not job.message), job.result or None
+        if not _has_payload(job):
+            its["result"] = job.result or job.message or None
             its["has_lost_result"] = job.has_lost_result or is_missing
         elif with_payloads and not is_missing:
             headers, its["payload"] = unpack_message(memoryview(job.message), job.has_headers)
@@ -102,8 +111,27 @@ def describe_all(
     return facts
 
 
+def failures_of(group: Group, job: Job) -> Verb[list[Facts]]:
+    """Its last few, oldest first."""
+    numbers = range(job.failures)[-KEPT_FAILURES:]
+    ids = [failure_id(job.id, number) for number in numbers]
+    found = (yield from group.journal.ask_together(Reads.by_id, ids)) if ids else {}
+    return [
+        {"attempt": it.attempt, "at": it.ended_at, "worker": _text(it.worker)}
+        | {"reason": _text(it.reason), "traceback": _text(it.result)}
+        for number, id in zip(numbers, ids, strict=True)
+        for it in found[id]
+        if (it.state, it.group, it.failures) == (FAILURE, group.id, number)
+        and group.remembers(it.ended_at)
+    ]
+
+
+def _has_payload(job: Job) -> bool:
+    return job.state <= DEAD or job.has_payload
+
+
 def describe(copy: Copy, now: float) -> Facts:
-    """Without its payload, its headers and its result."""
+    """Without its payload, its headers, its result and its failures."""
     (group, job), state = copy, state_of(copy, now)
     lease = group.lease_of(job.number)
     return {
@@ -119,9 +147,14 @@ def describe(copy: Copy, now: float) -> Facts:
         "headers": {},
         "payload": None,
         "published_at": job.published_at,
-        "due_at": job.due if job.state == DELAYED else None,
+        "due_at": job.due if job.state in (DELAYED, EARLY) else None,
+        "started_at": job.started_at or None,
+        "expires_at": None if job.stopped else job.expires_at or None,
+        "batch": _text(job.batch),
+        "after": _text(job.after),
+        "failures": None,
         "finished_at": job.ended_at if state.is_final else None,
-        "reason": _text(job.reason),
+        "reason": _text(job.stopped if job.state < DEAD and job.stopped else job.reason),
         "worker": _text(job.worker),
         "progress": _text(lease.progress if lease else b""),
         "result": None,
@@ -132,24 +165,9 @@ def describe(copy: Copy, now: float) -> Facts:
 def state_of(copy: Copy, now: float) -> JobState:
     if final := _FINAL.get(copy.job.state):
         return final
-    if not copy.can_be_cancelled():
+    if copy.job.stopped or not copy.can_be_cancelled():
         return JobState.IN_FLIGHT
     return JobState.DELAYED if copy.job.due > now else JobState.WAITING
-
-
-def cancel(engine: Engine, wanted: Wanted, choose: Choose) -> Verb[tuple[bool, int]]:
-    """Return whether no group will hand it out again, and in how many it was waiting."""
-    while awaits_reclaims(copies := choose(found := (yield from find(engine, wanted)))):
-        yield from Alarm(engine.scheduler).sleep(0.05)
-    taken = [each for each in copies if each.can_be_cancelled()]
-    for group, job in taken:
-        group.backlog.pull(job)
-        group.cancel(job)
-    states = {job.state for _, job in found}
-    is_cancelled = bool(copies) and CANCELLED in states and states <= set(HISTORY)
-    if taken or is_cancelled:
-        yield from engine.journal.stored(Kept.ENDINGS)
-    return is_cancelled, len(taken)
 
 
 def _text(text: bytes) -> str | None:

@@ -7,6 +7,7 @@ wherever the job now is.
 from collections.abc import Sequence
 
 from router.core.queues.engine import Engine
+from router.core.queues.groups.backlog import BY_REQUEST
 from router.core.queues.groups.group import Group
 from router.core.queues.member import Member, Program
 from router.core.queues.messages import Publish, Result
@@ -22,7 +23,6 @@ from router.store.records import (
     DELAYED,
     DONE,
     INLINE_BYTES,
-    LENT,
     RETURNED,
     SUSPECT,
     Job,
@@ -42,7 +42,7 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
     journal, backlog = group.journal, group.backlog
     leases = [group.lease_of(number) for number in numbers]
     if all(leases):
-        return [lease.job for lease in leases if lease]
+        return [lease.job for lease in leases if lease and lease.job.state != DONE]
     backlog.seek(numbers, 1)
     while True:
         found = yield from journal.ask_together(Reads.by_number, [(group.id, n) for n in numbers])
@@ -59,11 +59,7 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
         for job in jobs
         if job.number in numbers and (job.state <= DEAD or job.state == CANCELLED)
     ]
-    return (
-        []
-        if group.closed
-        else [it.job if (it := group.lease_of(job.number)) else job for job in jobs]
-    )
+    return [] if group.closed else list(map(group.current, jobs))
 
 
 def ack_late(
@@ -79,16 +75,12 @@ def ack_late(
 def ack(engine: Engine, group: Group, job: Job, worker: bytes, result: bytes) -> None:
     """A job is done even if a break has cost it its last attempt, or let it be cancelled."""
     if job.state < DEAD:
-        if group.ack_running([job.number], worker, result):
-            group.backlog.pull(job)
-            job.worker = worker
-            group.finish([job], result)
-        return
+        return group.ack_late(job, worker, result)
     if job.state == DEAD:
         engine.dead_letters.take_back(job)
         engine.dead_letters.acked += 1
     job.worker = worker
-    group.backlog.end([job], DONE, result)
+    return group.backlog.end([job], DONE, result)
 
 
 def settle(
@@ -99,14 +91,22 @@ def settle(
     verdict: Verdict,
     delay: float,
     reason: bytes,
+    traceback: bytes,
 ) -> Verb[None]:
     """It counts only if `client` holds that attempt of the job, or could reclaim it."""
-    for job in (yield from find(group, [number])):
-        if member := group.backlog.holders.get(number):
-            if _has_attempt(member, job, client, attempt):
-                group.settle(member, number, verdict, delay, reason)
-        elif _refund(group, job, client, attempt):
-            group.judge(job, verdict, delay, reason)
+    journal = group.journal
+    traceback = b"" if journal.is_behind() else traceback
+    if not group.lease_of(number):
+        journal.held += len(traceback)
+        jobs = yield from find(group, [number])
+        journal.held -= len(traceback)
+        for job in jobs:
+            if not group.lease_of(number) and _refund(group, job, client, attempt):
+                group.judge(job, verdict, delay, reason, traceback)
+    if (member := group.backlog.holders.get(number)) and _has_attempt(
+        member, member.unacked[number].job, client, attempt
+    ):
+        group.settle(member, number, verdict, delay, reason, traceback)
 
 
 def reclaim(
@@ -126,9 +126,12 @@ def reclaim(
                 group.lease(member, [job], lease.since)
                 group.report_progress(member, job.number, lease.progress)
         elif _refund(group, job, client, attempt):
-            if job.state == BEHIND:  # a power cut has lost the commit that admitted it
+            if job.state >= BEHIND:  # a power cut has lost the commit that admitted it
                 group.backlog.move(job, ADMITTED)
             group.lease(member, [job], engine.scheduler.now)
+    for job in jobs:
+        if job.stopped:
+            member.consumer.stop_job(job.number, job.stopped == BY_REQUEST)
     group.wake()
     return [number for number in numbers if number not in member.unacked]
 
@@ -160,6 +163,9 @@ def rewrite(engine: Engine, client: Program, handle: Handle, request: Publish) -
         if job.state < DEAD:
             if lease := group.take_back(job):
                 group.figures.runs.add(engine.scheduler.now - lease.since)
+            if group.is_overdue(job):
+                group.backlog.cancel([job])
+                continue
             job.number = journal.take_numbers()
             job.has_headers = options.has_headers
             job.message = message
@@ -167,7 +173,7 @@ def rewrite(engine: Engine, client: Program, handle: Handle, request: Publish) -
                 journal.add_body(job.number, message) if len(message) > INLINE_BYTES else None
             )
             job.loan, job.failed_by, due = None, 0, options.due(engine.scheduler.wall)
-            size = charge(len(message), job.queue, job.key, job.partition)
+            size = charge(len(message), job.queue, job.key, job.partition, job.batch, job.after)
             group.backlog.move(job, DELAYED if due else RETURNED, due, size)
             journal.next.size += len(message)
     yield from journal.stored()
@@ -175,10 +181,7 @@ def rewrite(engine: Engine, client: Program, handle: Handle, request: Publish) -
 
 
 def _has_attempt(holder: Member, job: Job, client: Program, attempt: int) -> bool:
-    return job.state != LENT and (job.attempt, holder.client.client_id) == (
-        attempt,
-        client.client_id,
-    )
+    return not job.loan and job.attempt == attempt and holder.client.client_id == client.client_id
 
 
 def _refund(group: Group, job: Job, client: Program, attempt: int) -> bool:

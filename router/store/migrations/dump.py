@@ -26,8 +26,12 @@ from router.store.records import (
     KeyRow,
     ReceiptRow,
     ScheduleRow,
+    Tally,
     Totals,
+    counted,
+    pace_name,
     state_of,
+    tally_name,
 )
 from router.store.rows import BLOCK, JobRow, Row, encode, is_sealed, mend, unpack
 from router.store.schema import (
@@ -38,6 +42,7 @@ from router.store.schema import (
     LOG,
     RECEIPTS,
     SCHEDULES,
+    TALLIES,
     TOTALS,
     Table,
 )
@@ -71,7 +76,7 @@ class Tables:
         outline = f"SELECT {size} {after} ORDER BY {key} LIMIT {PAGE_ROWS}"
         page = f"SELECT {table.columns} {after} ORDER BY {key} LIMIT ?"
         places = [list(table.types).index(name) for name in key.split(", ")]
-        last: Row = (-1,) if key == "id" else (b"", 0)
+        last: Row = (-1,) if key == "id" else (b"", 0)[: len(places)]
         while True:
             with self._database.reading():
                 wanted, room = PAGE_ROWS, PAGE_BYTES
@@ -99,6 +104,7 @@ class Dump:
     faults: list[str] = field(default_factory=list)  # other damage, which no total shows
     bodies: list[tuple[int, bytes]] = field(default_factory=list)  # beside those in their table
     keys: Iterable[KeyRow] = ()
+    tallies: Iterable[dict[bytes, Tally]] = ()  # what the jobs do not show. They are read last
     jobs: Iterable[Job] = ()  # the sound ones. Their bodies have not been checked
     has_its_key: Callable[[Job], bool] = bool  # whether an entry is to be made from the job
 
@@ -117,7 +123,12 @@ def read_dump(source: Source) -> Dump:
     dump.schedules = [row for row in schedules.values() if row.id not in logged.unscheduled]
     # The entries of unfinished jobs are made from those, so a job that is lost frees its key.
     entries = (KeyRow(*row[:-1]) for row in source.rows(KEYS) if is_sealed(row))
-    dump.keys = (entry for entry in entries if entry.ended_at)
+    paces = {(pace_name(name), id): at for (id, name), at in logged.paces.items()}
+    dump.keys = chain(
+        (entry for entry in entries if entry.ended_at and (entry.name, entry.group) not in paces),
+        (KeyRow(*pace, b"", 0, at) for pace, at in paces.items()),
+    )
+    had = set[tuple[int, bytes]]()  # in the tables, of the jobs that the log has
     dump.has_its_key = lambda job: job.state < DEAD or job.id in logged.jobs.get(job.group, ())
 
     def is_counted(group: int, state: int) -> bool:
@@ -129,6 +140,7 @@ def read_dump(source: Source) -> Dump:
                 for job in unpack(mended):
                     if job.id in logged.jobs.get(job.group, ()):
                         dump.expected -= is_counted(job.group, job.state)
+                        had.add((job.group, job.id))
                     else:
                         yield job
             if row.lane == DAMAGED_LANE and not is_sealed(row) and row.count in range(BLOCK + 1):
@@ -137,10 +149,20 @@ def read_dump(source: Source) -> Dump:
             dump.expected += is_counted(job.group, job.state)
             yield job
 
+    def read_tallies() -> Iterator[dict[bytes, Tally]]:
+        rows = filter(is_sealed, source.rows(TALLIES))
+        while page := list(islice(rows, PAGE_ROWS)):
+            yield {it[0]: structs.replace(Tally(*it[1:-1]), unfinished=0, dead=0) for it in page}
+        changes = {tally_name(name): Tally() for name in log.batches}
+        for name, jobs in log.batches.items():
+            for job, is_new in counted(jobs.values(), logged.joined):
+                changes[tally_name(name)].note(job, is_new, (job.group, job.id) in had)
+        yield changes
+
     for row in filter(is_sealed, source.rows(TOTALS)):
         for lane, (jobs, _) in read_totals(row).lanes.items():
             dump.expected += jobs * is_counted(row[0], state_of(lane))
-    dump.jobs = read_jobs()
+    dump.jobs, dump.tallies = read_jobs(), read_tallies()
     return dump
 
 
@@ -190,6 +212,8 @@ def write_dump(
             next_number = max([next_number, *(max(job.number, job.turn) + 1 for job in jobs)])
         edit.write()
         progress(written)
+    for changes in dump.tallies:
+        edit.add_tallies(changes)
     edit.put(GROUPS, map(structs.astuple, groups.values()))
     edit.put(RECEIPTS, map(structs.astuple, dump.receipts))
     edit.put(SCHEDULES, dump.schedules)
