@@ -35,6 +35,9 @@ def main(names, rounds, seconds, chart_file):
             "greenstalk",
             "pyzmq",
             "celery",
+            "dramatiq",
+            "huey",
+            "taskiq",
         )
     }
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

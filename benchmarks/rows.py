@@ -25,6 +25,7 @@ from benchmarks import (
     saturated,
     servers,
     status,
+    tasks,
     web,
 )
 from benchmarks.dialects import Mosquitto, Nats, Redis, SlotRouter
@@ -443,6 +444,24 @@ def celery(seconds):
     return [figures]
 
 
+def _tasks(title, function, rows=0, library="router", bounds=(1.25, 2)):
+    peers = "Dramatiq", "Huey", "Taskiq"
+
+    def measure(seconds):
+        count, together, worked = int(seconds * (1_000 if rows else 5_000)), {}, {}
+        for name in (US, *peers):
+            with servers.slot_router() if name == US else servers.durable_redis() as server:
+                its = library if name == US else name.lower()
+                times = tasks.seconds_for(its, server.port, count, function, rows)
+            together[name], worked[name] = count / sum(times), count / times[1]
+        return [together, worked]
+
+    halves = zip(("enqueued and worked off", "worked off"), bounds, strict=True)
+    return Workload(
+        measure, [Row(f"{title}, {half}", "/s", [Target(bound, peers)]) for half, bound in halves]
+    )
+
+
 def clearing(seconds):
     figures = []
     for clear in (pressure.purge_a_million, pressure.requeue_a_million):
@@ -646,6 +665,10 @@ WORKLOADS = {
             for p in ("median", "99th percentile")
         ],
     ),
+    "tasks": _tasks("Plain tasks", "plain"),
+    "async-tasks": _tasks("Async tasks", "awaited"),
+    "large-tasks": _tasks("Plain tasks with 50 kB of arguments", "plain", rows=500),
+    "django-tasks": _tasks("Django's tasks", "plain", library="django", bounds=(None, None)),
     "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1, ("Redis",))])]),
     "large-jobs": large_jobs,
     "writes": Workload(

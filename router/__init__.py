@@ -17,7 +17,7 @@ from router.client.answers import (
     Peer,
     ScheduleInfo,
 )
-from router.client.arguments import DEFAULT
+from router.client.arguments import DEFAULT, Duration, PublishOptions
 from router.client.blocking.client import Client, connect
 from router.client.blocking.messages import DeadLetter, Job, Message, Subscription
 from router.client.errors import (
@@ -34,11 +34,12 @@ from router.client.errors import (
     Unavailable,
     UnknownJob,
     Unreachable,
+    describe_error,
 )
 from router.client.sending.requests import Reply
 from router.client.sending.sends import JobId, NewJob
 from router.wire.ids import RouterId
-from router.wire.limits import MAX_PAYLOAD
+from router.wire.limits import MAX_PAYLOAD, MAX_RESULT
 
 if TYPE_CHECKING:
     from router import aio
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DEFAULT",
     "MAX_PAYLOAD",
+    "MAX_RESULT",
     "BatchInfo",
     "Busy",
     "Client",
@@ -55,6 +57,7 @@ __all__ = [
     "ConnectionLost",
     "DeadLetter",
     "DeadLetterInfo",
+    "Duration",
     "Failure",
     "GroupInfo",
     "Job",
@@ -67,6 +70,7 @@ __all__ = [
     "NewJob",
     "NoReply",
     "Peer",
+    "PublishOptions",
     "Refused",
     "RemoteError",
     "Reply",
@@ -81,6 +85,7 @@ __all__ = [
     "Unreachable",
     "aio",
     "connect",
+    "describe_error",
     "start_server",
     "start_server_random_port",
 ]

@@ -5,5 +5,6 @@ Cancelling any call is safe: no message is lost, and no answer goes to the wrong
 
 from router.client.aio.client import Client, connect
 from router.client.aio.messages import DeadLetter, Job, Message, Subscription
+from router.client.aio.threads import to_thread
 
-__all__ = ["Client", "DeadLetter", "Job", "Message", "Subscription", "connect"]
+__all__ = ["Client", "DeadLetter", "Job", "Message", "Subscription", "connect", "to_thread"]

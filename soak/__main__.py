@@ -21,6 +21,7 @@ from soak import (
     replicas,
     restarts,
     simulation,
+    transactions,
     vanishing,
 )
 
@@ -37,6 +38,8 @@ TRIALS = (
     "reconnections",
     "memory",
     "backlog",
+    "transactions",
+    "django",
     "celery",
     "lowest",
 )
@@ -70,6 +73,8 @@ def main(names, seed, steps, examples, minutes):
         "reconnections": [partial(chaos.reconnections, 100_000)],
         "memory": [memory.everything_full, partial(memory.many_names, 1_000_000)],
         "backlog": [memory.large_backlog, memory.long_backlog],
+        "transactions": [partial(transactions.on_postgres, 10_000, seed)],
+        "django": [frameworks.newest_django],
         "celery": [frameworks.celerys_own_tests],
         "lowest": [frameworks.lowest_versions],
     }

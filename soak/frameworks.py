@@ -1,8 +1,9 @@
-"""The adapters under Celery's own integration tests, and at the lowest versions that we allow.
+"""The adapters under Celery's own integration tests, at the lowest versions, and the newest.
 
 Each trial installs what it needs into a temporary environment of its own.
 """
 
+import os
 import subprocess
 import sys
 import tarfile
@@ -85,6 +86,22 @@ def lowest_versions():
     return _tally(outcomes)
 
 
+def newest_django():
+    """It needs a newer Python than we do, which may be on the PATH or be one of pyenv's."""
+    folders = *os.get_exec_path(), *Path.home().glob(".pyenv/versions/*/bin")
+    pythons = [it for folder in folders for it in Path(folder).glob("python3.1[2-9]")]
+    runs = [it for it in pythons if subprocess.run([it, "-V"], capture_output=True).returncode == 0]
+    assert runs, "the newest Django needs Python 3.12 or later"
+    with TemporaryDirectory() as name:
+        os.chmod(name, 0o711)  # PostgreSQL may run as another user
+        needs = "django>=6", *_pinned(*OUR_TESTS_NEED, "pytest-django"), "psycopg[binary]"
+        venv = _install(Path(name), *needs, python=max(runs, key=lambda it: it.name))
+        tests = "tests/django", "tests/product/test_docs_of_tasks.py", "-k", "django"
+        outcomes = _pytest("django", venv, ROOT, *tests, CI="true")
+    assert set(outcomes.values()) == {"passed"}, _tally(outcomes)
+    return _tally(outcomes)
+
+
 def _compare(ours, theirs):
     assert ours.keys() == theirs.keys()
     rank = ["failed", "skipped", "passed"].index
@@ -128,8 +145,8 @@ def _pinned(*names):
     return [need for need in dev if need.partition("==")[0].partition("[")[0] in names]
 
 
-def _install(folder, *needs):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+def _install(folder, *needs, python=sys.executable):
+    subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     _pip("--python", folder / "venv/bin/python", "install", ROOT, *needs)
     return folder / "venv"
 

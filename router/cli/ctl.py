@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from router.cli.commands import dead, direct, groups, jobs, queries, queues, schedules
+from router.cli.commands import dead, direct, groups, jobs, queries, queues, schedules, worker
 from router.cli.commands.load.command import load
 from router.cli.connecting import server_option
 from router.cli.parsing import SETTINGS, run
@@ -14,6 +14,7 @@ from router.cli.terminal.stdout import Quit
 @click.group(
     context_settings=SETTINGS,
     commands=[
+        worker.worker,
         *(direct.send, direct.listen, direct.request, direct.reply),
         *(queues.pub, queues.sub, queues.tap, queues.work),
         *(jobs.job, jobs.jobs, jobs.batch, jobs.cancel, jobs.retry),

@@ -54,6 +54,8 @@ class PolicyOptions(TypedDict, total=False):
 
 
 class PublishOptions(TypedDict, total=False):
+    """What `publish` takes beside its queue and its payload."""
+
     timeout: Timeout
     delay: Moment
     priority: int

@@ -108,7 +108,9 @@ def code_name(number: int) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and its text."""
+    """The reason that an exception gives a job: its type and its text."""
+    if isinstance(error, JobTimedOut):
+        return "timed out"
     try:
         text = str(error)
     except Exception:  # the job or the call must be ended all the same

@@ -16,10 +16,11 @@ from dramatiq.middleware import AgeLimit, SkipMessage
 from dramatiq.results import Results
 
 import router
+from router import describe_error
 from router.contrib import keys
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
 from router.contrib.keys import Naming
-from router.contrib.names import MAX_WINDOW, priority, reason, word
+from router.contrib.names import MAX_WINDOW, priority, word
 from router.contrib.rates import GRACE, Rates
 
 GROUP = "dramatiq"
@@ -249,7 +250,9 @@ class _Delivery(dramatiq.MessageProxy):
         elif self.dropped:
             self.job.cancel(self.dropped)
         elif error := self._exception:
-            self.job.reject(reason(error), traceback="".join(traceback.format_exception(error)))
+            self.job.reject(
+                describe_error(error), traceback="".join(traceback.format_exception(error))
+            )
         elif self.failed:
             self.job.reject("failed")
         else:

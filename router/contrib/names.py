@@ -1,6 +1,5 @@
 """Fitting a framework's names, numbers and errors into ours."""
 
-from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from urllib.parse import quote
@@ -22,14 +21,6 @@ def word(text: str) -> str:
 def priority(theirs: int | None) -> int:
     """The nearest one that the router has."""
     return min(max(int(theirs or 0), 0), MAX_PRIORITY)
-
-
-def reason(error: BaseException) -> str:
-    """As `with job:` words it."""
-    with suppress(Exception):  # its task must be settled all the same
-        if text := str(error):
-            return f"{type(error).__name__}: {text}"
-    return type(error).__name__
 
 
 def digest(text: str) -> str:

@@ -92,13 +92,16 @@ class Bundle:
     def take_options(self, max_payload: int) -> list[JobOptions]:
         """Take each message's options off it. Raises BadValue if it is past a limit."""
         self._check_size()
-        options, messages, at = [], [], 0
+        options, messages, at, packed = [], [], 0, b""
         for length in self.lengths:
-            its, message = JobOptions.split(self.payloads[at : (at := at + length)])
+            whole = self.payloads[at : (at := at + length)]
+            if not packed or whole[: len(packed)] != packed:  # most have those of the one before
+                its, message = JobOptions.split(whole)
+                packed = bytes(whole[: length - len(message)])
+            messages.append(message := whole[len(packed) :])
             if its.has_headers or length > MAX_PAYLOAD:
                 check_message(message, its.has_headers, max_payload)
             options.append(its)
-            messages.append(message)
         self.lengths = tuple(map(len, messages))
         self.payloads = message if len(messages) == 1 else memoryview(b"".join(messages))
         return options

@@ -115,7 +115,7 @@ def public_names(owner):
     return {name for name in dir(owner) if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("name", router.aio.__all__)
+@pytest.mark.parametrize("name", sorted({*router.aio.__all__} - {"to_thread"}))
 def test_both_shells_have_the_same_names(name):
     blocking = public_names(getattr(router, name)) - {"wait", "wake", "fileno", "poll"}
     assert blocking == public_names(getattr(router.aio, name))  # which has tasks for those

@@ -26,7 +26,7 @@ def public(cls):
 
 
 def test_both_have_the_same_classes_and_connect_takes_the_same_arguments():
-    assert set(router.aio.__all__) == {*CLASSES, "connect"} <= set(router.__all__)
+    assert set(router.aio.__all__) - {"to_thread"} == {*CLASSES, "connect"} <= set(router.__all__)
     assert parameters(router.aio.connect) == parameters(router.connect)
 
 

@@ -72,7 +72,8 @@ def test_a_celery_task_that_fails_is_dead_and_one_that_never_ran_is_cancelled(
     }
     wait_for(endings, lambda key: find(app, key))
     until(lambda: group(client, QUEUE).dead == 5)
-    assert client.stats()["discards"]["cancelled"] == 2
+    cancelled = client.find_jobs(QUEUE, "celery", state="cancelled")
+    assert sorted(job.key for job in cancelled) == ["expired", "revoked"]
     assert sorted(trace.started()) == ["done", "failed", "heir", "trying", "trying"]
 
     for key in ("revoked", "expired"):

@@ -7,6 +7,8 @@ import socket
 import sys
 from contextlib import suppress
 
+import pytest
+
 from tests.support.processes import ROOT, free_port, until
 
 PAGES = {
@@ -17,6 +19,11 @@ PAGES = {
 
 def blocks(page, languages="python|sh|sql"):
     return re.findall(rf"^```(?:{languages})\n(.*?)^```$", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+def follows(name):
+    """Give the test this page as `page`. It fails unless it uses all the page's examples."""
+    return pytest.mark.parametrize("page", [name], indirect=True)
 
 
 class Page:

@@ -1,4 +1,4 @@
-"""Every example in the docs, run as it is written. The runbook has tests of its own."""
+"""Every example in the docs, run as it is written. The runbook and tasks are tested apart."""
 
 import configparser
 import itertools
@@ -23,24 +23,10 @@ from router.api.endpoints import OPERATIONS
 from router.cli.ctl import routerctl
 from router.cli.serve import serve
 from router.wire import frames
-from tests.product.manual import PAGES, Page, blocks
+from tests.product.manual import PAGES, blocks, follows
 from tests.support import certificates
 from tests.support.postgres import Postgres
 from tests.support.processes import BIN, ROOT, free_port, one_line, tool, until
-
-TESTED = {"docs/how-to/runbook.md"}
-
-
-def follows(name):
-    """Give the test this page as `page`. It fails unless it uses all the page's examples."""
-    TESTED.add(name)
-    return pytest.mark.parametrize("page", [name], indirect=True)
-
-
-@pytest.fixture
-def page(request, spawn, cleanup, tmp_path):
-    yield (page := Page(request.param, spawn, cleanup, tmp_path))
-    assert not page.unused, "some examples were not run"
 
 
 @pytest.fixture
@@ -58,23 +44,21 @@ def test_the_readme(page, tmp_path):
     page.changes["make "] = f"make -s VENV={venv} -o {venv}/.installed -o {venv}/.installed-dev "
     page.env |= {"MAKEFLAGS": "", "ARGS": ""}
     assert page.shell("make run", cwd=ROOT).line() == str(page.port)
-    assert page.python("hello.py").finish() == (0, b"b'sent March'\nTrue\n", "")
+    page.save("hello.py")
+    page.changes[".venv/bin/"] = ""
+    both = page.shell("routerctl worker")
+    assert (both.line(), both.line(), both.wait()) == ("sent Ada an invoice for 120", "True", 0)
     page.env["ARGS"] = f"-n 0 -p no:cacheprovider --basetemp {tmp_path}/t tests/wire -k ranges"
     code, output, _ = page.shell("make test", cwd=ROOT).finish()
     assert (code, b"1 passed" in output) == (0, True)
 
 
-@follows("docs/start.md")
-def test_getting_started(page):
-    command = page.take("slot-router").split()
-    first = page.start(*command)
-    first.line()
+@follows("docs/how-to/queues.md")
+def test_queues_and_groups(page):
+    page.shell("slot-router").line()
     code, _, said = page.shell("pub jobs.square 7").finish()
     assert (code, page.shows(said)) == (5, True), said
     assert page.shell("declare-group").finish() == (0, b"", "")
-    first.end()
-    page.start(*command).line()
-    assert b" jobs.square " in page.shell("peek").finish()[1]
 
     page.save("worker.py")
     worker = page.shell("worker.py &")
@@ -251,15 +235,6 @@ def test_the_replicas(page, server, connect, background):
         replica.send_signal(signal.SIGCONT)
     assert [call.result().split()[0] for call in calls] == [b"LATE"] * 6
     assert [replica.finish()[0] for replica in replicas] == [0] * 3
-
-
-@follows("docs/how-to/testing.md")
-def test_the_web_app_is_tested_apart_from_the_developers_own_router(page, embed, tmp_path):
-    own = embed(page.port, groups=["orders.*=billing"])
-    page.save("conftest.py", "test_shop.py")
-    (tmp_path / "shop.py").write_text(blocks("docs/how-to/web-app.md", "python")[0])
-    code, output, _ = page.start(sys.executable, "-m", "pytest", "test_shop.py").finish()
-    assert (code, b"2 passed" in output, own.snapshot()["messages"]["accepted"]) == (0, True, 0)
 
 
 @follows("docs/how-to/frameworks.md")
@@ -465,7 +440,9 @@ def test_every_frame_option_and_command_is_documented():
 
 
 def test_every_page_with_examples_has_a_test():
-    assert {name for name in PAGES if blocks(name)} == TESTED
+    sources = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    tested = {"docs/how-to/runbook.md", *re.findall(r'@follows\("(.*)"\)', sources)}
+    assert {name for name in PAGES if blocks(name)} == tested
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self, TypeVar
 
 from router.client.aio.driver import AsyncDriver
+from router.client.aio.threads import current_attempt
 from router.client.arguments import Duration, seconds
 from router.client.consuming.inbox import BaseMessage
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
@@ -13,6 +14,7 @@ from router.client.consuming.subscription import BaseSubscription
 from router.client.consuming.working import (
     Attempt,
     Shift,
+    TimeLimit,
     check_awaitable,
     check_handler,
     check_ran,
@@ -92,8 +94,9 @@ class Subscription(BaseSubscription[J], Awaited):
         handler: Callable[[J], Awaitable[object]],
         concurrency: int = 1,
         *,
-        timeout: Duration | None = None,
+        timeout: TimeLimit[J] = None,
         grace: Duration | None = None,
+        on_failure: Callable[[J, BaseException], Awaitable[object]] | None = None,
     ) -> None:
         """Await `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
@@ -103,13 +106,16 @@ class Subscription(BaseSubscription[J], Awaited):
         Args:
             concurrency: How many to run at once, each as a task.
             timeout: After this long, the handler is cancelled, and its job fails.
+                It may be a function of the job.
             grace: The same happens this long after a stop, but the job goes back at no cost.
+            on_failure: It is given the job and the error. If it settles the job, nothing is logged.
         """
         errors, parent = list[BaseException](), os.getpid()
         shift = Shift(self._driver, self._consumer, timeout, grace)
 
         async def call(attempt: Attempt, job: J) -> BaseException | None:
             """It returns its error, since a task that raised SystemExit would end the loop."""
+            current_attempt.set(attempt)
             try:
                 check_ran(await check_awaitable(handler(job)))
             except BaseException as error:
@@ -128,7 +134,11 @@ class Subscription(BaseSubscription[J], Awaited):
                 error = await task
             except asyncio.CancelledError as cancelled:
                 error = cancelled
-            shift.end(attempt, error)
+            try:
+                if on_failure and error and shift.has_failed(attempt, error):
+                    await on_failure(job, error)
+            finally:
+                shift.end(attempt, error, is_handled=bool(on_failure and job._settled))
 
         async def run() -> None:
             try:

@@ -8,12 +8,18 @@ from contextlib import ExitStack
 from typing import Self, TypeVar
 
 from router.client.arguments import Duration, seconds
-from router.client.blocking import interrupting
 from router.client.blocking.driver import BlockingDriver
 from router.client.consuming.inbox import BaseMessage
+from router.client.consuming.interrupting import Interruptible, waking_main_thread
 from router.client.consuming.jobs import BaseDeadLetter, BaseJob
 from router.client.consuming.subscription import BaseSubscription
-from router.client.consuming.working import Shift, check_handler, check_ran, end_if_forked
+from router.client.consuming.working import (
+    Shift,
+    TimeLimit,
+    check_handler,
+    check_ran,
+    end_if_forked,
+)
 from router.client.errors import Closed, describe_error
 from router.client.twins import Blocking
 
@@ -98,8 +104,9 @@ class Subscription(BaseSubscription[J], Blocking):
         handler: Callable[[J], object],
         concurrency: int = 1,
         *,
-        timeout: Duration | None = None,
+        timeout: TimeLimit[J] = None,
         grace: Duration | None = None,
+        on_failure: Callable[[J, BaseException], object] | None = None,
     ) -> None:
         """Call `handler` for each job, and ack it. Whatever that raises fails only its own job.
 
@@ -108,21 +115,25 @@ class Subscription(BaseSubscription[J], Blocking):
         Args:
             concurrency: How many to run at once, on threads if that is over 1.
             timeout: After this long, JobTimedOut is thrown into the handler, and its job fails.
+                It may be a function of the job.
             grace: The same happens this long after a stop, but the job goes back at no cost.
+            on_failure: It is given the job and the error. If it settles the job, nothing is logged.
         """
         errors, parent = list[BaseException](), os.getpid()
         shift = Shift(self._driver, self._consumer, timeout, grace)
 
         def do(job: J) -> None:
-            attempt = shift.begin(job)
+            attempt, call = shift.begin(job), Interruptible(self._driver.lock)
+            attempt.interrupt = call.interrupt
             try:
-                if shift.has_limit:
-                    check_ran(interrupting.call(attempt, handler, self._driver.lock))
-                else:
-                    check_ran(handler(job))
+                check_ran(call.run(handler, job))
             except BaseException as error:
                 end_if_forked(parent, error)
-                shift.end(attempt, error)
+                try:
+                    if on_failure and shift.has_failed(attempt, error):
+                        on_failure(job, error)
+                finally:
+                    shift.end(attempt, error, is_handled=bool(on_failure and job._settled))
             else:
                 end_if_forked(parent, None)
                 shift.end(attempt, None)
@@ -138,7 +149,7 @@ class Subscription(BaseSubscription[J], Blocking):
         check_handler(handler, is_async=False)
         if window := self._window_for(concurrency):
             self.resize(window)
-        with shift.watching(), interrupting.waking_main_thread(), ExitStack() as threads:
+        with shift.watching(), waking_main_thread(), ExitStack() as threads:
             try:
                 # Not a ThreadPoolExecutor: a process that one of its threads starts exits with 1.
                 for _ in range(concurrency - 1):

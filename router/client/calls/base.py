@@ -203,6 +203,7 @@ class BaseClient(AboutJobs):
         expires: Moment | None = None,
         batch: str | None = None,
         after: str | None = None,
+        follow_up: bool = False,
     ) -> Procedure[int]:
         """Publish in order, many at a time, and return the count. An error has `.accepted`.
 
@@ -212,11 +213,8 @@ class BaseClient(AboutJobs):
         defaults = NewJob(
             b"", None, False, partition, delay, priority, headers, expires, batch, after
         )
-        to, encode = (
-            (frames.PUBLISH, check_queue(queue), 0, 0),
-            job_encoder(defaults, self.max_payload),
-        )
-        return self._send_all(to, encode, payloads, timeout)
+        to = frames.PUBLISH, check_queue(queue), frames.IS_FOLLOW_UP * bool(follow_up), 0
+        return self._send_all(to, job_encoder(defaults, self.max_payload), payloads, timeout)
 
     def _subscribe(
         self,

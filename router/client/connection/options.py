@@ -126,6 +126,9 @@ def connect(
         tls_cert, tls_key: PEM files of a client certificate, and of its key if that is apart.
         tls: In place of those three files, for all else that TLS can do.
     """
+    if stand_in := os.environ.get("ROUTER_TEST_SERVER"):  # which `router.testing` sets
+        addr, token = stand_in, ""
+        token_file = tls_ca = tls_cert = tls_key = tls = None
     if addr is None:
         addr = os.environ.get("ROUTER_SERVER", "").strip() or DEFAULT_ADDRESS
     if token is not None and token_file is not None:

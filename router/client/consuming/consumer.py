@@ -1,6 +1,7 @@
 """A subscription as the client sees it: what is buffered, what is held, and how it ends."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -62,6 +63,7 @@ class Consumer(Signal, Generic[J]):
         self.session = ConsumerSession(channel, driver.clock)  # until the server has answered
         self.live, self.drops_stopped = False, True
         self.missed = self.gaps = 0
+        self.grace_ends_at = math.inf  # when `work` is to cut its jobs short
         self.ended: tuple[Callable[[str], RouterError], str] | None = None
         self._current: J | None = None  # the last one taken
         self._stopping = self._close_wanted = False
@@ -98,8 +100,9 @@ class Consumer(Signal, Generic[J]):
             pass
         return None
 
-    def stop(self) -> None:
+    def stop(self, grace: float = math.inf) -> None:
         """Hand out no more, and unsubscribe once the jobs that were taken are settled."""
+        self.grace_ends_at = min(self.grace_ends_at, self._clock() + grace)
         self._stopping = self.session.is_stopping = True
 
     def is_stopping(self) -> bool:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from router.client.answers import DeadLetterInfo
 from router.client.arguments import Headers, Moment, Payload, Timeout, to_bytes, to_delay
 from router.client.consuming.sessions import ConsumerSession
-from router.client.errors import Closed, JobCancelled, JobTimedOut, Refused, describe_error
+from router.client.errors import Closed, JobCancelled, Refused, describe_error
 from router.client.pending import Pending
 from router.client.sending.send_queues import release
 from router.client.sending.sends import Send
@@ -214,8 +214,7 @@ class BaseJob(Local):
 
     def _fail(self, error: BaseException, verdict: Verdict = Verdict.FAIL) -> None:
         """If its result was refused, the work is done, and a retry would only do it again."""
-        reason = "timed out" if isinstance(error, JobTimedOut) else describe_error(error)
-        why = _why(reason, "".join(format_exception(error)))
+        why = _why(describe_error(error), "".join(format_exception(error)))
         self._settle(Verdict.REJECT if self._bad_result else verdict, 0, *why)
 
     def _settle(self, verdict: Verdict, delay_ms: int = 0, *why: bytes) -> None:

@@ -4,6 +4,7 @@ import weakref
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from router.client.arguments import Duration, seconds
 from router.client.consuming.consumer import Consumer
 from router.client.consuming.jobs import BaseJob
 from router.client.errors import Closed
@@ -34,9 +35,12 @@ class BaseSubscription(Local, Generic[J]):
         """
         return self._consumer.gaps
 
-    def stop(self) -> None:
-        """End the loop after the current job, giving back the buffer. Safe in a signal handler."""
-        self._consumer.stop()
+    def stop(self, grace: Duration | None = None) -> None:
+        """End the loop after the current job, giving back the buffer. Safe in a signal handler.
+
+        `grace` is as for `work`.
+        """
+        self._consumer.stop(seconds(grace, "grace"))
 
     @call
     def resize(self, window: int) -> Pending[None]:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from router.client.arguments import Duration, seconds
 from router.client.consuming.consumer import Consumer
@@ -20,6 +20,10 @@ from router.client.errors import Closed
 
 # Unlike the client's own lines, these are shown even if the program has not set up logging.
 LOG = logging.getLogger("slot_router.work")
+
+
+J = TypeVar("J", bound=BaseJob)
+TimeLimit: TypeAlias = Duration | Callable[[J], Duration | None] | None
 
 
 class WrongHandler(TypeError):
@@ -70,18 +74,18 @@ class Attempt:
     deadline: float
     interrupt: Callable[[], object] | None = None  # while its handler runs, and has not been
     was_cut_short: bool = False  # by a stop, which is not its fault
+    threads: int = 0  # that its async handler waits for
 
 
 class Shift:
     """One call of `work`: the attempts that are running, and how long each may take."""
 
     def __init__(
-        self, driver: Any, consumer: Consumer[Any], timeout: Duration | None, grace: Duration | None
+        self, driver: Any, consumer: Consumer[Any], timeout: TimeLimit[Any], grace: Duration | None
     ) -> None:
         self._driver, self._consumer, self.running = driver, consumer, set[Attempt]()
-        self._timeout, self._grace = seconds(timeout), seconds(grace, "grace")
-        self._stops_at = math.inf
-        self.has_limit = timeout is not None or grace is not None
+        self._timeout = timeout if callable(timeout) else seconds(timeout)
+        self._grace = seconds(grace, "grace")
         if not self._timeout:
             raise ValueError("a timeout of 0 leaves a job no time; for no limit, give None")
 
@@ -99,11 +103,17 @@ class Shift:
             del watches[self._interrupt_overdue]
 
     def begin(self, job: BaseJob) -> Attempt:
+        timeout = seconds(self._timeout(job)) if callable(self._timeout) else self._timeout
         job._enter_block()
-        self.running.add(attempt := Attempt(job, job._held_since + self._timeout))
+        self.running.add(attempt := Attempt(job, job._held_since + timeout))
         return attempt
 
-    def end(self, attempt: Attempt, error: BaseException | None) -> None:
+    def has_failed(self, attempt: Attempt, error: BaseException) -> bool:
+        """Whether the job is to blame, and not a stop or a cancel."""
+        is_leaving = isinstance(error, EXITS) and self._consumer.is_stopping()
+        return not (is_leaving or attempt.was_cut_short or attempt.job.cancelled)
+
+    def end(self, attempt: Attempt, error: BaseException | None, is_handled: bool = False) -> None:
         """As the end of `with job:`, but the error is raised only if it is to end the worker."""
         job = attempt.job
         self.running.discard(attempt)
@@ -120,19 +130,19 @@ class Shift:
         job._exit_block(error, is_to_blame=True)
         if _ends_worker(error):
             raise error
-        return None if job.cancelled else _log_failure(job, error)
+        return None if job.cancelled or is_handled else _log_failure(job, error)
 
     def interrupt_cancelled(self) -> None:
         for attempt in list(self.running):
-            if attempt.job.cancelled:
+            if attempt.job.cancelled and not attempt.threads:
                 _interrupt(attempt)
 
     def _interrupt_overdue(self) -> None:
-        now = self._driver.clock()
-        if self._consumer.is_stopping():
-            self._stops_at = min(self._stops_at, now + self._grace)
-        for attempt in list(self.running) if self.has_limit else ():
-            if attempt.interrupt and now >= min(attempt.deadline, self._stops_at):
+        now, consumer = self._driver.clock(), self._consumer
+        if consumer.is_stopping():
+            consumer.stop(self._grace)
+        for attempt in list(self.running):
+            if attempt.interrupt and now >= min(attempt.deadline, consumer.grace_ends_at):
                 attempt.was_cut_short = now < attempt.deadline
                 _interrupt(attempt)
 

@@ -39,6 +39,10 @@ class NewJob(NamedTuple):
     batch: str | None = None
     after: str | None = None
 
+    def check(self) -> None:
+        """Raise the ValueError or the TypeError that its options would give a publish."""
+        job_prefix(self)
+
 
 class WithOptions(bytes):
     """A message that begins with its options."""

@@ -13,9 +13,9 @@ from celery import signals
 from celery.exceptions import Ignore, Retry, TaskRevokedError, TimeLimitExceeded
 from celery.worker.request import Request
 
+from router import describe_error
 from router.contrib.celery.messages import STOPPED, Message
 from router.contrib.keys import why_stopped
-from router.contrib.names import reason
 
 Handle = Callable[[], object]  # Celery's own method, with its arguments
 
@@ -81,20 +81,20 @@ def _on_success(request: Any, *arguments: Any, **options: Any) -> None:
 def _on_failure(message: Message, handle: Handle, exc_info: Any, *_: object, **__: object) -> None:
     if isinstance(error := exc_info.exception, ExceptionWithTraceback):
         error = error.exc
-    if isinstance(error, Retry):
+    if isinstance(error, Retry) and not message.acks_early:  # whose own retry has replaced it
         message.dropped = why_stopped(message.job)
     if isinstance(error, Retry | Ignore):
         handle()
     else:
         message.traceback = message.traceback or str(exc_info.traceback or "")
-        _fail(message, handle, reason(error))
+        _fail(message, handle, describe_error(error))
 
 
 def _on_timeout(message: Message, handle: Handle, soft: bool, timeout: float) -> None:
     if soft:
         handle()
     else:
-        _fail(message, handle, reason(TimeLimitExceeded(timeout)))
+        _fail(message, handle, describe_error(TimeLimitExceeded(timeout)))
 
 
 def _on_revoked(message: Message, handle: Handle, why: str, terminated: bool, *_: object) -> None:

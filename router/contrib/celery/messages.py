@@ -10,8 +10,9 @@ from kombu.serialization import prepare_accept_content
 from kombu.utils.json import dumps, loads
 
 import router
+from router import describe_error
 from router.contrib import keys
-from router.contrib.names import MAX_DELAY, reason
+from router.contrib.names import MAX_DELAY
 
 HELD = "slotrouter_job"  # the property through which a pool's process knows its task's job
 SUCCESSOR_OF = "slotrouter_heir_of"  # on a replacement: the key and the partition that it takes
@@ -118,14 +119,14 @@ class Message(kombu.Message):  # type: ignore[misc]
         self.failure: str | None = None
         self.traceback, self.is_for_a_thread = "", False
         if self.errors and is_task(self.headers):
-            self.failure = reason(self.errors[0][1])
+            self.failure = describe_error(self.errors[0][1])
 
     def decode(self) -> Any:
         """Celery acks a task that it cannot read."""
         try:
             return super().decode()
         except Exception as error:
-            self.failure = reason(error) if is_task(self.headers) else None
+            self.failure = describe_error(error) if is_task(self.headers) else None
             raise
 
     def settle(self) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Container, Sequence
 from functools import partial
 from io import BytesIO
+from itertools import groupby
 
 from msgspec import structs
 
@@ -60,7 +61,7 @@ class Publishing:
         If it raises Refusal, it has changed nothing. Otherwise `then` is called once.
         """
         route, needs_query = self._routes[request.queue], False
-        for options in request.options:
+        for options, _ in groupby(request.options):
             options.check(self._scheduler.wall)
             needs_query |= bool(options.key or (options.after and options.batch))
         request.thens = (then,)

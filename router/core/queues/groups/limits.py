@@ -14,7 +14,7 @@ from router.wire.policy import Policy
 # the gaps are longer by as much a second, so that no second has more than its share.
 SLACK = 0.02
 OPEN_SECONDS = 1.0
-MAX_STARTS = 16_384  # that memory has, in all groups
+MAX_STARTS = 4_096  # that memory has, in all groups
 
 Starts = OrderedDict[tuple[int, bytes], float]  # by group and partition, the oldest first
 

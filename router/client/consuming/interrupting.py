@@ -1,4 +1,4 @@
-"""Throwing JobTimedOut into a plain handler, from the client's own thread."""
+"""Throwing JobTimedOut into a plain function that is running on another thread or greenlet."""
 
 import ctypes
 import signal
@@ -6,11 +6,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from router.client.consuming.working import Attempt
 from router.client.errors import JobTimedOut
 
+T = TypeVar("T")
 _WAKE = getattr(signal, "SIGURG", None)  # which is ignored by default, and Windows lacks
 
 
@@ -28,23 +28,36 @@ def waking_main_thread() -> Iterator[None]:
         signal.signal(_WAKE, signal.SIG_DFL)
 
 
-def call(attempt: Attempt, handler: Callable[[Any], object], lock: Any) -> object:
-    """`attempt.interrupt` is called under `lock`, so nothing is thrown once this has returned."""
-    monkey = sys.modules.get("gevent.monkey")
-    thrower = _Greenlet() if monkey and monkey.is_module_patched("threading") else _Thread()
-    returned: list[object] = []
-    try:
+class Interruptible:
+    """One call of a function. The error is thrown under `lock`, and never after the call's end."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self._is_late = lock, False
+        self._thrower: _Thread | _Greenlet | None = None
+
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._thrower and not self._is_late:
+                self._thrower.throw()
+            self._is_late = True
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        monkey, returned = sys.modules.get("gevent.monkey"), list[T]()
+        thrower = _Greenlet() if monkey and monkey.is_module_patched("threading") else _Thread()
         try:
-            attempt.interrupt = thrower.throw
-            returned.append(handler(attempt.job))
-        finally:
-            with lock:
-                attempt.interrupt = None
-                thrower.withdraw()
-    except JobTimedOut:
-        if not returned:
-            raise
-    return returned[0]
+            try:
+                self._thrower = thrower
+                if self._is_late:
+                    raise JobTimedOut
+                returned.append(function(*arguments))
+            finally:
+                with self._lock:
+                    self._thrower = None
+                    thrower.withdraw()
+        except JobTimedOut:
+            if not returned:
+                raise
+        return returned[0]
 
 
 class _Thread:
