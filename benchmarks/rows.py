@@ -747,6 +747,10 @@ WORKLOADS = {
         ],
         is_long=True,
     ),
+    "scrape": Workload(
+        lambda _: [{US: status.scrape_seconds()}],
+        [Row("A scrape with 1,000 groups", " s", [Target(1)])],
+    ),
     "growth": Workload(
         growth,
         [

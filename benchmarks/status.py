@@ -2,6 +2,10 @@
 
 import asyncio
 import itertools
+import statistics
+import timeit
+from functools import partial
+from urllib.request import urlopen
 
 import router
 import router.aio
@@ -11,9 +15,19 @@ from tests.support.processes import free_port
 GROUPS, JOBS = 10_000, 10_000_000
 PATHS = (
     *("", "api/status?rows=12&by_name=1&queue_page=800", "api/status?queue_filter=g+on+q.9"),
-    *("api/group?pattern=q.0&name=g", "api/partitions?pattern=q.0&name=g", "api/jobs?q=7"),
+    *("api/group?pattern=q.0&name=g", "api/partitions?pattern=q.0&name=g", "api/search?q=7"),
+    *(f"api/jobs?pattern=q.0&name=g&state={state}" for state in ("waiting", "dead", "done")),
+    *("api/deaths?pattern=q.0&name=g", "api/batch?name=b", "api/batch-jobs?name=b"),
     *("api/schedules?q=nightly", "metrics"),
 )
+
+
+def scrape_seconds():
+    """The median, with 1,000 groups."""
+    groups = [word for n in range(1_000) for word in ("--group", f"q.{n}=g")]
+    with servers.slot_router("--admin", admin := free_port(), *groups):
+        scrape = partial(urlopen, f"http://127.0.0.1:{admin}/metrics")
+        return statistics.median(timeit.repeat(lambda: scrape().read(), number=1))
 
 
 def longest_round_trips(seconds):
@@ -40,7 +54,7 @@ async def _fill(port):
     async with router.aio.connect(port, timeout=120) as client:
         await asyncio.gather(*(fill_some() for _ in range(32)))
         named = (router.NewJob(b"x", str(n), partition=str(n % 999)) for n in range(100_000))
-        await client.publish_many("q.0", named)
+        await client.publish_many("q.0", named, batch="b")
         jobs = await client.subscribe("q.0", group="g", window=100)
         for n in range(500):
             await (await jobs.receive(30)).reject(f"reason {n % 20}")

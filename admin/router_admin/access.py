@@ -3,8 +3,9 @@
 import ipaddress
 import re
 from collections.abc import Callable
+from typing import Protocol
 
-from flask import request
+from flask import g, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, MethodNotAllowed, Unauthorized
 
@@ -13,24 +14,42 @@ LACKS_CERTIFICATE = "router.lacks_certificate"  # in the WSGI environment: one i
 _PROBES = "/healthz", "/readyz"
 _PORT = re.compile(r":[0-9]*\Z")
 
-MayRead = Callable[[bytes], bool | None]  # is given a token, and gives None if that is nobody's
+
+class Reader(Protocol):
+    """An account."""
+
+    @property
+    def is_monitor(self) -> bool: ...
+
+    def may_use(self, pattern: bytes, group: bytes) -> bool: ...
 
 
-def guard(may_read: MayRead | None, loopback: bool) -> None:
+FindReader = Callable[[bytes], Reader | None]  # by its token
+
+
+def guard(find_reader: FindReader | None, loopback: bool) -> None:
     if request.environ.get(LACKS_CERTIFICATE) and request.path not in _PROBES:
         raise Forbidden("Show a client certificate. Only /healthz and /readyz need none.")
     if request.method not in ("GET", "HEAD"):
         raise MethodNotAllowed(["GET", "HEAD"], "This server only reads: use GET or HEAD.")
-    if may_read is None:
+    if find_reader is None:
         if not is_own_host(request.headers.get("Host", "localhost"), loopback):
             raise Forbidden("That Host is foreign. Use localhost or an address, or set a token.")
-    elif request.path not in _PROBES and not (verdict := may_read(_offered())):
-        if verdict is not None:
-            raise Forbidden("That account lacks the role monitor.")
-        raise Unauthorized(
-            "Give the token: as a Bearer token, or as the password with any user name.",
-            www_authenticate=_challenge(),
-        )
+    elif request.path not in _PROBES:
+        g.reader = find_reader(_offered())
+        if g.reader is None:
+            why = "Give the token: as a Bearer token, or as the password with any user name."
+            raise Unauthorized(why, www_authenticate=_challenge())
+        if not g.reader.is_monitor:
+            why = "That account lacks the role monitor."
+            if request.authorization and request.authorization.type == "basic":
+                raise Unauthorized(why, www_authenticate=_challenge())  # so a browser asks again
+            raise Forbidden(why)
+
+
+def may_see_payloads(pattern: str, group: str) -> bool:
+    """A traceback can quote one."""
+    return "reader" not in g or bool(g.reader.may_use(pattern.encode(), group.encode()))
 
 
 def _challenge() -> WWWAuthenticate:

@@ -7,11 +7,11 @@ from flask import Flask, Response, abort, jsonify, render_template, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import HTTPException
 
-from router_admin.access import MayRead, guard
+from router_admin.access import FindReader, guard, may_see_payloads
 from router_admin.metrics import expose
 from router_admin.source import NotFound, NotNow, Source
 
-_PAGES = {"/": "overview", "/group": "group", "/job": "job", "/schedules": "schedules"}
+_PAGES = "overview", "group", "jobs", "job", "batch", "schedules"
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
@@ -19,12 +19,13 @@ _HEADERS = {
 }
 
 
-def create_app(source: Source, may_read: MayRead | None, *, loopback: bool = True) -> Flask:
+def create_app(source: Source, find_reader: FindReader | None, *, loopback: bool = True) -> Flask:
     app = Flask(__package__)
     app.json.sort_keys = False  # type: ignore[attr-defined]
-    app.before_request(partial(guard, may_read, loopback))
-    for path, name in _PAGES.items():
-        app.add_url_rule(path, name, partial(render_template, f"{name}.html", page=name))
+    app.before_request(partial(guard, find_reader, loopback))
+    for name in _PAGES:
+        path = "/" if name == "overview" else f"/{name}"
+        app.add_url_rule(path, path, partial(render_template, f"{name}.html", page=name))
     for name in app.jinja_env.list_templates():
         app.jinja_env.get_template(name)  # compile it now, and not while routing
 
@@ -41,12 +42,37 @@ def create_app(source: Source, may_read: MayRead | None, *, loopback: bool = Tru
 
     @app.get("/api/partitions")
     def partitions() -> Response:
-        pattern, name, after = _texts("pattern", "name", "after")
-        return jsonify(source.partitions(pattern, name, after, _numbers("number").get("number", 0)))
+        return jsonify(source.partitions(*_texts("pattern", "name", "place")))
+
+    @app.get("/api/deaths")
+    def deaths() -> Response:
+        return jsonify(source.deaths(*_texts("pattern", "name", "place")))
 
     @app.get("/api/jobs")
     def jobs() -> Response:
-        return jsonify(source.jobs(*_texts("q")))
+        names = "queue", "partition", "cause", "waits"
+        filters = dict(zip(names, _texts(*names), strict=True))
+        return jsonify(source.jobs(*_texts("pattern", "name", "state", "place"), **filters))
+
+    @app.get("/api/search")
+    def search() -> Response:
+        return jsonify(source.search(*_texts("q")))
+
+    @app.get("/api/job")
+    def one_job() -> Response:
+        found = source.job(*_texts("id"))
+        for job in found["jobs"]:
+            if not may_see_payloads(job["pattern"], job["group"]):
+                job["failures"] = [it | {"traceback": False} for it in job.get("failures", ())]
+        return jsonify(found)
+
+    @app.get("/api/batch")
+    def batch() -> Response:
+        return jsonify(source.batch(*_texts("name")))
+
+    @app.get("/api/batch-jobs")
+    def batch_jobs() -> Response:
+        return jsonify(source.batch_jobs(*_texts("name", "place")))
 
     @app.get("/api/schedules")
     def all_schedules() -> Response:
@@ -71,10 +97,11 @@ def create_app(source: Source, may_read: MayRead | None, *, loopback: bool = Tru
         headers = [header for header in error.get_headers() if header[0] != "Content-Type"]
         return Response(f"{error.description}\n", error.code, headers, mimetype="text/plain")
 
+    @app.errorhandler(ValueError)
     @app.errorhandler(NotFound)
     @app.errorhandler(NotNow)
     def decline(error: Exception) -> Response:
-        code = 404 if isinstance(error, NotFound) else 503
+        code = {NotFound: 404, NotNow: 503}.get(type(error), 400)
         return Response(f"{error}\n", code, mimetype="text/plain")
 
     @app.after_request

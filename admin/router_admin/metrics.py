@@ -1,6 +1,6 @@
 """The snapshot, as Prometheus wants it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from prometheus_client import generate_latest
@@ -12,6 +12,9 @@ from prometheus_client.core import Metric
 
 from router_admin.source import Facts, Source
 
+GROUPS_AT_ONCE = 250
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 # The metric, the section and the key in the snapshot, and the help text.
 _PLAIN = [
     (Counter, "published", "messages", "published", "Messages accepted for queues."),
@@ -53,6 +56,8 @@ _PER_GROUP = [
     (Counter, "group_failed", "failed", "Attempts at a group's messages that failed."),
     (Counter, "group_retries", "retries", "A group's messages sent again."),
     (Counter, "group_died", "died", "A group's messages rejected or out of retries."),
+    (Counter, "group_expired", "expired", "A group's jobs that expired before they ran."),
+    (Counter, "group_cancelled", "cancelled", "A group's jobs that were cancelled or replaced."),
     (Histogram, "group_wait_seconds", "waits", "From being due until being handed out."),
     (Histogram, "group_run_seconds", "runs", "From being handed out until an Ack or a failure."),
 ]
@@ -68,9 +73,15 @@ class _One(NamedTuple):
 
 
 def expose(source: Source) -> Iterator[bytes]:
-    """A family at a time, since with many groups the whole is large."""
-    for family in source.pace(_families(source, source.figures())):
+    """A part at a time, since with many groups the whole is large."""
+    status = source.figures()
+    for family in source.pace(_families(source, status)):
         yield generate_latest(_One(family))
+    groups = [(_labels(group), group) for group in source.pace(status["groups"])]
+    for kind, name, key, text in _PER_GROUP if status["leading"] else ():
+        yield generate_latest(_One(kind(name := f"router_{name}", text, labels=[])))
+        for start in source.pace(range(0, len(groups), GROUPS_AT_ONCE)):
+            yield "".join(_lines(kind, name, key, groups[start : start + GROUPS_AT_ONCE])).encode()
 
 
 def _families(source: Source, status: Facts) -> Iterator[Metric]:
@@ -82,10 +93,6 @@ def _families(source: Source, status: Facts) -> Iterator[Metric]:
     yield Info("router_store", "Where the store is.", location)
     if status["leading"]:  # a standby knows no more
         yield from _totals(status)
-        for kind, name, key, text in _PER_GROUP:
-            family = kind(f"router_{name}", text, labels=["pattern", "group"])
-            family.samples = _samples(kind, family, key, source.pace(status["groups"]))
-            yield family
         text = "For how long a schedule has been due without publishing."
         late = Gauge("router_schedule_late_seconds", text, labels=["queue", "name"])
         for schedule in status["late_schedules"]:
@@ -112,15 +119,22 @@ def _totals(status: Facts) -> Iterator[Metric]:
     )
 
 
-def _samples(kind: Any, family: Metric, key: str, groups: Iterable[Facts]) -> Any:
-    """They are made as they are written, so that both are paced."""
-    scratch = kind(family.name, "", labels=["pattern", "group"])
-    for group in groups:
-        value: Any = group[key] or 0
-        values = (_buckets(value[0]), value[1]) if kind is Histogram else (value,)
-        scratch.add_metric([group["pattern"], group["group"]], *values)
-        yield from scratch.samples
-        scratch.samples.clear()
+def _labels(group: Facts) -> str:
+    name, pattern = (group[key].translate(_ESCAPES) for key in ("group", "pattern"))
+    return f'group="{name}",pattern="{pattern}"'
+
+
+def _lines(kind: Any, name: str, key: str, groups: list[tuple[str, Facts]]) -> Iterator[str]:
+    """The library takes ten times as long over these, and there can be 400,000."""
+    name += "_total" * (kind is Counter)
+    for labels, group in groups:
+        if kind is Histogram:
+            counts, total = group[key]
+            for bound, count in _buckets(counts):
+                yield f'{name}_bucket{{{labels},le="{bound}"}} {count}\n'
+            yield f"{name}_count{{{labels}}} {count}\n{name}_sum{{{labels}}} {total}\n"
+        else:
+            yield f"{name}{{{labels}}} {float(group[key] or 0)}\n"
 
 
 def _buckets(counts: dict[str, int]) -> list[tuple[str, float]]:

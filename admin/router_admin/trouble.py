@@ -11,6 +11,13 @@ MOST_BYTES = 16_384  # of all the lines, so that the answer to Stats fits in a f
 
 _COMMAND = re.compile(r"(.*`routerctl )(?:--server \S+ )?(.*`)", re.DOTALL)
 _HOLDING_BACK = "is holding jobs back, because so many have failed"
+_LIMITS = {
+    "partition": "wait behind others of their partitions",
+    "batch": "wait for batches to end",
+    "key": "wait for running jobs with their keys",
+    "concurrency": "are held back by its concurrency",
+    "rate": "are held back by its rate",
+}
 _UNAVAILABLE = {
     "no_subscription": "no subscription takes them",
     "no_group": "a delay, a key or a partition needs a group",
@@ -39,7 +46,7 @@ def explain(snapshot: Facts, server: str | None = None) -> Facts:
 
 
 def explain_standby(problem: str) -> Facts:
-    line = f"This router cannot reach its store ({problem}). Unless another can, no job moves"
+    line = f"This router sees no leader, and without one no job moves: {problem}"
     trouble = [line] if problem else []
     return {"health": "trouble" if problem else "standby", "leading": False, "trouble": trouble}
 
@@ -174,16 +181,23 @@ def _full(subscription: Facts) -> str:
     if subscription["group"] and not subscription["backlog"]:
         text += " of finished jobs with keys. To forget them sooner"
         return _about(subscription, text, "declare-group --keep 1h")
+    if 2 * subscription["delayed"] > subscription["backlog"]:
+        text += f": {subscription['delayed']:,} of its jobs are delayed, and not due yet"
+        return _about(subscription, text, "jobs --state delayed")
+    held_by = subscription.get("held_by", {})
     if subscription["paused"]:
         why, verb = "is paused", "resume"
     elif not subscription["members"]:
         why = "has no members"
     elif subscription["failing"]:
         why = _HOLDING_BACK
+    elif subscription["held_back"] > subscription["waiting"]:
+        limit = max(held_by, key=held_by.get)
+        why = f"{held_by[limit]:,} of its jobs {_LIMITS[limit]}"
     else:
         members = plural(subscription["members"], "member")
         why = f"has {members} holding {subscription['in_flight']:,} unsettled"
-    return _about(subscription, f"{text}, {why}, {_oldest(subscription)}", verb)
+    return _about(subscription, f"{text}, {why}{_oldest(subscription)}", verb)
 
 
 def _schedule(schedule: Facts) -> str:
@@ -209,7 +223,7 @@ def _paused(group: Facts) -> str:
 def _neglected(group: Facts) -> str:
     held = plural(group["backlog"], "message")
     return _about(
-        group, f"Nobody works on {group['title']}: it holds {held}, {_oldest(group)}", "peek"
+        group, f"Nobody works on {group['title']}: it holds {held}{_oldest(group)}", "peek"
     )
 
 
@@ -236,4 +250,5 @@ def _stalled(client: Facts) -> str:
 
 
 def _oldest(subscription: Facts) -> str:
-    return f"and its oldest message is {format_duration(subscription['oldest'] or 0)} old"
+    age = subscription["oldest"]
+    return "" if age is None else f", and its oldest message is {format_duration(age)} old"

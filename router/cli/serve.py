@@ -181,10 +181,21 @@ def serve(
         gevent.signal_handler(number, server.stop)
     gevent.signal_handler(signal.SIGHUP, server.reload)  # so a closing terminal does not stop it
     gevent.config.track_greenlet_tree = False  # or each greenlet would record who spawned it
-    gc.freeze()  # what is loaded stays; collections need not look through it again
+    gevent.spawn(_keep_collections_short, server)
     with suppress(OSError):  # nobody has to read it
         os.write(1, b"%d\n" % server.endpoint.port)
     return server.run()
+
+
+def _keep_collections_short(server: Server) -> None:
+    """A collection stops the loop, and takes longer for each group. So it is spared what is there
+    at the start, and at each new thousand groups. That is ten times at most, so little can leak.
+    """
+    while True:
+        gc.freeze()
+        most = len(server.runtime.broker.engine.groups) + 1_000
+        while len(server.runtime.broker.engine.groups) < most:
+            gevent.sleep(0.5)
 
 
 def _copy(old: str | None, new: str, port: int) -> int:

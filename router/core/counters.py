@@ -128,6 +128,7 @@ class Counters:
         self.history_dropped = 0  # jobs that were forgotten before their time, for lack of room
         self.results_dropped = 0  # likewise
         self.in_flight = 0  # the weight of the copies that are handed out and not yet settled
+        self.measured_queues = 0  # that have figures of their own in some group
         self.discards = dict.fromkeys(Discard, 0)
         self.last_discards: dict[Discard, Incident] = {}
         self.last_refusals: dict[RefusalCause, Incident] = {}

@@ -45,6 +45,7 @@ def try_to_lead(database: SharedDatabase, risks: Risks, log: Log) -> Opened | No
         risks.report(database.risks())  # first, since one may explain why loading waits or fails
         if leads:
             opened = (store := Store(database)), store.load(partial(log, logging.INFO))
+            database.note_leading()
         undo.pop_all()
     return opened
 
@@ -76,7 +77,7 @@ class Election:
         start_thread(self._run)
 
     def problem(self) -> str:
-        """Why the store cannot be reached, if so."""
+        """Why it sees no leader, if so."""
         if database := self._silent_for(SILENT_SECONDS):
             return self._problem or f"the store {database.location} does not answer"
         return self._problem
@@ -133,15 +134,15 @@ class Election:
                 database = database or self._connect()
                 if opened := self._ask(database):
                     return opened
-                news, pause = "another router leads", POLL_SECONDS
+                problem, pause = database.holdup(), POLL_SECONDS
             except SessionLost as error:
-                database, news, pause = None, str(error), RECONNECT_SECONDS
-            self._problem = "" if database else news
+                database, problem, pause = None, str(error), RECONNECT_SECONDS
+            self._problem, news = problem, problem or "another router leads"
             with suppress(Empty):
                 self._stops.get(timeout=pause)
                 if database:
                     database.close()
                 return None
             if news != told:
-                self._log(logging.INFO if database else logging.WARNING, f"standing by: {news}")
+                self._log(logging.WARNING if problem else logging.INFO, f"standing by: {news}")
                 told = news

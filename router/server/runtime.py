@@ -62,6 +62,7 @@ class Runtime:
     ) -> None:
         """It takes over the store, and closes it even if this raises StartError."""
         self._config, self._tls, self._log, self._owner = config, tls, log, owner
+        self.started_at = time.monotonic()
         self._store = opened[0] if opened else None
         stored = opened[1] if opened else Contents()
         self._is_broken = False  # its core or its store cannot be trusted, so nothing is committed

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gevent
 from gevent.event import Event
 
-from router.core.accounts import Accounts
+from router.core.accounts import Account, Accounts
 from router.core.connections.connection import Connection
 from router.core.connections.slots import GenerationsUsedUp
 from router.core.counters import Cause, Log
@@ -241,8 +241,8 @@ class Server:
     def _serve_admin(self, listener: Listener, resources: ExitStack) -> None:
         from router.server.status.http import AdminServer  # Flask is loaded only when it is wanted
 
-        may_read = self._may_read if self.accounts.need_token else None
-        admin = AdminServer(listener, self._status, self.pacer, may_read, self._log, self._tls)
+        find = self._find_account if self.accounts.need_token else None
+        admin = AdminServer(listener, self._status, self.pacer, find, self._log, self._tls)
         resources.callback(admin.close)
         self.admin_endpoint = listener.endpoint
 
@@ -253,9 +253,8 @@ class Server:
         resources.callback(self._api.drop_all)
         self.http_endpoint = listener.endpoint
 
-    def _may_read(self, token: bytes) -> bool | None:
-        account = self.accounts.find(hash_token(token))
-        return account.is_monitor if account else None
+    def _find_account(self, token: bytes) -> Account | None:
+        return self.accounts.find(hash_token(token))
 
     def _set_accounts(self, accounts: Accounts) -> None:
         self.accounts = accounts

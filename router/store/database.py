@@ -109,5 +109,11 @@ class SharedDatabase(Database, Protocol):
         With `to_lead`, silence costs the lock: its present holder's, and later our own.
         """
 
+    def note_leading(self) -> None:
+        """The store is open. Until now, the other routers have seen one that is starting."""
+
+    def holdup(self) -> str:
+        """If `try_lock` found that nobody leads, why not."""
+
     def risks(self) -> list[str]:
         """What `try_lock` found that could lose or stall work, and cannot mend. For people."""

@@ -71,12 +71,11 @@ _NEXT_PARTITIONS = f"""
     )
     SELECT name FROM found WHERE step > 0 AND name IS NOT NULL
 """
-_COUNT_BEHIND = f"""
-    SELECT part, CAST(sum(count) AS BIGINT), max(turn) FROM (
-        SELECT part, turn, count FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ?
-        AND (part, lane, turn) > (?, {BEHIND_LANE}, ?) AND lane + 0 = {BEHIND_LANE}
-        ORDER BY part, lane, turn LIMIT 2000
-    ) AS stretch GROUP BY part ORDER BY part
+_COUNT_PARTITIONS = f"""
+    SELECT part, lane, max(turn), CAST(sum(count) AS BIGINT) FROM (
+        SELECT part, lane, turn, count FROM jobs WHERE {IS_IN_PARTITION} AND group_id = ?
+        AND (part, lane, turn) > (?, ?, ?) ORDER BY part, lane, turn LIMIT 2000
+    ) AS stretch GROUP BY part, lane ORDER BY part, lane
 """
 _NEWEST = f"""group_id = a AND lane = b AND (due, turn) < (c, d)
     ORDER BY due DESC, turn DESC LIMIT {MAX_ROWS}"""
@@ -178,9 +177,9 @@ class Reads:
         names |= {job.partition for job in self.logged(group)}
         return sorted(name for name in names if name > after)[:MAX_ROWS]
 
-    def count_behind(self, group: int, after: tuple[bytes, int]) -> list[Row]:
-        """For the rows after a partition and a turn: each partition, its jobs and its last turn."""
-        return list(self.database.execute(_COUNT_BEHIND, (group, *after)))
+    def count_partitions(self, group: int, after: tuple[bytes, int, int]) -> list[Row]:
+        """The rows after a partition, a lane and a turn, summed as those three and their jobs."""
+        return list(self.database.execute(_COUNT_PARTITIONS, (group, *after)))
 
     def newest(self, group: int, lane: int, before: Position, size: int) -> Page:
         """Backwards through the rows of a lane. It leaves out the log, so it needs a fold first."""

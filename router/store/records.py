@@ -249,6 +249,10 @@ class Tally(Struct, gc=False):
             max(self.changed_at, other.changed_at),
         )
 
+    def counts(self) -> dict[str, int]:
+        counts = {"unfinished": self.unfinished, "done": self.done, "dead": self.dead}
+        return counts | {"cancelled": max(0, self.total - sum(counts.values()))}
+
     def has_ended(self) -> bool:
         """It is then history. A dead letter may yet be requeued."""
         return not (self.unfinished or self.dead)
@@ -287,6 +291,7 @@ class ScheduleRow(NamedTuple):
     definition: bytes  # in MessagePack: its times, and the job that it publishes
     last_at: float  # the latest of its times that it has published for, or 0
     since: float  # its next time is the first after this
+    job: bytes = b""  # the id of the last that it published
 
 
 Jobs = dict[int, dict[bytes, Job]]  # by group, and then by id

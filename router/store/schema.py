@@ -33,7 +33,8 @@ class Table:
         return f"CREATE TABLE {self.name} ({', '.join(columns)}) {dialect.without_rowid}"
 
 
-# The rescue of a damaged file knows a table by its number of columns, so no two have the same.
+# The rescue of a damaged file knows a table by its number of columns, and by whether its key is
+# `id`. So no two have the same.
 STORE = Table("store", "format INTEGER, id BIGINT, beats BIGINT")
 
 # A row for each commit since the last fold. The first has what that fold left over.
@@ -78,7 +79,7 @@ RECEIPTS = Table(
 SCHEDULES = Table(
     "schedules",
     """id {key}, queue {bytes}, name {bytes}, definition {bytes}, last_at {time}, since {time},
-    checksum BIGINT""",
+    job {bytes}, checksum BIGINT""",
 )
 TABLES = STORE, LOG, GROUPS, TOTALS, JOBS, BODIES, KEYS, TALLIES, RECEIPTS, SCHEDULES
 

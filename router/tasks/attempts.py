@@ -29,7 +29,7 @@ class Run(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether `call` does all of it."""
-        return not (self.task.is_async or isinstance(self.around, AbstractAsyncContextManager))
+        return not self.task.is_async and isinstance(self.around, AbstractContextManager)
 
     def call(self) -> Any:
         """For a plain function. A plain `around` is entered on the same thread."""
@@ -81,7 +81,7 @@ class Attempts:
         """`where` is in place of its traceback."""
         if isinstance(error, Snooze):
             return methodcaller("release", error.delay)
-        lines = where or "".join(traceback.format_exception(error))
+        lines = where or format_traceback(error)
         reason = self.describe(error)
         task, what = self.task_of(job), f"attempt {job.attempt} of {name_of(job)} {job.id} failed"
         if task and self.may_retry(task, job.attempt, error):
@@ -108,6 +108,14 @@ class Attempts:
         if now - job.published_at >= DAY and unknown_for >= DEPLOY_SECONDS:
             return Reject(f"no worker has the task {name}")
         return Snooze(min(60, 1 + unknown_for / 10))
+
+
+def format_traceback(error: BaseException) -> str:
+    """From the task's own code on."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("router."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
 
 
 def name_of(job: Any) -> str:

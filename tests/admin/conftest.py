@@ -38,3 +38,17 @@ def visit(browser, cleanup):
 @pytest.fixture(params=[1280, 360], ids=["desktop", "phone"])
 def viewport(request):
     return {"width": request.param, "height": 800}
+
+
+def column(page, table, label):
+    return page.locator(f'#{table} [data-label="{label}"]')
+
+
+def fact(page, name):
+    return page.locator(f'dt:has(:text-matches("^{name}")) + dd').first
+
+
+def fits(page):
+    """Neither the page nor any table runs off the side."""
+    boxes = "[document.documentElement, ...document.querySelectorAll('.scroll')]"
+    return page.evaluate(f"{boxes}.every((box) => box.scrollWidth <= box.clientWidth)")

@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.server import pacing
 from router.server.status import http as admin_server
 from router_admin.app import create_app
-from tests.support.processes import tool
+from tests.support.processes import tool, until
 
-PATHS = ("/", "/api/status", "/metrics", "/api/jobs?q=x", "/static/page.js", "/no/such/page")
+PATHS = ("/", "/api/status", "/metrics", "/api/search?q=x", "/static/page.js", "/no/such/page")
 
 
 @pytest.fixture
@@ -119,19 +119,24 @@ def test_metrics_count_each_groups_jobs_and_the_states(embed, connect):
     jobs.receive().ack()
     jobs.receive().reject()
     jobs.receive()
+    client.cancel(client.publish("q", "x", delay=60))
+    client.publish_many("q", ["x"] * 2, expires=0.001)
+    until(lambda: client.stats()["discards"]["expired"] == 2)
     client.pause("q", "g")
     families = text_string_to_metric_families(fetch(server, "/metrics").text)
     samples = [sample for family in families for sample in family.samples]
     of_group = {s.name: s.value for s in samples if s.labels.get("pattern") == "q"}
     expected = {
-        "router_group_published_total": 11,
+        "router_group_published_total": 14,
+        "router_group_cancelled_total": 1,
+        "router_group_expired_total": 2,
         "router_group_done_total": 1,
         "router_group_failed_total": 1,
         "router_group_died_total": 1,
         "router_group_wait_seconds_count": 3,
         "router_group_run_seconds_count": 2,
-        "router_group_held_back_messages": 2,
-        "router_group_waiting_messages": 3,
+        "router_group_held_back_messages": 0,
+        "router_group_waiting_messages": 5,
         "router_group_in_flight_messages": 1,
         "router_group_delayed_messages": 3,
         "router_group_dead_letters": 1,

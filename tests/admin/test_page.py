@@ -142,8 +142,9 @@ def test_a_name_neither_reverses_text_nor_passes_for_a_command(embed, connect, v
 class PasswordDialogs:
     """Stands in for the browser's own dialog, which stays open until it is answered."""
 
-    def __init__(self, first_password):
-        self.open, self._first_password = [], first_password
+    def __init__(self, *passwords):
+        """These are typed at once."""
+        self.open, self._passwords = [], list(passwords)
 
     def attach(self, page):
         self._tools = page.context.new_cdp_session(page)
@@ -166,9 +167,8 @@ class PasswordDialogs:
 
     def _ask(self, event):
         self.open.append(event)
-        if password := self._first_password:
-            self._first_password = None
-            self.answer(password)
+        if self._passwords:
+            self.answer(self._passwords.pop(0))
 
 
 def test_after_the_token_changes_it_asks_to_log_in_again(embed, visit):

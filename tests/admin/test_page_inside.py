@@ -7,24 +7,13 @@ from playwright.sync_api import expect
 
 from router.server import history
 from router.store import reads
+from tests.admin.conftest import column, fact, fits
 from tests.support.postgres import as_role
 from tests.support.processes import until
 from tests.support.web import Web
 
 ODD = "<b>&é/#?"
 SECRETS = {"headers": {"h": "private"}}
-
-
-def column(page, table, label):
-    return page.locator(f'#{table} [data-label="{label}"]')
-
-
-def fact(page, name):
-    return page.locator(f'dt:text-is("{name}") + dd, dt:has(:text-is("{name}")) + dd').first
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_a_groups_page(embed, connect, visit, viewport, monkeypatch):
@@ -39,36 +28,50 @@ def test_a_groups_page(embed, connect, visit, viewport, monkeypatch):
     (running := jobs.receive()).progress("40%")
     for partition, count in (("small", 3), (ODD, 5), ("big", 9)):
         client.publish_many("hooks.send", ["private"] * count, partition=partition)
-    until(lambda: client.groups()[0].held_back == 15)
+    until(lambda: client.groups()[0].waiting)
 
     page = visit(server, viewport=viewport, color_scheme="dark")
     page.get_by_role("link", name="group <b").press("Enter")
     page.wait_for_url("**/group?*")
     page.reload()  # its address alone is enough
     expect(fact(page, "Rate")).to_have_text("10/s")
-    expect(fact(page, "Held back by a limit")).to_have_text("15")
+    expect(fact(page, "Held back by their partitions")).to_have_text("5")
     expect(page.locator("[data-chart=backlog] strong")).to_have_text("18")
     expect(page.locator("[data-chart=published] polyline")).to_have_attribute(
         "points", re.compile(" ")
     )
     expect(page.locator("#running tbody td")).to_have_text(
-        [id, "hooks.send", "order 17", "big", "1", "sender", re.compile(r"\d+ s"), "40%"]
+        [
+            f"…{id[-10:]}",
+            "running",
+            re.compile(r"On sender for \d+ s: 40%"),
+            "hooks.send",
+            "order 17",
+            "big",
+            "1",
+            re.compile(" ago"),
+        ]
     )
     expect(column(page, "members", "Process")).to_have_text([re.compile(r". pid \d+")])
-    expect(page.locator("#partitions tbody td")).to_have_text(["big", "9", ODD, "4", "small", "2"])
+    expect(page.locator("#partitions tbody td")).to_have_text(["big", "10", ODD, "5", "small", "3"])
     for table in ("failures", "deaths"):
-        expect(page.locator(f"#{table} tbody td")).to_have_text([ODD, "2", "gone", "1"])
+        expect(page.locator(f"#{table} tbody td:nth-child(-n+2)")).to_have_text(
+            [ODD, "2", "gone", "1"]
+        )
     assert fits(page)
 
     page.get_by_role("link", name=id).press("Enter")
-    expect(fact(page, "Progress")).to_have_text("40%")
+    expect(page.locator(".timeline li").last).to_contain_text(re.compile("running on sender.*40%"))
     running.ack(result="private")
     expect(page.locator("#places .pill")).to_have_text("done")
-    expect(fact(page, "Worker")).to_have_text("sender")
+    expect(page.locator(".timeline li").last).to_contain_text("Attempt 1 was done on sender")
     assert fits(page)
+    which = urlencode({"pattern": "hooks.*", "name": ODD.replace(">", "")})
     for path in (
-        "jobs?q=order+17",
-        "group?" + urlencode({"pattern": "hooks.*", "name": ODD.replace(">", "")}),
+        "search?q=order+17",
+        f"job?id={id}",
+        *(f"jobs?{which}&state={state}" for state in ("waiting", "dead", "done")),
+        f"group?{which}",
     ):
         answer = page.request.get(f"http://{server.admin_addr}/api/{path}")
         assert (answer.status, "private" in answer.text()) == (200, False)
@@ -105,11 +108,13 @@ def test_one_box_finds_a_job_a_queue_a_worker_and_a_schedule(embed, connect, vis
     expect(column(page, "jobs", "State")).to_have_text(["waiting", "delayed"])
     page.get_by_role("link", name=id).last.click()
     card = page.locator("#places section").last
-    expect(fact(card, "Last failure")).to_have_text("no such mailbox")
-    expect(fact(card, "Attempt")).to_have_text("2")
+    expect(card.locator("li")).to_contain_text(["no such mailbox", "Attempt 2 waits for its retry"])
     expect(fact(card, "Due")).to_contain_text("(in 59 min)")
     for path, text in {
-        "job?id=7": "No group has or remembers",
+        "job?id=7": "is not a job's id",
+        f"job?id={'1' * 32}": "cannot tell whether it was purged",
+        "batch?name=x": "No batch x is known",
+        "jobs?name=x": "no group x",
         "group?name=x": "no group x",
     }.items():
         page.goto(f"http://{server.admin_addr}/{path}")
@@ -120,20 +125,19 @@ def test_partitions_are_counted_in_steps_and_jobs_over_http_are_running(
     embed, connect, visit, store, monkeypatch
 ):
     monkeypatch.setattr(
-        reads, "_COUNT_BEHIND", re.sub(r"LIMIT \d+", "LIMIT 14", reads._COUNT_BEHIND)
+        reads, "_COUNT_PARTITIONS", re.sub(r"LIMIT \d+", "LIMIT 14", reads._COUNT_PARTITIONS)
     )
     server = embed(admin=":0", http=":0", store=store, groups=["q=g"])
     client, sizes = connect(server), {f"p{n:02}": 2 + n * (n % 2) for n in range(16)}
     for partition, size in sizes.items():
         for _ in range(size):
             client.publish("q", "x", partition=partition)
-    until(lambda: client.groups()[0].waiting == 16)
+    until(lambda: client.groups()[0].held_back == 0)
     Web(server.http_addr).take()
     page = visit(server, "group?pattern=q&name=g")
-    expect(column(page, "running", "Worker")).to_have_text(["127.0.0.1 over HTTP"])
-    expect(column(page, "running", "Age")).to_have_text([re.compile(r"^\d+ s")])
-    expect(column(page, "partitions", "Waiting their turn")).to_have_text(
-        [str(size - 1) for size in sorted(sizes.values(), reverse=True)[:10]]
+    expect(column(page, "running", "Now")).to_have_text([re.compile(r"1 over HTTP for \d+ s$")])
+    expect(column(page, "partitions", "Waiting or running")).to_have_text(
+        [str(size) for size in sorted(sizes.values(), reverse=True)[:10]]
     )
 
 

@@ -97,7 +97,7 @@ def test_only_a_healthy_group_is_green(embed, connect, visit, monkeypatch):
     page = visit(server)
     expect(column(page, "State")).to_have_text(states)
     expect(column(page, "Waiting")).to_have_text(["1", "0", "2", "0"])
-    expect(column(page, "In flight")).to_have_text(["0", "0", "1", "0"])
+    expect(column(page, "Running")).to_have_text(["0", "0", "1", "0"])
     expect(column(page, "Delayed")).to_have_text(["0", "1", "0", "0"])
     *others, green = page.locator("#queues .pill").evaluate_all(
         "pills => pills.map((pill) => getComputedStyle(pill).color)"

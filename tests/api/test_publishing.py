@@ -200,7 +200,7 @@ def test_a_group_is_declared_and_counted(web, client):
     client.publish_many("a.b", ["", ""], partition="p")
     until(lambda: web.counts("a.*", "h")["waiting"])
     changed = declare({"rate": None}).body
-    assert (changed["rate"], changed["retries"], changed["held_back"]) == (None, 7, 1)
+    assert (changed["rate"], changed["retries"], changed["held_back"]) == (None, 7, 0)
     for policy in ({"rate": "fast"}, {"rate": True}, {"rate": []}, {"retry": 1}):
         assert declare(policy).error == (400, "bad_value")
 

@@ -8,6 +8,7 @@ from router.wire import frames
 from router.wire.frames import split_frame
 from router.wire.vocabulary import Status, Sweep
 from tests.core.rig import Rig, numbered
+from tests.core.test_when import part
 from tests.support import questions, raw
 
 
@@ -287,15 +288,81 @@ def test_deleting_a_dead_letter_is_counted_and_requeueing_one_is_not(rig):
     assert rig.status()["discards"]["dead_letter_deleted"] == 1
 
 
-def test_a_reason_that_has_become_common_is_found_among_many_rare_ones():
-    figures = Figures()
-    for n in range(800):
-        figures.note_failure(b"old %d" % (n % 8))
+def test_a_cause_that_has_become_common_is_found_among_many_rare_ones(rig):
+    figures = Figures(rig.broker.counters)
+    for n in range(1_200):
+        figures.note_failure(b"q", b"Old%dError" % (n % 12))
     for n in range(1_000):
-        figures.note_failure(b"new")
-        figures.note_failure(b"order %d is missing" % n)
-    reasons = figures.reasons()
-    assert (len(reasons), max(reasons, key=reasons.get), reasons[b"new"] > 700) == (8, b"new", True)
+        figures.note_failure(b"q", b"order %d is missing" % n)
+        figures.note_failure(b"q", b"Rare%dError: why" % n)
+    causes = figures.causes()
+    assert (len(causes), max(causes, key=causes.get)) == (12, b"order N is missing")
+    assert causes[b"order N is missing"] > 700
+
+
+def test_figures_for_each_queue_are_bounded_in_a_group_and_in_all(rig, monkeypatch):
+    monkeypatch.setattr("router.core.queues.groups.figures.MAX_QUEUES_IN_ALL", 250)
+    first, second, third = (Figures(rig.broker.counters) for _ in range(3))
+    for figures in (first, second, third):
+        for n in range(300):
+            figures.note_failure(b"q.%d" % n, b"")
+        assert sum(each.failed for each in figures.queues.values()) == 300
+        if figures is second:
+            first.close()
+    assert (len(second.queues), len(third.queues)) == (50, 201)
+
+
+def take_to_commit(rig, seconds):
+    health = rig.broker.engine.journal.health
+    health.begin()
+    rig.broker.scheduler.now += seconds
+    health.tick()
+    health.end(seconds, "")
+    health.tick()
+
+
+def test_an_alarm_about_the_disk_is_about_now_and_does_not_flap(rig):
+    take_to_commit(rig, 3)
+    rig.sleep(60)
+    take_to_commit(rig, 0.004)
+    for seconds in [0.004] * 99 + [0.2] * 9:
+        take_to_commit(rig, seconds)
+        assert rig.status()["trouble"] == []
+    assert rig.status()["store"]["recent_commit_seconds"] == pytest.approx(0.2)
+    for seconds in [0.3, 0.3, 0.3, 0.2, 0.2, 0.2] * 3:
+        take_to_commit(rig, seconds)
+    assert [line[:17] for line in rig.log[-3:]] == [
+        "the store's disk ",
+        "the store commits",
+        "the store's disk ",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "why"),
+    [
+        ({}, {"delay": 600}, "of its jobs are delayed, and not due yet: `routerctl jobs --state"),
+        ({"rate": 0.01}, {}, "of its jobs are held back by its rate, and its oldest"),
+        ({"concurrency": 1}, {}, "of its jobs are held back by its concurrency, and its oldest"),
+    ],
+)
+def test_the_line_of_a_full_group_names_what_holds_its_jobs(policy, options, why):
+    rig = Rig(groups=["q=g"], store_size=2**20)
+    (client := rig.client()).declare(**policy)
+    rig.member(window=9)
+    while client.publish(b"q", bytes(9_000), **options).status == Status.ACCEPTED:
+        pass
+    assert why in rig.status()["trouble"][0]
+
+
+def test_jobs_in_partitions_are_held_back_only_while_more_workers_would_not_help(rig):
+    for name in range(4):
+        rig.client().publish_jobs(b"q", *part(str(name), *numbered(10)))
+    counts = [(rig.row()["waiting"], rig.row()["held_back"])]
+    for _ in range(2):
+        rig.member(window=2)
+        counts.append((rig.row()["waiting"], rig.row()["held_back"]))
+    assert counts == [(40, 0), (20, 18), (0, 36)]
 
 
 def test_it_says_when_messages_are_being_discarded():

@@ -57,7 +57,7 @@ def test_a_tenant_has_only_per_partition_ahead_of_another(either_rig):
     peer.declare(per_partition=3)
     peer.publish_jobs(b"q", *part("large", *numbered(500)))
     peer.publish_jobs(b"q", *part("small", "mine"))
-    assert (either_rig.row()["waiting"], either_rig.row()["held_back"]) == (4, 497)
+    assert (either_rig.row()["waiting"], either_rig.row()["held_back"]) == (501, 0)
     done = either_rig.member().work_off()
     assert done == [*numbered(3), b"mine", *numbered(500)[3:]]
 

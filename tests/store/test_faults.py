@@ -161,6 +161,7 @@ def test_on_a_full_disk_groups_are_busy_and_workers_make_room(
     assert client.stats()["subscriptions"]["backlog"] == 0
     (disk / "another program").unlink()
     until(lambda: client.stats()["store"]["disk_free_bytes"] > 12 * 2**20)
+    until(lambda: client.stats()["health"] == "ok")
     assert 500 < publish_until_busy() < 1_200  # about half of the disk
 
 

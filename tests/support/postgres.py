@@ -93,12 +93,12 @@ class Postgres:
         with (self.folder / "postgresql.auto.conf").open("a") as file:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
 
-    def start(self):
+    def start(self, env=None):
         sockets = self.folder.parent
         self.configure(
             port=self.port, listen_addresses="127.0.0.1", unix_socket_directories=sockets
         )
-        self._run("pg_ctl", "start", "-l", self.folder.parent / "log")
+        self._run("pg_ctl", "start", "-l", self.folder.parent / "log", env=env)
 
     def crash(self):
         """Nothing is written or said on the way out."""
@@ -129,9 +129,10 @@ class Postgres:
                 if (cluster.folder / "postmaster.pid").exists():
                     cluster._run("pg_ctl", "stop", "-m", "immediate")
 
-    def _run(self, program, *arguments):
+    def _run(self, program, *arguments, env=None):
         command = list(map(str, (_programs() / program, "-D", self.folder, *arguments)))
-        done = subprocess.run(command, user=_USER, cwd="/", capture_output=True, text=True)
+        place = {"user": _USER, "cwd": "/", "env": os.environ | (env or {})}
+        done = subprocess.run(command, capture_output=True, text=True, **place)
         assert done.returncode == 0, done.stderr
 
 

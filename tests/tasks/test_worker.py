@@ -53,6 +53,7 @@ def test_each_task_has_its_own_retries_and_ways_to_end(shop):
         f"in {name}" in job.failures[-1].traceback
         for name, job in zip(names[:5], jobs, strict=False)
     )
+    assert jobs[0].failures[0].traceback.count("File ") == 1
     assert shop.log().count(" failed, and ") == 8 and "has ended" not in shop.log()
     assert shop.client.groups()[0].retries == 9
 

@@ -14,7 +14,7 @@ const UNITS = [[86400, "d"], [3600, "h"], [60, "min"]];
 
 // A setting is shown `exactly`, and an age roughly.
 export function duration(seconds, exactly = false) {
-  if (seconds === null) return null;
+  if (seconds == null) return null;
   const fits = ([length]) => (exactly ? seconds && seconds % length === 0 : seconds >= 2 * length);
   const [length, unit] = UNITS.find(fits) ?? [1, "s"];
   return `${exactly ? seconds / length : Math.floor(seconds / length)} ${unit}`;
@@ -25,11 +25,21 @@ export function rate(perSecond) {
   return `${+(perSecond * length).toPrecision(6)}/${unit}`;
 }
 
-// In the reader's time zone, and from the server's `now`, since their clocks may differ.
+// A time that something takes.
+export const span = (seconds) => (seconds < 1 ? `${+(seconds * 1000).toPrecision(2)} ms` : seconds < 10 ? `${seconds.toFixed(1)} s` : duration(seconds));
+
+// From the server's `now`, since its clock may differ from the reader's.
+export const when = (time, now) => (time > now ? `in ${duration(time - now)}` : `${duration(now - time)} ago`);
+
 export function moment(time, now) {
-  if (time === null) return null;
-  const shown = new Date(time * 1000).toLocaleString("sv", { timeZoneName: "shortOffset" });
-  return `${shown} (${time > now ? `in ${duration(time - now)}` : `${duration(now - time)} ago`})`;
+  if (time == null) return null;
+  return `${new Date(time * 1000).toLocaleString("sv", { timeZoneName: "shortOffset" })} (${when(time, now)})`;
+}
+
+// When the router started, or took over, which is when its counts began.
+export function start({ time, counting_for }) {
+  const shown = new Date((time - counting_for) * 1000).toLocaleString("sv");
+  return counting_for < 43200 ? shown.slice(11, 16) : shown.slice(0, 16);
 }
 
 export function setting(key, value) {

@@ -1,8 +1,8 @@
 // The first page. With a search, it shows only what matches.
 
-import { groupLink, groupState, jobLink, scheduleRow } from "./cells.js";
-import { $, drawChart, drawList, drawPager, drawTable, setText } from "./dom.js";
-import { count, duration, moment, setting, size, words } from "./format.js";
+import { batchLink, command, groupLink, groupState, jobRow, scheduleRow, toJobs } from "./cells.js";
+import { $, drawChart, drawList, drawPager, drawTable, drawValue, setText } from "./dom.js";
+import { count, duration, setting, size, start, words } from "./format.js";
 import { ask, poll } from "./page.js";
 import { changeView, turnPages, view } from "./view.js";
 
@@ -28,7 +28,7 @@ function drawStore(store) {
 function drawSlots(slots) {
   const map = $("#map");
   const summary = `${count(slots.used)} of ${count(slots.total)} in use, ${count(slots.stalled)} stalled`;
-  setText($("#slot-count"), summary);
+  setText($("#slot-count"), view.q ? `${count(slots.matching)} found` : summary);
   map.ariaLabel = `Slot map: ${summary}`;
   map.className = slots.total <= 128 ? "few" : slots.total > 2048 ? "many" : "";
   if (map.drawn !== slots.map) {
@@ -51,32 +51,38 @@ function drawSlots(slots) {
 
 function drawQueues(queues) {
   const troubled = Object.entries(queues.states).filter(([state, n]) => n && state !== "ok");
-  setText($("#queue-count"), [
+  setText($("#queue-count"), view.q ? `${count(queues.matching)} found` : [
     `${count(queues.total)} of ${count(queues.limit)} subscriptions in use`,
     ...troubled.map(([state, n]) => `${count(n)} ${state === "dead" ? "with dead letters" : state}`),
   ].join(", "));
   drawTable("queues", queues.rows.map((row) => [
     row.pattern, row.group ? groupLink(row, `group ${row.group}`) : `${row.kind} ${row.client}`, groupState(row),
-    row.waiting, row.held_back, row.in_flight, row.delayed, row.dead,
-    duration(row.oldest), size(row.bytes), row.members, row.window, row.acked, row.retries,
+    ...["waiting", "held_back", "in_flight", "delayed", "dead"].map((key) => toJobs(row, row[key], { state: key.replace("held_back", "waiting") })),
+    duration(row.oldest), size(row.bytes), row.members, toJobs(row, row.acked, { state: "done" }), row.retries,
   ]), view.q ? "No subscription matches." : "No subscriptions, so every publish is answered Unavailable.");
   drawPager("queues", queues);
 }
 
-function drawFound([jobs, schedules], now) {
-  drawTable("jobs", (jobs.data?.jobs ?? []).map((job) => [
-    jobLink(job), { pill: job.state }, job.queue, job.key, groupLink(job, job.group), job.attempt, moment(job.published_at, now),
-  ]), jobs.why ?? "No group has or remembers a job with exactly that id or key.");
-  drawTable("schedules", (schedules.data?.rows ?? []).map(scheduleRow(now)));
+function drawFound([{ data: found, why }, { data: schedules }], now) {
+  const jobs = found?.jobs ?? [], text = view.q.trim();
+  setText($("#jobs-count"), found?.has_more ? `the first ${count(jobs.length)}, of more` : `${count(jobs.length)} found`);
+  drawTable("jobs", jobs.map((job) => [...jobRow(now)(job), job.is_orphan ? job.group : groupLink(job, job.group)]),
+    why ?? "No group has or remembers a job with exactly that id or key.");
+  $("#batch").hidden = !found?.is_batch;
+  drawValue($("#batch span"), batchLink(text));
+  drawValue($("#schedules-count"), schedules?.pages > 1
+    ? { text: `all ${count(schedules.matching)} found`, href: `schedules?${new URLSearchParams({ q: text })}` } : `${count(schedules?.matching ?? 0)} found`);
+  drawTable("schedules", (schedules?.rows ?? []).map(scheduleRow(now, schedules?.states)));
 }
 
 function draw(status, found) {
-  const { region, settings } = status, server = status.address ? ` --server ${status.address}` : "";
+  const { region, settings } = status, since = start(status);
   $("#content").className = found ? "searching" : "";
   if (found) drawFound(found, status.time);
-  $("#welcome").hidden = status.slots.used > 0 || status.recent_disconnects.length > 0;
-  setText($("#welcome pre"), `routerctl listen --name alice${server}\nrouterctl send alice hello${server}`);
-  for (const [name, rates] of Object.entries(status.history)) drawChart(name, rates, 1, status.messages[name]);
+  $("#welcome").hidden = status.slots.used + status.recent_disconnects.length + status.subscriptions.total > 0;
+  setText($("#welcome pre"), command(status, "worker", "MODULE:APP"));
+  for (const element of document.querySelectorAll(".since")) setText(element, `since ${since}`);
+  for (const [name, rates] of Object.entries(status.history)) drawChart(name, rates, 1, status.messages[name], since);
   const [shared, used] = [region.shared_pages, region.shared_pages_used];
   drawMeter("region", region.used_bytes, region.bytes);
   drawMeter("shared", used * region.page_bytes, shared * region.page_bytes, used > 0.95 * shared);
@@ -93,7 +99,7 @@ function draw(status, found) {
 
 const refresh = poll({
   query: () => ({ filter: view.q, queue_filter: view.q, page: view.page, queue_page: view.queue_page, rows: 12, unused: 0, by_name: 1 }),
-  more: () => view.q.trim() && Promise.all([ask("jobs", { q: view.q }), ask("schedules", { q: view.q, rows: 12 })]),
+  more: () => view.q.trim() && Promise.all([ask("search", { q: view.q }), ask("schedules", { q: view.q, rows: 12 })]),
   draw,
 });
 

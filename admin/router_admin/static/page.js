@@ -41,6 +41,8 @@ function drawOutage(code, answeredAt) {
 function drawFrame(status, missing) {
   setText($("#about"), `v${status.version} · up ${duration(status.uptime)} · ${status.settings.listen}`);
   sync($("#trouble"), status.trouble, () => "li", drawTrouble);
+  $("#more-trouble").hidden = status.trouble.length < 2 || $("#trouble").className === "open";
+  setText($("#more-trouble"), `Show ${status.trouble.length - 1} more`);
   setText($("#standby-store"), `Its store is ${status.store.location}`);
   setText($("#missing"), missing ?? "");
   $("#standby").hidden = status.leading;
@@ -67,6 +69,10 @@ export function poll({ title, query = () => ({ rows: 0 }), more, draw }) {
     answeredAt = new Date();
     drawFrame(status, status.leading ? draw(status, answer) : null);
   }
+  $("#more-trouble").addEventListener("click", () => {
+    $("#trouble").className = "open";
+    $("#more-trouble").hidden = true;
+  });
   $("#login").addEventListener("click", () => location.reload());
   document.addEventListener("visibilitychange", refresh);
   refresh();

@@ -9,8 +9,8 @@ import { turnPages, view } from "./view.js";
 function draw(status, { data, why }) {
   if (!data) return why;
   setText($("#count"), count(data.matching));
-  drawTable("schedules", data.rows.map(scheduleRow(status.time)));
+  drawTable("schedules", data.rows.map(scheduleRow(status.time, data.states)));
   drawPager("schedules", data);
 }
 
-turnPages("schedules", "page", poll({ title: "Schedules", more: () => ask("schedules", { page: view.page, rows: 50 }), draw }));
+turnPages("schedules", "page", poll({ title: "Schedules", more: () => ask("schedules", { q: view.q, page: view.page, rows: 50 }), draw }));

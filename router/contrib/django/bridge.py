@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from hashlib import sha256
@@ -24,7 +23,7 @@ from router.contrib.django import results
 from router.contrib.django.interface import base, signals
 from router.contrib.django.outbox import Outbox
 from router.tasks import App, Reject, Snooze, Task, current_job
-from router.tasks.attempts import AnyTask, Attempts
+from router.tasks.attempts import AnyTask, Attempts, format_traceback
 
 LOG = logging.getLogger("router.tasks")
 FOR_ALL_TASKS = "retries", "backoff", "timeout"
@@ -158,7 +157,7 @@ class DjangoApp(App):
         task, attempt = self.tasks[result.task.module_path], current_job().attempt
         results.update(result, status=results.Status.READY)
         if not isinstance(error, Snooze):
-            lines = "".join(traceback.format_exception(error))
+            lines = format_traceback(error)
             result.errors.append(
                 base.TaskError(exception_class_path=results.class_path(error), traceback=lines)
             )

@@ -91,10 +91,9 @@ class JobCalls:
         self._engine.check_enabled()
         with self._shares.holding(caller.account):
             tally = yield from self._engine.journal.ask(partial(scans.tally, batch=name))
-        counts = {"unfinished": tally.unfinished, "done": tally.done, "dead": tally.dead}
-        cancelled = max(0, tally.total - sum(counts.values()))
-        facts = {"name": name.decode(), **counts, "cancelled": cancelled}
-        return facts if tally.total or tally.unfinished else None
+        return (
+            {"name": name.decode(), **tally.counts()} if tally.total or tally.unfinished else None
+        )
 
     def batch_jobs(self, caller: Caller, name: bytes, cursor: int) -> Verb[Facts]:
         """The last page has no cursor, but the `total` that all the pages should have had."""

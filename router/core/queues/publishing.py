@@ -176,6 +176,7 @@ class Publishing:
             if request.keys:
                 group.backlog.count_keys(group.backlog.keys + len(request.keys))
         if request.schedule:
+            request.schedule = request.schedule._replace(job=result.ids[:16])
             journal.next.changes.schedules[request.schedule.id] = request.schedule
         return journal.add_operation(partial(self._finish, request, result))
 

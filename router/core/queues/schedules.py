@@ -77,17 +77,6 @@ class Schedule:
                 self.next_at = self.timetable.after(self.next_at)
         return self.next_at
 
-    def outline(self) -> dict[str, object]:
-        """Without the job that it publishes."""
-        return {
-            "queue": self.row.queue.decode(),
-            "name": self.row.name.decode(),
-            **self.timetable._asdict(),
-            "last_at": self.row.last_at or None,
-            "next_at": self.next_time(),
-            "problem": self.problem or None,
-        }
-
     def move_to(self, row: ScheduleRow) -> None:
         self.row, self.next_at, self.problem = row, None, ""
 
@@ -156,6 +145,18 @@ class Schedules:
     def describe(self, after: Key, limit: int, account: Rights) -> list[dict[str, object]]:
         keys = (key for key in self.by_key if key > after and account.may_write(key[0]))
         return [self._describe(self.by_key[key]) for key in heapq.nsmallest(limit, keys)]
+
+    def outline(self, schedule: Schedule) -> dict[str, object]:
+        """Without the job that it publishes."""
+        row, is_taken = schedule.row, self._routes.is_taken(schedule.row.queue)
+        return {
+            "queue": row.queue.decode(),
+            "name": row.name.decode(),
+            **schedule.timetable._asdict(),
+            "last_at": row.last_at or None,
+            "next_at": schedule.next_time(),
+            "problem": schedule.problem or (None if is_taken else "no subscription takes it"),
+        }
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -243,9 +244,7 @@ class Schedules:
 
     def _describe(self, schedule: Schedule) -> dict[str, object]:
         definition = Definition.unpack(schedule.row.definition)
-        is_taken = self._routes.is_taken(schedule.row.queue)
-        return schedule.outline() | {
-            "problem": schedule.problem or (None if is_taken else "no subscription takes it"),
+        return self.outline(schedule) | {
             "priority": definition.priority,
             "partition": definition.partition.decode() or None,
             "replace": definition.replace,

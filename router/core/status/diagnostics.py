@@ -90,6 +90,7 @@ def kind_of(subscription: Subscription) -> str:
 
 def describe(subscription: Subscription, conditions: tuple[Condition, ...]) -> Facts:
     age, name = subscription.oldest_age(), group_name(subscription)
+    held_back = subscription.held_back()
     alone = None if name else next(iter(subscription.members), None)
     return {
         "pattern": subscription.pattern.decode(),
@@ -102,8 +103,8 @@ def describe(subscription: Subscription, conditions: tuple[Condition, ...]) -> F
         "failing": Condition.FAILING in conditions,
         "hung": Condition.HUNG in conditions,
         "backlog": len(subscription),
-        "waiting": subscription.waiting() - subscription.held_back(),
-        "held_back": subscription.held_back(),
+        "waiting": max(0, subscription.waiting() - held_back),
+        "held_back": held_back,
         "bytes": subscription.size(),
         "oldest": None if age is None else round(age, 3),
         "members": len(subscription.members),

@@ -143,6 +143,7 @@ def _subscription(conditions: Conditions, subscription: Subscription) -> Facts:
     facts["busy_queue"] = (subscription.last_busy or (0, subscription.pattern))[1].decode()
     if isinstance(group := subscription, Group):
         facts["mostly_dead"] = group.backlog.dead_size > group.size() / 2
+        facts["held_by"] = group.held_by()
     return facts
 
 

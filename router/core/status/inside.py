@@ -1,96 +1,99 @@
-"""Looking inside a group, at one job, or at the schedules. No payload, header or result leaves."""
+"""Looking inside a group, and at the schedules."""
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import chain, islice
-from operator import itemgetter, methodcaller
+from itertools import islice
+from operator import methodcaller
+
+from msgspec import structs
 
 from router.core.broker import Broker
 from router.core.connections.connection import Connection
+from router.core.queues.groups.figures import cause_of
 from router.core.queues.groups.group import Group
 from router.core.queues.keys import Copy
 from router.core.queues.member import Member
 from router.core.queues.schedules import Schedule
-from router.core.queues.verbs import lookups
 from router.core.scheduler import Verb
 from router.core.status.diagnostics import Facts, Pace, conditions_of
+from router.core.status.jobs import as_text, outline
 from router.core.status.query import paging, words_of
 from router.core.status.subscriptions import measure
-from router.store.reads import Reads
-from router.store.records import BEHIND, DEAD, Job, lane_of, newness
-from router.wire.errors import BadValue
-from router.wire.names import check_job_id
+from router.store.reads import Scan
+from router.store.records import DEAD, lane_of
 from router.wire.text import searchable
 
-MOST_MEMBERS, MOST_JOBS, MOST_PARTITIONS, MOST_REASONS = 200, 50, 10, 8
-LETTER_BYTES = 512 * 1024  # of the newest, whose reasons are counted
-
-_NOT_SHOWN = "headers", "payload", "result", "has_lost_result", "failures"
+MOST_MEMBERS, MOST_RUNNING, MOST_PARTITIONS = 200, 10, 10
+LETTER_BYTES = 256 * 1024  # in one step
 
 
 def describe_group(broker: Broker, group: Group) -> Facts:
     """All that memory knows, so it does not wait for the store."""
-    hung, now = set(group.hung_members()), broker.scheduler.now
+    hung, now, figures = set(group.hung_members()), broker.scheduler.now, group.figures
     members = heapq.nlargest(MOST_MEMBERS, group.members, hung.__contains__)
-    running = islice(group.backlog.holders.items(), MOST_JOBS)
+    holders = islice(group.backlog.holders.items(), MOST_RUNNING)
+    running = [outline(broker, Copy(group, member.unacked[n].job)) for n, member in holders]
     return measure(group, conditions_of(broker, group)) | {
         "policy": group.policy._asdict(),
-        "behind": group.backlog.counts[BEHIND],
+        "held_by": group.held_by(),
         "member_rows": [
             _member(each, each.hung_for(now) if each in hung else None) for each in members
         ],
-        "running": [_job(broker, Copy(group, member.unacked[n].job)) for n, member in running],
-        "failures": _commonest(group.figures.reasons()),
+        "running": sorted(running, key=lambda job: -job["running_for"]),
+        "failures": [(as_text(it), count) for it, count in Counter(figures.causes()).most_common()],
+        "queues": [
+            {"queue": queue.decode(), **structs.asdict(its)}
+            for queue, its in sorted(figures.queues.items())
+        ],
     }
 
 
-def count_deaths(group: Group) -> Verb[Facts]:
-    """Why its newest dead letters died."""
-    query = methodcaller("newest", group.id, lane_of(DEAD), (1e18, 0), LETTER_BYTES)
-    letters = (yield from group.journal.ask(query, needs_fold=True)).jobs if group.dead() else []
-    return {"deaths": _commonest(Counter(letter.reason for letter in letters))}
+# Each of these takes one step through the store, and gives in `next` the `place` for the following.
 
 
-def count_partitions(group: Group, after: tuple[bytes, int]) -> Verb[Facts]:
-    """One step through the jobs that wait behind others of their partition.
-
-    It gives the largest counts, and those at either end, which other steps may add to.
-    """
-    query = methodcaller("count_behind", group.id, after)
-    rows = yield from group.journal.ask(query, needs_fold=not after[0])
-    kept = *rows[:1], *heapq.nlargest(MOST_PARTITIONS, rows, itemgetter(1)), *rows[-1:]
+def count_deaths(group: Group, place: str) -> Verb[Facts]:
+    """For each cause, its dead letters and the reason of the last."""
+    scan = Scan(group.id, lane_of(DEAD), (0, int(place or -1)), LETTER_BYTES)
+    page = yield from group.journal.scan(scan, with_bodies=False)
+    causes: dict[bytes, tuple[int, bytes]] = {}
+    for reason, count in Counter(letter.reason for letter in page.jobs).items():
+        cause = cause_of(reason)
+        causes[cause] = causes.get(cause, (0, b""))[0] + count, reason
     return {
-        "counts": list({_text(name): count for name, count, _ in kept}.items()),
-        "counted": sum(map(itemgetter(1), rows)),
-        "next": {"after": _text(rows[-1][0]), "number": rows[-1][2]} if rows else None,
+        "counts": [(as_text(it), count, as_text(last)) for it, (count, last) in causes.items()],
+        "counted": len(page.jobs),
+        "next": str(page.end[1]) if page.unread else "",
     }
 
 
-def find_jobs(broker: Broker, text: str) -> Verb[Facts]:
-    """Those whose id or key is `text`, once for each group that has or remembers them."""
-    keys, ids = {each.encode(errors="replace") for each in (text, text.strip())}, set[bytes]()
-    with suppress(BadValue):
-        ids.add(check_job_id(text).to_bytes(16))
-
-    def query(reads: Reads) -> list[Job]:
-        named = set[bytes]().union(*(reads.with_key_anywhere(key, MOST_JOBS) for key in keys))
-        return list(chain.from_iterable(reads.by_id(sorted(ids | named)).values()))
-
-    copies = lookups.as_copies(broker.engine, (yield from broker.engine.journal.ask(query)))
-    meant = [each for each in copies if each.job.id in ids or each.job.key in keys]
-    meant.sort(key=lambda each: newness(each.job.id))
-    return {"jobs": [_job(broker, each) for each in meant[:MOST_JOBS]]}
+def count_partitions(group: Group, place: str) -> Verb[Facts]:
+    """The unfinished jobs of the largest, and of those at either end, which may have more."""
+    lane, turn, name = (place or "0 0 ").split(" ", 2)
+    query = methodcaller("count_partitions", group.id, (name.encode(), int(lane), int(turn)))
+    rows = yield from group.journal.ask(query, needs_fold=not place)
+    counts = Counter[str]()
+    for partition, _, _, jobs in rows:
+        counts[as_text(partition)] += jobs
+    every = list(counts.items())
+    return {
+        "counts": list({*every[:1], *counts.most_common(MOST_PARTITIONS), *every[-1:]}),
+        "counted": counts.total(),
+        "next": f"{rows[-1][1]} {rows[-1][2]} {every[-1][0]}" if rows else "",
+    }
 
 
 def list_schedules(broker: Broker, filter: str, page: int, rows: int, pace: Pace) -> Facts:
-    """Those that are late come first."""
-    found = list(broker.engine.schedules.by_key.values())
+    """Those that are named exactly come first, and then those that are late."""
+
+    def place(schedule: Schedule) -> tuple[object, ...]:
+        names = schedule.row.queue, schedule.row.name
+        return exact not in names, not schedule.problem, names
+
+    found, exact = list(broker.engine.schedules.by_key.values()), filter.strip().encode()
     for word in words_of(filter):
-        found = [s for s in pace(found) if word in searchable(_text(b" ".join(s.row[1:3])))]
+        found = [s for s in pace(found) if word in searchable(as_text(b" ".join(s.row[1:3])))]
     pages, wanted = paging(len(found), page, rows)
-    chosen = heapq.nsmallest(wanted.stop, pace(found), lambda s: (not s.problem, s.row[1:3]))
+    chosen = heapq.nsmallest(wanted.stop, pace(found), place)
     return pages | {"rows": [_schedule(broker, each) for each in pace(chosen[wanted])]}
 
 
@@ -101,7 +104,8 @@ def late_schedules(broker: Broker, most: int, pace: Pace) -> list[Facts]:
 
 
 def _schedule(broker: Broker, schedule: Schedule) -> Facts:
-    return schedule.outline() | {"late": max(0, broker.scheduler.wall - schedule.next_time())}
+    late = max(0, broker.scheduler.wall - schedule.next_time())
+    return broker.engine.schedules.outline(schedule) | {"late": late, "job": schedule.row.job.hex()}
 
 
 def _member(member: Member, hung_for: float | None) -> Facts:
@@ -110,18 +114,3 @@ def _member(member: Member, hung_for: float | None) -> Facts:
     if isinstance(client, Connection):
         facts |= {"process": client.process, "peer": client.peer}
     return facts | {"account": client.account.name or None, "hung_for": hung_for}
-
-
-def _job(broker: Broker, copy: Copy) -> Facts:
-    facts = lookups.describe(copy, broker.scheduler.wall)
-    lease = copy.group.lease_of(copy.job.number)
-    shown = {name: value for name, value in facts.items() if name not in _NOT_SHOWN}
-    return shown | {"running_for": broker.scheduler.now - lease.since if lease else None}
-
-
-def _commonest(reasons: Mapping[bytes, int]) -> list[tuple[str, int]]:
-    return [(_text(why), count) for why, count in Counter(reasons).most_common(MOST_REASONS)]
-
-
-def _text(text: bytes) -> str:
-    return text.decode(errors="replace")

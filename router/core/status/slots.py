@@ -7,6 +7,7 @@ from router.core.broker import Broker
 from router.core.connections.connection import Connection
 from router.core.status.diagnostics import Facts, Pace, is_starved
 from router.core.status.query import Query, paging, words_of
+from router.wire.text import searchable
 
 _OF_A_CLIENT = "name", "account", "peer", "process", "age", "waiting", "bytes_in", "bytes_out"
 _STATES = {"s": "stalled", "c": "closing", "a": "active", ".": "free"}  # worst first
@@ -19,6 +20,7 @@ def list_slots(broker: Broker, query: Query, pace: Pace) -> Facts:
     matching = len(marks)
     if words := words_of(query.filter):
         found = [slot for slot in pace(order) if _matches(broker, slot, marks[slot], words)]
+        found.sort(key=lambda slot: not _is_named(table.holders[slot], words))
         order, matching = iter(found), len(found)
     elif query.unused:
         order, matching = chain(order, range(len(marks), table.total)), table.total
@@ -55,6 +57,10 @@ def _matches(broker: Broker, slot: int, mark: str, words: list[str]) -> bool:
         return True
     connection = broker.slots.holders[slot]
     return connection is not None and all(is_known_by(connection, word) for word in words)
+
+
+def _is_named(connection: Connection | None, words: list[str]) -> bool:
+    return connection is not None and words == [searchable(connection.name.decode())]
 
 
 def is_known_by(connection: Connection, word: str) -> bool:

@@ -26,11 +26,12 @@ from router.wire.text import searchable
 
 def list_subscriptions(broker: Broker, conditions: Conditions, query: Query, pace: Pace) -> Facts:
     def place(each: Subscription) -> tuple[Any, ...]:
-        state = conditions[each][0]
+        state, is_inexact = conditions[each][0], exact and exact not in _names(each)
         if query.by_name:
-            return RANKS[state], each.pattern, group_name(each) or "", each.id
-        return state is not Condition.FULL, -len(each), RANKS[state]
+            return is_inexact, RANKS[state], each.pattern, group_name(each) or "", each.id
+        return is_inexact, state is not Condition.FULL, -len(each), RANKS[state]
 
+    exact = searchable(query.queue_filter).strip()
     found, counts = list(conditions), Counter(its[0] for its in conditions.values())
     for word in words_of(query.queue_filter):
         takers = _takers(broker, query.queue_filter, word)
@@ -65,6 +66,8 @@ def measure_groups(conditions: Conditions, most: int, pace: Pace) -> list[Facts]
 def measure(group: Group, conditions: tuple[Condition, ...]) -> Facts:
     return describe(group, conditions) | {
         "published": group.backlog.published,
+        "cancelled": group.backlog.cancelled,
+        "expired": group.backlog.expired,
         "failed": group.retries + group.died,
         "waits": group.figures.waits.read(),
         "runs": group.figures.runs.read(),
@@ -76,6 +79,13 @@ def _takers(broker: Broker, filter: str, word: str) -> set[Subscription]:
     names = {word, *(typed for typed in filter.split() if searchable(typed) == word)}
     match = broker.engine.routes.index.match
     return {each for name in names for each in match(name.encode(errors="replace"))}
+
+
+def _names(subscription: Subscription) -> set[str]:
+    clients = (member.client for member in subscription.members)
+    members = (each.name.decode() for each in clients if isinstance(each, Connection))
+    names = subscription.pattern.decode(), group_name(subscription) or "", *members
+    return set(map(searchable, names))
 
 
 def _has(subscription: Subscription, word: str) -> bool:

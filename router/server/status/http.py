@@ -24,7 +24,7 @@ from router.server.sockets.closing import LingeringClose, hang_up
 from router.server.sockets.listener import Listener
 from router.server.sockets.tls import Tls
 from router.server.sockets.tls_stream import Stream, TlsStream
-from router_admin.access import LACKS_CERTIFICATE, MayRead
+from router_admin.access import LACKS_CERTIFICATE, FindReader
 from router_admin.app import create_app
 from router_admin.source import Source
 
@@ -44,7 +44,7 @@ class AdminServer:
         listener: Listener,
         source: Source,
         pacer: Pacer,
-        may_read: MayRead | None,
+        find_reader: FindReader | None,
         log: Log,
         tls: Tls | None = None,
     ) -> None:
@@ -52,7 +52,7 @@ class AdminServer:
         self._clients: dict[gevent.Greenlet[..., None], None] = {}
         self._lingering = LingeringClose()
         self._pacer, self._answering = pacer, Semaphore(MAX_ANSWERING)
-        self._app = create_app(source, may_read, loopback=listener.is_loopback)
+        self._app = create_app(source, find_reader, loopback=listener.is_loopback)
         self._environ = base_environ(listener.endpoint, bool(tls)) | {"wsgi.errors": _ErrorLog(log)}
         listener.start(self._on_accept)
 

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import time
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from gevent.event import AsyncResult
 
 from router.core.queues.groups.group import Group
 from router.core.scheduler import Verb, reporting, run
-from router.core.status import inside
+from router.core.status import inside, jobs
 from router.core.status.diagnostics import Conditions, Facts, survey
 from router.core.status.query import Query
 from router.core.status.snapshot import snapshot
@@ -33,7 +34,7 @@ class Watchable(Protocol):
     store_location: str | None
 
     def store_problem(self) -> str:
-        """Why a standby cannot reach the store, if so."""
+        """Why a standby sees no leader, if so."""
 
 
 class StatusSource:
@@ -69,30 +70,40 @@ class StatusSource:
         }
 
     def group(self, pattern: str, name: str) -> Facts:
-        runtime, group = self._leader(), self._find(pattern, name)
-        try:
-            deaths = self._ask(inside.count_deaths(group))["deaths"]
-        except NotNow:
-            deaths = None
-        facts = inside.describe_group(runtime.broker, group)
-        running = sorted(facts["running"], key=lambda job: -job["running_for"])
+        group, runtime = self._find(pattern, name), self._leader()
         history = runtime.history.of_group(group)
-        return facts | {"running": running, "deaths": deaths, "history": history}
+        return inside.describe_group(runtime.broker, group) | {"history": history}
 
-    def partitions(self, pattern: str, name: str, after: str, number: int) -> Facts:
-        self._leader()
-        return self._ask(
-            inside.count_partitions(self._find(pattern, name), (after.encode(), number))
-        )
+    def partitions(self, pattern: str, name: str, place: str) -> Facts:
+        return self._ask(inside.count_partitions(self._find(pattern, name), place))
 
-    def jobs(self, text: str) -> Facts:
-        broker = self._leader().broker
-        if not broker.engine.groups:
-            return {"jobs": []}
-        return self._ask(inside.find_jobs(broker, text))
+    def deaths(self, pattern: str, name: str, place: str) -> Facts:
+        return self._ask(inside.count_deaths(self._find(pattern, name), place))
+
+    def jobs(self, pattern: str, name: str, state: str, place: str, **filters: str) -> Facts:
+        group = self._find(pattern, name)
+        return self._ask(jobs.list_jobs(self._leader().broker, group, state, place, **filters))
+
+    def search(self, text: str) -> Facts:
+        return self._ask(jobs.search(self._leader().broker, text))
+
+    def job(self, id: str) -> Facts:
+        return self._ask(jobs.describe_job(self._leader().broker, id))
+
+    def batch(self, name: str) -> Facts:
+        return self._ask(jobs.describe_batch(self._leader().broker, name.encode()))
+
+    def batch_jobs(self, name: str, place: str) -> Facts:
+        return self._ask(jobs.list_batch(self._leader().broker, name.encode(), int(place or 0)))
 
     def schedules(self, filter: str = "", page: int = 1, rows: int = 100) -> Facts:
-        return inside.list_schedules(self._leader().broker, filter, page, rows, self.pace)
+        broker, states = self._leader().broker, None
+        found = inside.list_schedules(broker, filter, page, rows, self.pace)
+        with suppress(NotNow):
+            states = self._ask(
+                jobs.states_of(broker, [r["job"] for r in found["rows"] if r["job"]])
+            )
+        return found | {"states": states}
 
     def _snapshot(
         self, runtime: Runtime, conditions: Conditions, query: Query, host_name: str = ""
@@ -103,7 +114,8 @@ class StatusSource:
         else:
             status = snapshot(runtime.broker, conditions, query, self.pace)
             status = explain(status, self._address(host_name)) | {
-                "history": runtime.history.rates()
+                "history": runtime.history.rates(),
+                "counting_for": round(time.monotonic() - runtime.started_at, 3),
             }
         status["store"]["location"] = host.store_location
         return {
@@ -144,7 +156,7 @@ class StatusSource:
         return self._host.runtime
 
     def _find(self, pattern: str, name: str) -> Group:
-        groups = self._host.runtime.broker.engine.groups
+        groups = self._leader().broker.engine.groups
         if (group := groups.get((pattern.encode(), name.encode()))) is None:
             raise NotFound(f"There is no group {name} on {pattern}.")
         return group
@@ -153,9 +165,11 @@ class StatusSource:
         """A store that hangs is asked nothing more, so that questions cannot pile up."""
         runtime = self._host.runtime
         outcome: AsyncResult[Facts] = AsyncResult()
+        if self._host.store_location is None:
+            raise NotNow("This server has no queues, and so no jobs.")
         if runtime.broker.engine.journal.health.running_for() < STORE_SECONDS:
             run(reporting(verb, outcome.set))
             runtime.flusher.flush()
-            if facts := outcome.wait(STORE_SECONDS):
+            if (facts := outcome.wait(STORE_SECONDS)) is not None:
                 return facts
         raise NotNow("The store is not answering.")

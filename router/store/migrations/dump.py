@@ -116,7 +116,7 @@ def read_dump(source: Source) -> Dump:
     rows = [row for row in source.rows(GROUPS) if row[0] not in logged.groups]
     groups = {row[0]: GroupRow(*row[:-1]) for row in rows if is_sealed(row)} | logged.groups
     receipts = {row[0]: ReceiptRow(*row[:-1]) for row in source.rows(RECEIPTS) if is_sealed(row)}
-    schedules = read_schedules(source, faults) | logged.schedules
+    schedules = read_schedules(source, SCHEDULES, faults) | logged.schedules
     damaged = [row for row in rows if not is_sealed(row)]
     dump = Dump(groups, damaged, 0, logged.next_number, log.last_id, [], faults=faults)
     dump.receipts = list((receipts | logged.receipts).values())
@@ -166,8 +166,8 @@ def read_dump(source: Source) -> Dump:
     return dump
 
 
-def read_schedules(source: Source, faults: list[str]) -> dict[int, ScheduleRow]:
-    rows = list(source.rows(SCHEDULES))
+def read_schedules(source: Source, table: Table, faults: list[str]) -> dict[int, ScheduleRow]:
+    rows = list(source.rows(table))
     faults += [f"the schedule in row {row[0]} was damaged" for row in rows if not is_sealed(row)]
     return {row[0]: ScheduleRow(*row[:-1]) for row in rows if is_sealed(row)}
 

@@ -31,6 +31,7 @@ JOBS = old_table(
 )
 KEYS = old_table("keys", "id name checksum")
 STAGED = old_table("staged", "id checksum changes payloads")
+SCHEDULES = old_table("schedules", "id queue name definition last_at since checksum")
 TABLE_NAMES = "groups", "jobs", "bodies", "receipts", "keys", "schedules", "staged"
 
 _STATES = dict(enumerate(list(State)[:7], 1))
@@ -78,7 +79,7 @@ def read_dump(source: Source) -> Dump:
         next_number,
         groups[0][6] if 0 in groups else next_number,  # which its mark had
         [ReceiptRow(*row) for row in receipts.values()],
-        list(read_schedules(source, faults).values()),
+        list(read_schedules(source, SCHEDULES, faults).values()),
         faults,
         bodies,
         jobs=read_jobs(),

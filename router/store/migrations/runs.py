@@ -26,7 +26,8 @@ from router.wire.policy import Changes, Policy, merge, pack_changes, unpack_chan
 
 def old_table(name: str, columns: str) -> Table:
     """For reading, only the columns that hold times need their type."""
-    types = dict.fromkeys(("due", "published_at", "delayed_after", "open_until"), "{time}")
+    times = "due", "published_at", "delayed_after", "open_until", "last_at", "since"
+    types = dict.fromkeys(times, "{time}")
     return Table(name, ", ".join(f"{each} {types.get(each, 'ANY')}" for each in columns.split()))
 
 

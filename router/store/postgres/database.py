@@ -69,6 +69,7 @@ class PostgresDatabase:
         self._warning: str | None = None
         self._is_set_up, self._may_end_leader = False, True
         self._risks: list[str] = []
+        self._holdup = ""
         self.lease_until = 0.0
         try:
             self._connection = self._connect()
@@ -81,17 +82,28 @@ class PostgresDatabase:
         self._connection.add_notice_handler(self._note)
 
     def try_lock(self, to_lead: bool = False) -> bool:
-        with self._failing_as("open"):
+        with self._failing_as("open"), suppress(psycopg.errors.LockNotAvailable):
             if not self._is_set_up:  # here, where `interrupt` can end a wait
                 self._set_up()
             is_ours = self._lock.try_acquire()
             if to_lead and is_ours:
                 self._lock.expire_when_idle()
+                self._lock.note_starting()
+            self._holdup = self._lock.holdup() if to_lead and not is_ours else ""
             if to_lead:
                 self._may_end_leader = is_ours or self._lock.end_silent_holder()
             if is_ours and not self._exists():
                 self._create()
-        return is_ours
+            return is_ours
+        self._holdup = "another session has locked the store's tables"
+        return False
+
+    def note_leading(self) -> None:
+        with self._failing_as("open"):
+            self._lock.note_leading()
+
+    def holdup(self) -> str:
+        return self._holdup
 
     def risks(self) -> list[str]:
         risks = self._risks if self._may_end_leader else [*self._risks, _CANNOT_END_LEADER]
@@ -189,7 +201,9 @@ class PostgresDatabase:
         """Raises StoreError if it does, in a format that this router could not lead with."""
         if self._value("SELECT to_regclass('store') IS NULL"):
             return False
-        found = check_format(self._value("SELECT max(format) FROM store"))
+        with self._connection.transaction():
+            self._script("SET LOCAL lock_timeout = '1s'")
+            found = check_format(self._value("SELECT max(format) FROM store"))
         if found < FORMAT and not self._value(_IS_OWNER):
             raise StoreError(f"it has format {found}, and only its tables' owner can migrate it")
         return True

@@ -6,6 +6,7 @@ from router.store.postgres import session
 from router.store.postgres.session import Connection
 
 SILENT_SECONDS = 5  # after which the leader's session is ended
+STUCK_SECONDS = 2.5  # after which it is trouble. A leader that is well speaks every second
 
 _LOCK_CLASS = int.from_bytes(b"SLOT")
 _HOLDER = """
@@ -13,6 +14,16 @@ _HOLDER = """
     WHERE locktype = 'advisory' AND granted AND database = datid AND datname = current_database()
         AND classid::bigint = %(class)s AND objid::bigint = %(key)s AND objsubid = 2
 """
+_STARTING = "slot-router, starting"  # its `application_name` until it leads
+_HOLDUP = f"""
+    SELECT application_name = '{_STARTING}', concat(wait_event_type, ' ', wait_event),
+        state_change < clock_timestamp() - make_interval(secs => {STUCK_SECONDS})
+"""
+_WAITS = {
+    ("IPC SyncRep",): "waits for PostgreSQL's synchronous replica",
+    ("Lock ",): "waits for a table that another session has locked",
+    ("IO ", "LWLock WAL"): "waits for PostgreSQL's disk",
+}
 _IS_SILENT = "state_change < clock_timestamp() - make_interval(secs => %(seconds)s)"
 # `state_change` is null if the session is hidden from this role, or its activity is not tracked.
 _MAY_END = """
@@ -37,6 +48,21 @@ class LeaderLock:
     def try_acquire(self) -> bool:
         attempt = "SELECT pg_try_advisory_lock(%(class)s::int, %(key)s::int)"
         return self._connection.execute(attempt, self._values).fetchone() == (True,)
+
+    def note_starting(self) -> None:
+        session.change(self._connection, {"application_name": _STARTING})
+
+    def note_leading(self) -> None:
+        self._connection.execute("RESET application_name")
+
+    def holdup(self) -> str:
+        holder = self._connection.execute(f"{_HOLDUP} {_HOLDER}", self._values).fetchone()
+        is_starting, wait, is_stuck = holder or (True, "", False)
+        if not (is_stuck or is_starting):
+            return ""
+        known = (text for starts, text in _WAITS.items() if wait.startswith(starts))
+        unknown = "has fallen silent" if is_stuck else "is still opening the store"
+        return f"the router that has the store's lock {next(known, unknown)}"
 
     def expire_when_idle(self) -> None:
         """Have PostgreSQL end our session if we fall silent, whatever a standby's privileges.

@@ -98,7 +98,7 @@ class Backlog:
         # These two belong to operations, and so are undone if their commit fails.
         self.incoming: list[Job] = []
         self.replaced: dict[bytes, tuple[int, Job]] = {}  # each with the number that is sought
-        self.published = self.uncommitted = 0  # jobs
+        self.published = self.uncommitted = self.cancelled = self.expired = 0  # jobs
         self.is_attended = self.is_deleted = False
         self.is_stuck = False  # the last commit could not take all its changes
         self._committing: tuple[dict[bytes, Job], list[Job], list[tuple[int, Job]]] = {}, [], []
@@ -226,7 +226,11 @@ class Backlog:
         discards = self._journal.counters.discards
         for job in jobs:
             job.reason, job.loan = job.stopped or reason or EXPIRED, None
-            discards[Discard.CANCELLED if job.stopped or reason else Discard.EXPIRED] += 1
+        cancelled = sum(bool(job.stopped or reason) for job in jobs)
+        self.cancelled += cancelled
+        self.expired += len(jobs) - cancelled
+        discards[Discard.CANCELLED] += cancelled
+        discards[Discard.EXPIRED] += len(jobs) - cancelled
         if jobs:
             self.end(jobs, CANCELLED)
 

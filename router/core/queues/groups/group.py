@@ -68,7 +68,8 @@ class Group(Subscription):
         super().__init__(context, row.id, row.pattern)
         self.row, self.name, self.journal = row, row.name, commons.journal
         self.backlog = Backlog(commons, row.id, self.wake, self.publishers.wake)
-        self.figures, self.gate = Figures(), Gate(self._scheduler, self.backlog, self.wake)
+        self.figures = Figures(self._counters)
+        self.gate = Gate(self._scheduler, self.backlog, self.wake)
         self._take_policy(unpack_changes(row.policy))
         self._holders, self._limits = self.backlog.holders, Limits(self.journal, row, self.wake)
         self.borrowers: dict[float, Member] = {}  # who hold its loans, by their timeout
@@ -170,6 +171,7 @@ class Group(Subscription):
         self.stop()
         self._end_leases(list(self._holders))
         self.backlog.delete()
+        self.figures.close()
         self.row.deleted = 1
         self.save()
         self.journal.want()
@@ -181,7 +183,7 @@ class Group(Subscription):
         blamed = self._to_blame(member) if is_broken else None
         for lease in self._end_leases(sorted(member.unacked)):
             if lease.job is blamed:
-                self.figures.runs.add(self._scheduler.now - lease.since)
+                self.figures.note_runs([blamed], [self._scheduler.now - lease.since], False)
                 self._fail(lease.job, member.id, 0, b"connection lost", b"", SUSPECT)
             else:
                 self._put_back(lease.job, SUSPECT if is_broken or lease.is_suspect else RETURNED)
@@ -390,7 +392,7 @@ class Group(Subscription):
             jobs.append(lease.job)
             times.append(now - lease.since)
         if jobs:
-            self.figures.runs.add(*times)
+            self.figures.note_runs(jobs, times, True)
             self._finish(jobs, result)
         return others
 
@@ -402,6 +404,7 @@ class Group(Subscription):
         else:
             self.backlog.pull(job)
         job.worker = worker
+        self.figures.of_queue(job.queue).done += 1
         self._finish([job], result)
 
     def _finish(self, jobs: list[Job], result: bytes) -> None:
@@ -426,7 +429,7 @@ class Group(Subscription):
         for lease in self._end_leases([number] if number in member.unacked else []):
             job = lease.job
             if verdict not in (Verdict.RELEASE, Verdict.CANCEL):
-                self.figures.runs.add(self._scheduler.now - lease.since)
+                self.figures.note_runs([job], [self._scheduler.now - lease.since], False)
             if job.loan and reason is TIMED_OUT:
                 job.lapsed = (*job.lapsed, job.loan.secret)[-MAX_LAPSED:]
             self.judge(job, verdict, delay, reason, traceback, member.id, lease.is_suspect)
@@ -528,7 +531,7 @@ class Group(Subscription):
     ) -> None:
         if job.stopped:
             return self.backlog.cancel([job])
-        self.figures.note_failure(reason)
+        self.figures.note_failure(job.queue, reason)
         self.backlog.add_failure(job, reason, traceback)
         job.reason = reason
         if state != DEAD and not self.is_failing():
@@ -548,6 +551,7 @@ class Group(Subscription):
     def _bury(self, job: Job) -> None:
         job.ended_at, job.origin = self._scheduler.wall, Origin(self.id, self.pattern, self.name)
         self.backlog.move(job, DEAD)
+        self.figures.of_queue(job.queue).died += 1
         self._count_death()
 
     # For the status, and for its expiry.
@@ -569,14 +573,36 @@ class Group(Subscription):
         return max(0, self.backlog.delays.not_due) + self.backlog.counts[EARLY]
 
     def held_back(self) -> int:
-        """Those of its waiting jobs that more workers would not get within a second."""
-        waiting, policy, counts = self.waiting(), self.policy, self.backlog.counts
-        in_line = waiting - counts[BEHIND] - counts[STEP] - len(self.gate.passed_over)
-        most = min(in_line, (policy.concurrency or 2**62) - len(self._holders))
+        return sum(self.held_by().values())
+
+    def held_by(self) -> dict[str, int]:
+        """For each limit, the waiting jobs that more workers would not get within a second."""
+        policy, counts = self.policy, self.backlog.counts
+        held = {
+            "partition": counts[BEHIND] and self._held_by_partitions(),
+            "batch": counts[STEP],
+            "key": len(self.gate.passed_over),
+        }
+        left = max(0, self.waiting() - sum(held.values()))
+        most = max(0, min(left, (policy.concurrency or 2**62) - len(self._holders)))
+        held["concurrency"] = left - most
         if policy.rate:
-            has_idle_member = any(len(member.unacked) < member.window for member in self._idle)
-            most = 0 if has_idle_member else min(most, math.ceil(policy.rate))
-        return waiting - max(0, most)
+            held["rate"] = most if self.has_idle_member() else max(0, most - math.ceil(policy.rate))
+        return held
+
+    def has_idle_member(self) -> bool:
+        return any(len(member.unacked) < member.window for member in self._idle)
+
+    def _held_by_partitions(self) -> int:
+        """A job behind one that lacks a worker lacks one too. Only the store knows which job is
+        behind which, so they are shared evenly among the jobs that partitions have in the line.
+        """
+        counts, holders = self.backlog.counts, self._holders
+        if self.policy.partition_rate or counts[ADMITTED] <= 0:
+            return counts[BEHIND]
+        some = [it.unacked[number].job.state for number, it in islice(holders.items(), 256)]
+        running = some.count(ADMITTED) * len(holders) // max(1, len(some))
+        return counts[BEHIND] * min(running, counts[ADMITTED]) // counts[ADMITTED]
 
     def is_failing(self) -> bool:
         return len(self._failures) >= MAX_FAILURES

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from router.core.counters import Discard
 from router.core.queues.engine import Engine
 from router.core.queues.groups.group import Group
+from router.core.queues.keys import Copy
 from router.core.queues.verbs.lookups import Facts, as_copies, describe_all, state_of
 from router.core.scheduler import Verb
 from router.store import records
@@ -81,6 +82,7 @@ class Filter(NamedTuple):
     state: JobState
     queue: bytes = b""
     partition: bytes = b""
+    only_held_back: bool = False  # by a partition or a batch
 
     def matches(self, job: Job) -> bool:
         return self.queue in (b"", job.queue) and self.partition in (b"", job.partition)
@@ -110,16 +112,23 @@ def find_jobs(
     """Jobs that wait come in the order of handing out, and history comes newest first."""
     if limit is not None:
         check_count("the limit", limit, 1, MAX_PEEK)
+    copies, place = yield from list_copies(engine, group, wanted, place, with_bodies=True)
+    return (yield from describe_all(engine, copies[:limit])), place
+
+
+def list_copies(
+    engine: Engine, group: Group, wanted: Filter, place: bytes, with_bodies: bool = False
+) -> Verb[tuple[list[Copy], bytes]]:
     cursor, now = Cursor.read(place, engine), engine.scheduler.wall
     if wanted.state is JobState.IN_FLIGHT:
         jobs, following = _running(group, cursor)
-    elif wanted.state in _STAGES:
-        jobs, following = yield from _walk(group, _STAGES[wanted.state], cursor, LISTED_BYTES, True)
+    elif stages := _STAGES.get(wanted.state):
+        stages = _HELD_BACK if wanted.only_held_back else stages
+        jobs, following = yield from _walk(group, stages, cursor, LISTED_BYTES, with_bodies)
     else:
         jobs, following = yield from _history(group, State[wanted.state.name], cursor)
-    jobs = list(filter(wanted.matches, jobs))
-    copies = [each for each in as_copies(engine, jobs) if state_of(each, now) is wanted.state]
-    return (yield from describe_all(engine, copies[:limit])), _pack(following)
+    copies = as_copies(engine, list(filter(wanted.matches, jobs)))
+    return [each for each in copies if state_of(each, now) is wanted.state], _pack(following)
 
 
 def purge(
