@@ -242,7 +242,8 @@ def test_a_standby_does_not_take_a_slow_migration_for_silence(
     until(lambda: "migrating" in caplog.text)
     standby = embed(store=url)
     assert leading.result(30).snapshot()["subscriptions"]["backlog"] == 6
-    assert (standby.snapshot()["health"], caplog.text.count("migrating")) == ("standby", 1)
+    until(lambda: standby.snapshot()["health"] == "standby")
+    assert caplog.text.count("migrating") == 1
     until(lambda: " of 7 jobs" in caplog.text)
 
 
