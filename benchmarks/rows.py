@@ -646,7 +646,7 @@ WORKLOADS = {
     "http": Workload(
         http,
         [
-            Row("Single publishes over HTTP", "/s", [Target(0.5, ("an empty route",))]),
+            Row("Single publishes over HTTP", "/s", [Target(0.6, ("an empty route",))]),
             Row("Jobs over HTTP, in batches of 100", "/s", [Target(50_000)]),
             Row("Longest round trip beside 1,000 takes and an HTTP flood", " ms", [Target(50)]),
         ],
@@ -669,7 +669,7 @@ WORKLOADS = {
     "async-tasks": _tasks("Async tasks", "awaited"),
     "large-tasks": _tasks("Plain tasks with 50 kB of arguments", "plain", rows=500),
     "django-tasks": _tasks("Django's tasks", "plain", library="django", bounds=(None, None)),
-    "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1, ("Redis",))])]),
+    "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1.1, ("Redis",))])]),
     "large-jobs": large_jobs,
     "writes": Workload(
         writes,
@@ -691,7 +691,7 @@ WORKLOADS = {
         clearing,
         [
             Row("Longest round trip while a million jobs are purged", " ms", [Target(50)]),
-            Row("Jobs purged, each with a row of its own", "/s", [Target(None)]),
+            Row("Jobs purged, each with a row of its own", "/s", [Target(50_000)]),
             Row("Longest round trip while a million are requeued", " ms", [Target(50)]),
             Row("Dead letters requeued", "/s", [Target(None)]),
         ],

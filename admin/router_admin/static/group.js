@@ -56,6 +56,7 @@ function drawPolicy(policy) {
 function drawQueues(group) {
   const prefix = group.pattern.slice(0, -1), isApp = group.pattern.startsWith(`${group.group}.`) && group.pattern.endsWith(".>");
   for (const heading of [$("#by-queue"), $("#queues th")]) setText(heading, isApp ? "Task" : "Queue");
+  $("#by-queue").closest("section").hidden = !/[*>]/.test(group.pattern);
   drawTable("queues", group.queues.map(({ queue, done, failed, died, seconds, longest }) => [
     queue ? jobs(isApp ? queue.slice(prefix.length) : queue, { queue }) : "all others",
     jobs(done, { state: "done", queue }), failed, jobs(died, { state: "dead", queue }), span(seconds / (done + failed || 1)), span(longest),

@@ -29,7 +29,8 @@ async def to_thread(function: Callable[P, T], /, *arguments: P.args, **options: 
     """
     loop, attempt, parent = asyncio.get_running_loop(), current_attempt.get(), os.getpid()
     call, context, pool = Interruptible(threading.Lock()), copy_context(), _pool(parent)
-    ended, outcome = asyncio.Event(), list[Any]()
+    ended = asyncio.Event()
+    outcome: list[Any] = []
 
     def run() -> None:
         try:

@@ -42,7 +42,7 @@ class Interruptible:
             self._is_late = True
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
-        monkey, returned = sys.modules.get("gevent.monkey"), list[T]()
+        monkey, returned = sys.modules.get("gevent.monkey"), []
         thrower = _Greenlet() if monkey and monkey.is_module_patched("threading") else _Thread()
         try:
             try:

@@ -102,7 +102,8 @@ class PublishQueue(SendQueue):
         self._is_scheduled, channel, flags = False, self._channel, self._flags | frames.IS_OPTIONAL
         if self._outstanding or self._awaits_room or not (self._sends and channel.epoch):
             return
-        messages, size = list[bytes](), 0
+        messages: list[bytes] = []
+        size = 0
         for send in self._sends:
             self._outstanding[send] = len(some := send.unaccepted[:MAX_BUNDLE])
             messages += some

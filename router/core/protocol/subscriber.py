@@ -163,7 +163,7 @@ def _run_at(jobs: Sequence[Job], start: int, room: int) -> list[Job]:
     first = jobs[start]
     queue, at, attempt, partition = first.queue, first.published_at, first.attempt, first.partition
     number, id, has_key = first.number, int.from_bytes(first.id), bool(first.key)
-    run, room = list[Job](), min(room, MAX_BUNDLE_BYTES) - len(partition)
+    run, room = [], min(room, MAX_BUNDLE_BYTES) - len(partition)
     for index, job in enumerate(jobs[start : start + MAX_BUNDLE]):
         room -= 3 + len(job.message) + len(job.key)
         if not (

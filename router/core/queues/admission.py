@@ -8,7 +8,7 @@ from router.core.queues.memory.plain import Plain
 from router.core.queues.messages import Publish, Result, Wait
 from router.core.queues.routes import Route
 from router.core.queues.subscription import Demand, Subscription
-from router.store.records import KEY_BYTES, charge
+from router.store.records import JOB_BYTES, KEY_BYTES
 from router.units import plural
 from router.wire.bundles import fitting
 from router.wire.errors import Code, Refusal
@@ -38,7 +38,7 @@ class Admission:
         groups, paged, length = route.groups, route.paged, lengths[0]
         if self.is_draining and (not groups or any(isinstance(each, Plain) for each in paged)):
             return self.busy(SHUTTING_DOWN)
-        per_job = charge(0, request.queue)
+        per_job = JOB_BYTES + len(request.queue)
         if request.options:
             per_job += max(map(_name_bytes, request.options))
         if groups:

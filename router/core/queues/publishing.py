@@ -26,7 +26,7 @@ from router.core.queues.receipts import Receipts
 from router.core.queues.routes import Route, Routes
 from router.core.queues.steps import Steps, count_open
 from router.core.scheduler import Verb, run
-from router.store.records import DELAYED, EARLY, INLINE_BYTES, NEW, Job, charge, first_wait
+from router.store.records import DELAYED, EARLY, INLINE_BYTES, JOB_BYTES, NEW, Job, first_wait
 from router.wire.errors import Refusal
 from router.wire.limits import MAX_PAYLOAD
 from router.wire.options import Ids, JobOptions
@@ -189,7 +189,7 @@ class Publishing:
         left_out: Container[int],
     ) -> list[Job]:
         queue, now, base = request.queue, self._scheduler.wall, self._id_base
-        read, size, jobs = BytesIO(request.payloads.tobytes()).read, charge(0, queue), []
+        read, size, jobs = BytesIO(request.payloads.tobytes()).read, JOB_BYTES + len(queue), []
         for number, length in enumerate(lengths, first):
             id = (base | number).to_bytes(16)
             job = Job(group, id, number, number, NEW, queue, now, size + length, read(length))

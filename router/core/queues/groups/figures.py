@@ -40,15 +40,19 @@ class QueueFigures(Struct, gc=False):
 
 
 class Figures:
-    __slots__ = ("_causes", "_counters", "queues", "runs", "waits")
+    __slots__ = ("_causes", "_counters", "_has_queues", "queues", "runs", "waits")
 
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: Counters, has_queues: bool = True) -> None:
+        """A group that takes only one queue needs no figures for each."""
+        self._has_queues = has_queues
         self.waits, self.runs = Histogram(JOB_BOUNDS), Histogram(JOB_BOUNDS)
         self.queues: dict[bytes, QueueFigures] = {}
         self._causes: dict[bytes, tuple[int, int]] = {}  # a rank, and the times that it was seen
         self._counters = counters
 
     def of_queue(self, queue: bytes) -> QueueFigures:
+        if not self._has_queues:
+            return QueueFigures()
         if queue not in self.queues:
             is_full = self._counters.measured_queues >= MAX_QUEUES_IN_ALL
             queue = OTHER_QUEUES if is_full or len(self.queues) >= MAX_QUEUES else queue
@@ -57,9 +61,8 @@ class Figures:
 
     def note_runs(self, jobs: list[Job], times: list[float], are_done: bool) -> None:
         self.runs.add(*times)
-        queues = self.queues
-        for job, seconds in zip(jobs, times):  # noqa: B905  # which is slow to call
-            its = queues.get(job.queue) or self.of_queue(job.queue)
+        for job, seconds in zip(jobs, times, strict=True) if self._has_queues else ():
+            its = self.queues.get(job.queue) or self.of_queue(job.queue)
             its.done += are_done
             its.seconds += seconds
             if seconds > its.longest:

@@ -27,16 +27,18 @@ class Gate:
 
     def count_passing(self, jobs: list[Job]) -> int:
         """How many of the first may go out together."""
-        paces, wall, seen = self._paces, self._scheduler.wall, set[object]()
+        paces = self._paces
+        seen: set[object] = set()
         for count, job in enumerate(jobs):
-            if job.expires_at and job.expires_at <= wall:
+            if job.expires_at and job.expires_at <= self._scheduler.wall:
                 return count
             if job.key:
                 if (name := (job.queue, job.key)) in self.held or name in seen:
                     return count
                 seen.add(name)
-            if paces.interval and job.partition:
-                if (due := paces.due(job)) is None or due > wall or job.partition in seen:
+            if job.partition and paces.interval:
+                due = paces.due(job)
+                if due is None or due > self._scheduler.wall or job.partition in seen:
                     return count
                 seen.add(job.partition)
         return len(jobs)

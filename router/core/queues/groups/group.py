@@ -68,7 +68,7 @@ class Group(Subscription):
         super().__init__(context, row.id, row.pattern)
         self.row, self.name, self.journal = row, row.name, commons.journal
         self.backlog = Backlog(commons, row.id, self.wake, self.publishers.wake)
-        self.figures = Figures(self._counters)
+        self.figures = Figures(self._counters, b"*" in row.pattern or b">" in row.pattern)
         self.gate = Gate(self._scheduler, self.backlog, self.wake)
         self._take_policy(unpack_changes(row.policy))
         self._holders, self._limits = self.backlog.holders, Limits(self.journal, row, self.wake)
@@ -335,19 +335,19 @@ class Group(Subscription):
         now, is_reclaimed = self._scheduler.now, reclaimed_since is not None
         deadline, since = now + member.retry_timeout, reclaimed_since or now
         unacked, holders, label = member.unacked, self._holders, member.client.label
-        wall, paces, sizes, weights = self._scheduler.wall, self.backlog.paces, 0, 0
+        started_at, paces = self._scheduler.wall - (now - since), self.backlog.paces
+        sizes = weights = 0
         for job in jobs:
             if job.body:
                 size, weight, job.message = job.body.length, 1, b""
             else:
                 weight = 1 + (size := len(job.message)) // WEIGHT_BYTES
             unacked[job.number] = Lease(job, deadline, size, weight, since, is_reclaimed)
-            holders[job.number], job.worker = member, label
+            holders[job.number], job.worker, job.started_at = member, label, started_at
             sizes, weights = sizes + size, weights + weight
-            job.started_at = wall - (now - since)
             if job.key:
                 self.gate.note_held(job)
-            if paces.interval and job.partition:
+            if job.partition and paces.interval:
                 self.backlog.partitions.note_start(job)
                 if not is_reclaimed:
                     paces.note_start(job)
@@ -383,7 +383,9 @@ class Group(Subscription):
 
     def ack_own(self, numbers: Sequence[int], client: Program, result: bytes = b"") -> list[int]:
         """They are done, if that client holds them. Return the others."""
-        holders, own, others, id = self._holders, list[int](), list[int](), client.client_id
+        holders, id = self._holders, client.client_id
+        own: list[int] = []
+        others: list[int] = []
         for number in numbers:
             is_own = (member := holders.get(number)) and member.client.client_id == id
             (own if is_own else others).append(number)
