@@ -21,6 +21,7 @@ from soak import (
     replicas,
     restarts,
     simulation,
+    steady,
     transactions,
     vanishing,
 )
@@ -33,6 +34,7 @@ TRIALS = (
     "chaos",
     "restarts",
     "failover",
+    "steady",
     "replicas",
     "vanishing",
     "reconnections",
@@ -51,7 +53,7 @@ FUZZERS = "soak.fuzz.server_parser", "soak.damage.stored_rows", "soak.fuzz.clien
 @click.option("--seed", type=int, help="The first seed.  [default: a new one]")
 @click.option("--steps", default=50_000_000, show_default=True, help="Of the simulation.")
 @click.option("--examples", default=20_000, show_default=True, help="For each fuzzer.")
-@click.option("--minutes", default=10.0, show_default=True, help="Of chaos, and of failover.")
+@click.option("--minutes", default=10.0, show_default=True, help="Of chaos, failover and steady.")
 def main(names, seed, steps, examples, minutes):
     seed = random.randrange(10**9) if seed is None else seed
     trials = {
@@ -68,6 +70,7 @@ def main(names, seed, steps, examples, minutes):
         "failover": [
             partial(failover.mixed, 60 * minutes, seed, sync) for sync in (0, restarts.SLOW_SYNC)
         ],
+        "steady": [lambda: steady.check_rate(steady.steady(60 * minutes))],
         "replicas": [replicas.restart_replicas, replicas.freeze_a_replica],
         "vanishing": [vanishing.vanishing],
         "reconnections": [partial(chaos.reconnections, 100_000)],

@@ -17,6 +17,7 @@ import psutil
 import router
 from router.wire import frames
 from soak import team
+from soak.errands import Errands
 from tests.support import questions, raw
 from tests.support.processes import Process, Restartable, free_port, python, started_server, until
 from tests.support.proxy import Proxy
@@ -68,6 +69,7 @@ def chaos(seconds, seed=1):
         stack.callback(lambda: [worker.end() for worker in workers])
         client = stack.enter_context(router.connect(proxy.port, timeout=30, token=team.TOKEN))
         team.begin(client)
+        errands = Errands(stack, proxy.port, folder)
         pool = stack.enter_context(ThreadPoolExecutor())
         stack.callback(stop.set)
         publishers = (
@@ -76,6 +78,7 @@ def chaos(seconds, seed=1):
         )
         moves = {
             "workers killed": kill_a_worker,
+            "task workers killed": errands.kill_worker,
             "workers stopped": lambda: freeze(rng.choice(workers)),
             "cuts in mid-frame": lambda: proxy.cut_after(rng.choice(("up", "down")), -1),
             "server pauses": lambda: freeze(server.process),
@@ -95,7 +98,7 @@ def chaos(seconds, seed=1):
         for index in range(len(workers)):  # one that was cut off while it first connected has ended
             kill_a_worker(index)
         judge = stack.enter_context(router.connect(server.port, timeout=30, token=team.TOKEN))
-        figures = {"scheduled jobs": team.check_schedule(judge)}
+        figures = {"scheduled jobs": team.check_schedule(judge), **errands.finish(may_repeat=True)}
         judge.purge("ticks", "g")
         until(lambda: not judge.stats()["subscriptions"]["backlog"], patience=60)
         done, done_named = (

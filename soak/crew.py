@@ -9,6 +9,7 @@ from pathlib import Path
 
 import router
 from soak import team
+from soak.errands import Errands
 from tests.support.processes import Process, python, until
 
 PAUSE = 0.003  # seconds between the quickest publisher's jobs
@@ -126,6 +127,7 @@ class Crew:
         )
         if http:
             team.begin(self.judge)
+            self._errands = Errands(stack, address, log.parent)
             lease = 30 if "," in http else 10  # which must outlast a takeover
             self._workers += [self._start(WEB_WORKER, http, log, lease) for _ in range(2)]
             self._workers += [
@@ -180,6 +182,7 @@ class Crew:
         if "named" in self._publishers:
             team.check_order([int(line.split()[1]) for line in self._ran if "named" in line])
             self._figures["scheduled jobs"] = team.check_schedule(self.judge)
+            self._figures.update(self._errands.finish(may_repeat=False))
         ran, wanted = self._ran, self._wanted
         assert not wanted - ran, f"never ran as attempt 1: {list(wanted - ran)[:9]}"
         assert not ran - wanted, f"ran again: {list(ran - wanted)[:9]}"
@@ -220,7 +223,7 @@ def at_work(address, long_job, figures, cwd=None, http=None):
     """Give a Crew. At the end, each job must have run once, as its first attempt.
 
     Its publishers and workers import the package `router` that is in `cwd`, if there is one.
-    With `http`, more of them use the API at those addresses, and keys, partitions and limits.
+    With `http`, more of them use the API at those addresses, and keys, limits and tasks.
     """
     with ExitStack() as stack:
         yield (crew := Crew(stack, address, long_job, figures, cwd, http))

@@ -7,12 +7,14 @@ from router.wire.names import hash_token
 TOKEN = "team"
 CONCURRENCY, PARTITIONS = 3, 4
 
-_QUEUES = '["short", "long", "flood", "web", "named", "ticks", "probe", "jobs"]'
+_QUEUES = '["short", "long", "flood", "web", "named", "ticks", "probe", "jobs", "trial.>"]'
 
 
 def server_options(folder):
     """Every client is in one account, which has only what it needs."""
-    grants = f'write = {_QUEUES}\nread = {_QUEUES}\ngroups = ["g", "probe"]\nrole = "monitor"'
+    grants = (
+        f'write = {_QUEUES}\nread = {_QUEUES}\ngroups = ["g", "probe", "trial"]\nrole = "monitor"'
+    )
     (file := Path(folder, "accounts.toml")).write_text(
         f'[team]\ntokens = ["{hash_token(TOKEN.encode())}"]\n{grants}\n'
     )

@@ -2,6 +2,7 @@
 
 import math
 from datetime import tzinfo
+from functools import partial
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
 from msgspec import msgpack
@@ -18,7 +19,7 @@ from router.client.arguments import (
 )
 from router.client.calls.operating import Operating, group_key
 from router.client.connection.channel import Question
-from router.client.errors import ConnectionLost, JobFailed, Refused, UnknownJob
+from router.client.errors import JobFailed, Refused, UnknownJob
 from router.client.pending import Pending
 from router.client.sending.sends import JobId
 from router.client.twins import Items, Procedure, call, listing
@@ -323,15 +324,7 @@ class AboutJobs(Operating):
     def _insist(
         self, name: str, arguments: dict[str, Any], patience: float | None = None
     ) -> Procedure[Any]:
-        """For a command that is safe to repeat: ask again until an outage has lasted `patience`."""
-        clock, timeout = self._driver.clock, self._driver.session.options.timeout
-        deadline = clock() + (timeout if patience is None else patience)
-        while True:
-            try:
-                return (yield from self._command(name, arguments, max(0.0, deadline - clock())))
-            except ConnectionLost:
-                if clock() >= deadline:
-                    raise
+        return self._repeat(partial(self._command, name, arguments), patience)
 
 
 def _wanted(

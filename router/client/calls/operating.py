@@ -1,10 +1,12 @@
 """An operator's calls. A `progress` callback is given the count so far, after each step."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from router.client.answers import (
@@ -18,7 +20,7 @@ from router.client.answers import (
 )
 from router.client.arguments import Address, Duration, Setting, Timeout, to_address, to_policy
 from router.client.connection.channel import Question
-from router.client.errors import Busy, Refused, RouterError, Unavailable
+from router.client.errors import Busy, ConnectionLost, Refused, RouterError, Unavailable
 from router.client.pending import Pending
 from router.client.twins import Items, Local, Procedure, call, listing
 from router.units import plural
@@ -127,9 +129,8 @@ class Operating(Local):
         limits = {"rate": rate, "concurrency": concurrency, "per_partition": per_partition}
         rest = {"into": into, "partition_rate": partition_rate, "keep_payloads": keep_payloads}
         policy = to_policy(**retrying, **limits, **rest)
-        yield from self._ask(
-            _nothing, frames.DECLARE_GROUP, *group_key(pattern, group), pack_changes(policy)
-        )
+        fields = frames.DECLARE_GROUP, *group_key(pattern, group), pack_changes(policy)
+        yield from self._repeat(lambda left: self._ask(_nothing, *fields, patience=left))
 
     @call
     def purge(
@@ -294,10 +295,30 @@ class Operating(Local):
         most = _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)
         return self._ask(read_swept, frames.SWEEP_DEAD, action, *place, most, *wanted)
 
-    def _ask(self, read: Callable[[int, bytes], T], layout: Layout, *fields: object) -> Pending[T]:
+    def _ask(
+        self,
+        read: Callable[[int, bytes], T],
+        layout: Layout,
+        *fields: object,
+        patience: float = math.inf,
+    ) -> Pending[T]:
         channel = self._driver.own_session().channel
-        question: Pending[T] = self._driver.start(lambda: Question(channel, read, layout, *fields))
+        ask = partial(Question, channel, read, layout, *fields, patience=patience)
+        question: Pending[T] = self._driver.start(ask)
         return question
+
+    def _repeat(
+        self, ask: Callable[[float], Pending[T]], patience: float | None = None
+    ) -> Procedure[T]:
+        """For what is safe to repeat: `ask` again until an outage has lasted `patience`."""
+        clock, timeout = self._driver.clock, self._driver.session.options.timeout
+        deadline = clock() + (timeout if patience is None else patience)
+        while True:
+            try:
+                return (yield from ask(max(0.0, deadline - clock())))
+            except ConnectionLost:
+                if clock() >= deadline:
+                    raise
 
 
 def _nothing(*_: object) -> None:
