@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from inspect import iscoroutine
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,22 +30,25 @@ class Run(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether `call` does all of it."""
-        return not self.task.is_async and isinstance(self.around, AbstractContextManager)
+        may_be_async = self.task.is_async or self.task.may_be_async
+        return not may_be_async and isinstance(self.around, AbstractContextManager)
 
     def call(self) -> Any:
-        """For a plain function. A plain `around` is entered on the same thread."""
+        """It may give a coroutine. For a plain task, a plain `around` has the same thread."""
         with self.around if self.is_plain else nullcontext():  # type: ignore[union-attr]
             return self.task.function(**self.arguments)
 
-    async def acall(self, call: Callable[[], Any]) -> Any:
-        """`call` is awaited for a plain function."""
+    async def acall(self, on_thread: Callable[[], Any]) -> Any:
         if isinstance(self.around, AbstractAsyncContextManager):
             async with self.around:
-                return await (
-                    self.task.function(**self.arguments) if self.task.is_async else call()
-                )
+                return await self._finish(on_thread)
         with self.around:
+            return await self._finish(on_thread)
+
+    async def _finish(self, on_thread: Callable[[], Any]) -> Any:
+        if self.task.is_async:
             return await self.task.function(**self.arguments)
+        return await value if iscoroutine(value := await on_thread()) else value
 
 
 class Attempts:

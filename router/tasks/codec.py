@@ -2,12 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
+from datetime import datetime
 from functools import cached_property
 from typing import Any, get_type_hints
 
 import msgspec
 from msgspec import UNSET, json, structs
+
+_COLLECTIONS = list, tuple, set, frozenset
 
 
 class Codec:
@@ -35,10 +38,11 @@ class Codec:
         try:
             if len(arguments) != len(positional) + len(named):
                 self._signature.bind(*positional, **named)
-            decoder.decode(payload := _encode(arguments))
-            for name in self._untyped.intersection(arguments):
-                if not _is_json(arguments[name]):
-                    raise TypeError(f"`{name}` is not plain JSON, so it needs an annotation")
+            arrived = decoder.decode(payload := _encode(arguments))
+            for name, value in arguments.items():
+                # Plain JSON may become whatever its annotation makes of it.
+                if not (_survives(value, getattr(arrived, name)) or _is_json(value)):
+                    raise TypeError(f"`{name}` would not arrive as it is; look at its annotation")
         except (TypeError, ValueError, msgspec.MsgspecError) as error:
             raise TypeError(f"cannot enqueue {self._name}: {error}") from None
         return payload
@@ -70,10 +74,6 @@ class Codec:
             raise TypeError(
                 f"{self._name}: an annotation is needed as it runs, but {error}"
             ) from None
-
-    @cached_property
-    def _untyped(self) -> set[str]:
-        return {name for name in self._signature.parameters if self._hints.get(name, Any) is Any}
 
     @cached_property
     def _arguments(self) -> json.Decoder[Any]:
@@ -109,6 +109,23 @@ def _read_model(type: Any, value: Any) -> Any:
     if not hasattr(type, "model_validate_json"):
         raise TypeError(f"a {type.__name__} cannot be read from JSON")
     return type.model_validate_json(_encode(value))
+
+
+def _survives(sent: Any, arrived: Any) -> bool:
+    """A secret that has been masked does not, but a tuple that has become a list does."""
+    if sent == arrived:
+        return True
+    if isinstance(sent, Mapping) and isinstance(arrived, Mapping):
+        return sent.keys() == arrived.keys() and all(_survives(sent[k], arrived[k]) for k in sent)
+    if isinstance(sent, _COLLECTIONS) and isinstance(arrived, _COLLECTIONS):
+        if isinstance(arrived, Set):
+            return set(sent) == arrived
+        return len(sent) == len(arrived) and all(map(_survives, sent, arrived))
+    if isinstance(sent, datetime) and isinstance(arrived, datetime):  # an hour may come twice
+        return sent.timestamp() == arrived.timestamp()
+    names = getattr(arrived, "__dict__", None) or getattr(arrived, "__slots__", ())
+    is_alike = bool(names) and isinstance(sent, type(arrived))
+    return is_alike and all(_survives(getattr(sent, it), getattr(arrived, it)) for it in names)
 
 
 def _is_json(value: object) -> bool:

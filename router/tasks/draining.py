@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from contextvars import Context
+from inspect import iscoroutine
 from itertools import chain
 from typing import Any
 
@@ -39,11 +40,7 @@ def _run(attempts: Attempts, job: router.Job, wait: Await, context: Context) -> 
         with ExitStack() as stack:
             if not run.is_plain:
                 _enter(stack, run.around, wait, context)
-            value = (
-                wait(run.task.function(**run.arguments))
-                if run.task.is_async
-                else context.run(run.call)
-            )
+            value = wait(value) if iscoroutine(value := context.run(run.call)) else value
         attempts.succeed(run, value)(job)
     except router.JobCancelled:
         job.cancel()

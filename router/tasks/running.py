@@ -1,5 +1,7 @@
 """What a task sees of its job, and how it can end that."""
 
+import math
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
@@ -33,6 +35,7 @@ class CurrentJob:
     attempt, published_at = 1, 0.0
     key: str | None = None
     partition: str | None = None
+    grace_ends_at = math.inf
     _job: Any = None
 
     @classmethod
@@ -52,6 +55,11 @@ class CurrentJob:
     def cancelled(self) -> bool:
         """Whether it has been cancelled while it runs."""
         return bool(self._job and self._job.cancelled)
+
+    @property
+    def is_handed_back(self) -> bool:
+        """Whether its worker is stopping, and its grace is over. That costs the job nothing."""
+        return time.monotonic() >= self.grace_ends_at
 
     def progress(self, text: str) -> None:
         """Say how far it has got. It never waits. Raises JobCancelled if it is `cancelled`."""

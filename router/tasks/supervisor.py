@@ -86,7 +86,9 @@ class Supervisor:
     def _reload(self) -> None:
         if self._wants_reload and not self._first:
             self._wants_reload, self._first = False, self._start(deploys=True)
-        if self._first and self._first.pulse.phase:
+        if self._wants_reload and self._first and not self._first.is_leaving:
+            self._first.tell(signal.SIGTERM)  # its code is out of date, and may even hang
+        if self._first and self._first.pulse.phase and not self._first.is_leaving:
             for old in self._processes:
                 if old is not self._first and not old.is_leaving:
                     old.tell(signal.SIGHUP)
@@ -120,7 +122,7 @@ class Supervisor:
     def _note_end(self, process: _Process, code: int) -> None:
         if process is self._first:
             self._first = None
-            if self._has_worked and not self._stops:
+            if self._has_worked and not process.is_leaving:
                 self._say("the reload has failed, so the old processes go on")
         elif not process.is_leaving:
             now = time.monotonic()

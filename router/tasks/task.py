@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from datetime import tzinfo
 from functools import update_wrapper
@@ -48,6 +48,7 @@ class Task(Generic[P, R, T]):
             Codec(self.name, function),
             inspect.iscoroutinefunction(function),
         )
+        self.may_be_async = inspect.iscoroutinefunction(inspect.unwrap(function))  # under a wrapper
         steps = backoff if isinstance(backoff, Sequence) else [backoff]
         self.retries, self.backoff = retries, [to_seconds("a backoff", it, DAY) for it in steps]
         self.timeout = None if timeout is None else to_seconds("the timeout", timeout, 366 * DAY)
@@ -196,14 +197,28 @@ class Call(Generic[T]):
         if self._job and self._job.state == "done":
             return self._read(self._job.result)
         id = self._id or self._known(self.info())
-        return self._read(self._link.client.result(id, timeout=timeout, group=self._link.name))
+        with self._waiting(timeout) as limit:
+            return self._read(self._link.client.result(id, timeout=limit, group=self._link.name))
 
     async def aresult(self, timeout: router.Duration | None = None) -> T:
         """As `result`."""
         if self._job and self._job.state == "done":
             return self._read(self._job.result)
         id, client = self._id or self._known(await self.ainfo()), await self._link.aclient()
-        return self._read(await client.result(id, timeout=timeout, group=self._link.name))
+        with self._waiting(timeout) as limit:
+            return self._read(await client.result(id, timeout=limit, group=self._link.name))
+
+    @contextmanager
+    def _waiting(self, timeout: router.Duration | None) -> Iterator[router.Duration | None]:
+        """If every running task waited for another, none would be left to run those."""
+        if timeout is not None or not current_job().id:
+            yield timeout
+            return
+        try:
+            yield 0
+        except TimeoutError:
+            why = "a task that waits for another can stall its worker"
+            raise RuntimeError(f"{why}: enqueue a step with after=, or give a timeout") from None
 
     def _note(self, job: router.JobInfo | None) -> router.JobInfo | None:
         if not (job and self._task.has(job)):

@@ -9,13 +9,15 @@ import json
 import logging
 import math
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
@@ -29,6 +31,9 @@ from router.tasks.running import CurrentJob, current
 BEAT_SECONDS = 0.25
 SCHEDULE = "@task"  # the name of each schedule that an app has made
 
+_STOPS = signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+_unblock_signals = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOPS)
+
 
 class BadSetup(Exception):
     """It is told in one line."""
@@ -37,6 +42,7 @@ class BadSetup(Exception):
 @dataclass(slots=True)
 class _Running:
     deadline: float
+    view: CurrentJob = field(init=False)
     thread: int | None = None
     progress: str | None = None  # that has yet to be sent
 
@@ -52,6 +58,7 @@ class Worker:
             queue: app.queues[queue].get("worker_concurrency", concurrency)
             for queue in queues or app.queues
         }
+        self._for_former_queues = None if queues else concurrency
         self._members: list[aio.Subscription[aio.Job]] = []
         self._running: dict[aio.Job, _Running] = {}
         self._phase, self._leaves_at = Phase.WORKING, math.inf
@@ -73,11 +80,12 @@ class Worker:
             self._client = client = await stack.enter_async_context(connecting)
             while not await self._join(client, deploys):
                 await asyncio.sleep(BEAT_SECONDS)
-            for number, grace in {
-                signal.SIGTERM: self._grace,
-                signal.SIGHUP: None,
-                signal.SIGQUIT: 0,
-            }.items():
+            os.register_at_fork(
+                before=partial(signal.pthread_sigmask, signal.SIG_BLOCK, _STOPS),
+                after_in_parent=_unblock_signals,
+                after_in_child=_leave_signals_to_parent,
+            )
+            for number, grace in zip(_STOPS, (self._grace, None, 0), strict=True):
                 self._loop.add_signal_handler(number, self._stop, grace)
             stack.callback(asyncio.create_task(self._watch()).cancel)
             working = map(self._work, self._members, self._queues.values())
@@ -91,13 +99,14 @@ class Worker:
         app = self._app
         try:
             known = {(group.pattern, group.group) for group in await client.groups()}
-            for queue in self._queues:
+            for queue in self._queues.keys() & app.queues.keys():
                 if deploys or (app.link.pattern(queue), app.name) not in known:
                     await client.declare_group(
                         app.link.pattern(queue), app.name, **app.policy(queue)
                     )
             if deploys:
                 await self._set_schedules(client)
+            self._add_former_queues(pattern for pattern, name in known if name == app.name)
             for queue in list(self._queues)[len(self._members) :]:
                 joining = client.subscribe(app.link.pattern(queue), group=app.name, window=0)
                 self._members.append(await joining)
@@ -108,6 +117,12 @@ class Worker:
         if deploys:
             self._announce()
         return True
+
+    def _add_former_queues(self, patterns: Iterable[str]) -> None:
+        """Jobs may still wait in one that a task has been moved out of."""
+        for pattern in sorted(patterns) if self._for_former_queues else ():
+            if match := re.fullmatch(rf"{self._app.name}\.([\w-]+)\.>", pattern):
+                self._queues.setdefault(match[1], self._for_former_queues or 1)
 
     async def _set_schedules(self, client: aio.Client) -> None:
         app = self._app
@@ -149,7 +164,8 @@ class Worker:
 
     async def _do(self, job: aio.Job) -> None:
         running = _Running(time.monotonic() + (self._timeout_of(job) or math.inf))
-        current.set(CurrentJob.of(job, partial(self._report, job, running)))
+        running.view = CurrentJob.of(job, partial(self._report, job, running))
+        current.set(running.view)
         self._pulse.note_deadline(running.deadline)
         self._running[job] = running
         try:
@@ -180,6 +196,8 @@ class Worker:
     def _stop(self, grace: float | None) -> None:
         self._phase = Phase.RETIRING
         if grace is not None:
+            for view in (running.view for running in self._running.values()):
+                view.grace_ends_at = min(view.grace_ends_at, time.monotonic() + grace)
             self._leaves_at = min(
                 self._leaves_at, time.monotonic() + grace + PATIENCE * bool(grace)
             )
@@ -212,6 +230,14 @@ class Worker:
         os._exit(0)
 
 
+def _leave_signals_to_parent() -> None:
+    """Or a child that a task has forked would pass its own SIGTERM on to the worker's loop."""
+    signal.set_wakeup_fd(-1)
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_DFL)
+    _unblock_signals()
+
+
 def _call(run: Run, running: _Running) -> Any:
     running.thread = threading.get_ident()
     return run.call()
@@ -220,8 +246,11 @@ def _call(run: Run, running: _Running) -> Any:
 def load(target: str) -> App:
     """Any error of the module's own is left to show its traceback."""
     module, _, name = target.strip().partition(":")
+    module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not all(module.split(".")):
+        raise BadSetup(f"{target!r} names no module; give the app as MODULE:NAME")
     try:
-        found = importlib.import_module(module := module.removesuffix(".py"))
+        found = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise

@@ -49,6 +49,14 @@ def test_the_snapshot_has_slots_in_pages_worst_first(server, connect, dial):
     assert fetch(server, "/api/status?page=two").code == 400
 
 
+def test_a_place_that_the_server_did_not_give_is_refused(embed):
+    server = embed(admin=":0", groups=["q=g"])
+    for path in ("deaths", "partitions", "batch-jobs", "jobs"):
+        for place in (2**63, -(2**63), f"{2**63}+0+p", f"0+{2**63}+p", "x", "f" * 66):
+            query = f"pattern=q&name=g&state=waiting&place={place}"
+            assert fetch(server, f"/api/{path}?{query}").code == 400
+
+
 def test_it_only_reads(server):
     for path in (*PATHS, "/healthz"):
         assert {fetch(server, path, m).code for m in ("POST", "PUT", "DELETE", "OPTIONS")} == {405}

@@ -52,6 +52,14 @@ def test_a_publish_that_is_cut_at_any_byte_is_stored_once(server, proxy, connect
     assert proxy.cuts >= len(cuts) - 1
 
 
+def test_a_group_is_declared_through_a_cut(proxy, connect):
+    client = connect(proxy)
+    for direction in ("up", "down"):
+        proxy.cut_after(direction, 5)
+        client.declare_group(direction, "g")
+    assert (len(client.groups()), proxy.cuts) == (2, 2)
+
+
 def test_an_outage_longer_than_the_timeout_says_what_became_of_each(serve, connect, background):
     server = serve("--group", "q=g")
     client = connect(server)

@@ -163,8 +163,19 @@ def test_a_check_for_circles_is_bounded(rig, monkeypatch):
     )
     assert peer.publish_jobs(b"q", NewJob("", batch="b", after="a"))[:2] == (
         Status.REFUSED,
-        Code.LIMIT,
+        Code.BAD_VALUE,
     )
+
+
+def test_a_step_that_is_retried_waits_for_its_batch_again(rig):
+    peer, worker, last = rig.client(), rig.member(), last_worker(rig)
+    peer.declare(b"last", keep_payloads=True)
+    peer.publish_jobs(b"q", *parts(1))
+    (step,) = peer.publish_jobs(b"last", NewJob("step", after="b"))
+    peer.command("cancel", id=step), peer.command("retry", id=step)
+    assert last.jobs() == []
+    worker.work_off()
+    assert payloads(last.jobs()) == [b"step"]
 
 
 def test_cancelling_a_batch_takes_its_steps_and_theirs_before_any_can_go(rig):
@@ -175,6 +186,7 @@ def test_cancelling_a_batch_takes_its_steps_and_theirs_before_any_can_go(rig):
     ids = peer.publish_jobs(
         b"last", *(NewJob("", after=after, batch=batch) for after, batch in links)
     )
+    assert peer.command("cancel_batch", batch="typo") is False
     assert (peer.command("cancel_batch", batch="b"), counts(peer)) == (False, (1, 0, 0, 2_999))
     assert peer.command("cancel_batch", batch="b", running=True) is True
     worker.release(*worker.jobs())

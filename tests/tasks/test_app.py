@@ -5,11 +5,12 @@ import dataclasses
 import enum
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -71,8 +72,8 @@ def test_arguments_and_results_are_converted_by_their_annotations(app):
         ((1,), {"number": 1}, "multiple values"),
         ((1,), {"other": 1}, "unknown field `other`"),
         ((1, object()), {}, "cannot be sent as JSON"),
-        ((1, date.today()), {}, "`anything` is not plain JSON"),
-        ((1, {1: 2}), {}, "`anything` is not plain JSON"),
+        ((1, date.today()), {}, "`anything` would not arrive as it is"),
+        ((1, {1: 2}), {}, "`anything` would not arrive as it is"),
         ((1, None, {"Name": ""}), {}, "validation error"),
     ],
 )
@@ -82,6 +83,44 @@ def test_a_bad_call_fails_where_it_is_enqueued(arguments, named, why):
 
     with pytest.raises(TypeError, match=f"cannot enqueue work: .*{why}"):
         work.enqueue(*arguments, **named)
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr = pydantic.SecretStr("")
+    tries: int = pydantic.Field(0, exclude=True)
+    at: list[datetime] = []
+
+
+TWICE = datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))
+
+
+@pytest.mark.parametrize(
+    ("type", "value", "arrives"),
+    [
+        (Login, Login(password="hunter2"), False),
+        (Login, Login(tries=7), False),
+        (str, b"hello", False),
+        (float | None, float("inf"), False),
+        (dict, {1: date.today()}, False),
+        (Login, Login(at=[TWICE]), True),
+        (list[date], (date.today(),), True),
+        (set[Colour], [Colour.RED], True),
+        (UUID, "0" * 32, True),
+    ],
+)
+def test_an_argument_never_changes_on_its_way(app, type, value, arrives):
+    @app.task
+    def work(it: type): ...
+
+    with nullcontext() if arrives else pytest.raises(TypeError, match="would not arrive as it is"):
+        assert work.enqueue(value).id
+
+
+def test_a_task_waits_for_another_only_with_a_timeout(app):
+    child = app.task(lambda: 1, name="child")
+    app.task(lambda: child.enqueue().result(), name="parent").enqueue()
+    with pytest.raises(RuntimeError, match="enqueue a step with after="):
+        app.drain()
 
 
 @pytest.mark.parametrize(
@@ -97,6 +136,7 @@ def test_a_bad_call_fails_where_it_is_enqueued(arguments, named, why):
         (lambda app: app.task(print, queue="a.b"), "the queue 'a.b' must be named"),
         (lambda app: app.task(lambda: 1, name="a", backoff=[]), "backoff not empty"),
         (lambda app: app.task("mail"), "takes a function"),
+        (lambda app: app.queue("q", worker_concurrency="4"), "must be 1 to 4,096"),
         (lambda app: app.queue("q", retries=1), "a queue has no retries"),
         (lambda app: app.task(lambda: 1, name="a").using(kye="k"), "'kye'"),
         (lambda app: app.task(lambda: 1, name="a").using(key="k").enqueue_many([]), "one job"),

@@ -58,6 +58,31 @@ def test_each_task_has_its_own_retries_and_ways_to_end(shop):
     assert shop.client.groups()[0].retries == 9
 
 
+def test_a_task_may_be_wrapped_end_its_own_children_and_move_to_another_queue(shop):
+    shop.write("""
+        import functools, multiprocessing
+
+        def logged(function):
+            return functools.wraps(function)(lambda: function())
+
+        @app.task
+        @logged
+        async def wrapped(): return "ran"
+
+        @app.task
+        def forks():
+            (child := multiprocessing.Process(target=time.sleep, args=[600])).start()
+            child.terminate(), child.join()
+            return child.exitcode
+    """)
+    shop.client.declare_group("shop.former.>", "shop")
+    moved = shop.client.publish("shop.former.wrapped", "{}")
+    shop.hire()
+    worker = shop.result("pid")
+    assert (shop.client.result(moved, timeout=30), shop.result("forks")) == (b'"ran"', b"-15")
+    assert shop.result("pid") == worker
+
+
 def test_a_bad_payload_or_an_unknown_task_runs_nothing_and_stops_nobody(shop):
     shop.hire()
     payloads = "", "[]", "{", '{"name": 1}', '{"name": "a", "more": 1}', b"\xff", "[" * 99_999
@@ -165,13 +190,16 @@ def test_a_rolling_deploy_brings_a_new_task_and_cuts_no_job_short(shop):
     supervisor.send_signal(signal.SIGHUP)
     until(lambda: "the reload has failed" in shop.log())
     assert "SyntaxError" in shop.log() and shop.result("pid")
+    shop.write("note('hangs'); time.sleep(600)")
+    supervisor.send_signal(signal.SIGHUP)
+    until(lambda: "hangs" in shop.notes())
     shop.write("@app.task\ndef new(): return 'new'")
     supervisor.send_signal(signal.SIGHUP)
     assert shop.client.result(early, timeout=30) == b'"new"'
     shop.open_gate()
     old = int(shop.client.result(slow, timeout=30))
     until(lambda: is_gone(old) and len(psutil.Process(supervisor.pid).children()) == 2)
-    assert (shop.notes(), shop.client.job(early).attempt) == (["slow"], 1)
+    assert (shop.notes(), shop.client.job(early).attempt) == (["slow", "hangs"], 1)
 
 
 @pytest.mark.parametrize("victim", ["worker", "supervisor", "router"])
@@ -247,6 +275,7 @@ def test_a_process_that_dies_at_once_is_not_restarted_in_a_tight_loop(shop):
     [
         ("import missing", ["shop"], 'File "{folder}/shop.py"'),
         ("", ["shops:app"], "routerctl: there is no module shops here"),
+        ("", ["..:app"], "routerctl: '..:app' names no module"),
         ("", ["shop:note"], "routerctl: the module shop has no router.tasks.App named note"),
         (
             "",

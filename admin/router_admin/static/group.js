@@ -22,7 +22,7 @@ const countPartitions = counter("partitions", which, (rows) => {
 const countDeaths = counter("deaths", which, (rows) => {
   const others = sum(rows.slice(MOST_ROWS));
   drawTable("deaths", [
-    ...rows.slice(0, MOST_ROWS).map(([cause, n, reason]) => [cause || "no reason", jobs(n, { state: "dead", cause }), reason === cause ? null : reason]),
+    ...rows.slice(0, MOST_ROWS).map(([cause, n, reason]) => [cause || "no reason", cause ? jobs(n, { state: "dead", cause }) : n, reason === cause ? null : reason]),
     ...(others ? [["other causes", jobs(others, { state: "dead" }), null]] : []),
   ]);
 });

@@ -32,7 +32,7 @@ function commands(job, status) {
   if (job.is_orphan) return [["Once its group is there again, to run it", command(status, "dead", "--requeue", "--id", id)]];
   if (job.state === "in_flight") return [["To stop it", command(status, "cancel", id, "--running")]];
   if (job.finished_at) return job.state === "dead" || job.has_payload ? [["To run it again", retry]] : [];
-  return [...(job.state === "delayed" ? [["To run it now", retry]] : []), ["To cancel it", command(status, "cancel", id)]];
+  return [...(job.waits.includes("time") ? [["To run it now", retry]] : []), ["To cancel it", command(status, "cancel", id)]];
 }
 
 function drawPlace(card, job, status) {

@@ -117,8 +117,11 @@ def cancel(target: Target, batch: str | None, running: bool, as_json: bool, **wa
         if client.cancel(batch=batch, running=running, **wanted):
             return report(as_json, "cancelled it", cancelled=True)
         found = None if batch else client.job(**wanted)
+        is_known = not batch or client.batch(batch)
     if as_json:
         print_json({"cancelled": False})
+    if not is_known:
+        raise Failure(EXIT_FAILED, "no such batch is known")
     if batch:
         raise Failure(
             EXIT_FAILED, "some of its jobs are in flight, or are not yours" + _HINT * (not running)

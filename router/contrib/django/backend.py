@@ -22,8 +22,9 @@ import router
 from router.contrib.django import bridge, results
 from router.contrib.django.bridge import DjangoApp, defined, digest
 from router.contrib.django.interface import backends, base, exceptions, signals, tasks
-from router.tasks import current_job
+from router.tasks import App, current_job
 from router.tasks.link import check_word
+from router.tasks.running import DAY, to_seconds
 
 LONGEST_QUEUE = 29  # so that a result's id is under 64 characters, as Django promises
 LEAST_KEEP = 3_600
@@ -49,7 +50,8 @@ class RouterBackend(backends.BaseTaskBackend):  # type: ignore[name-defined]
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
-        app, options = self.app, _options_of(task)
+        app, own = self.app, self.options.get("tasks", {}).get(task.module_path, {})
+        options = _options_of(task, own.get("expires"))
         result = results.new_result(task, "", time.time(), args, kwargs)
         queue = f"{app.name}.{check_word('queue', task.queue_name)}.{task.module_path}"
         publish = partial(app.link.publish, task.queue_name, queue)
@@ -123,9 +125,15 @@ class RouterBackend(backends.BaseTaskBackend):  # type: ignore[name-defined]
         for name, policy in queues.items():
             if self.queues and name not in self.queues:
                 yield 5, f"OPTIONS has limits for the queue {name!r}, which is not in QUEUES."
-            if _duration(policy.get("keep", LEAST_KEEP)).total_seconds() < LEAST_KEEP:
-                yield 6, f"{name!r} must keep its jobs for an hour, or the outbox could repeat one."
-        for path in options.get("tasks", {}):
+            try:
+                App("check").queue(name, **policy)
+                if to_seconds("keep", policy.get("keep", LEAST_KEEP), 366 * DAY) < LEAST_KEEP:
+                    raise ValueError("keep must be an hour, or the outbox could repeat a task")
+            except (TypeError, ValueError) as error:
+                yield 6, f"For the queue {name!r}, {error}."
+        for path, own in options.get("tasks", {}).items():
+            for name in sorted(own.keys() - bridge.FOR_ONE_TASK):
+                yield 7, f"{path} has no option {name!r}, only {', '.join(bridge.FOR_ONE_TASK)}."
             try:
                 if not isinstance(import_string(path), base.Task):
                     yield 7, f"{path} is not a task."
@@ -148,12 +156,12 @@ def drain(backend: str = "default", *, delayed: bool = False) -> int:
         count, delayed = count + ran, delayed and bool(app.outbox.relay())
 
 
-def _options_of(task: Any) -> dict[str, Any]:
+def _options_of(task: Any, expires: router.Duration | None) -> dict[str, Any]:
     """Those of its publish, whose times no longer count from now."""
     options: dict[str, Any] = {"priority": bridge.priority(task), **getattr(task, "options", {})}
     if task.run_after:
         options["delay"] = _aware(task.run_after)
-    if (expires := options.get("expires")) is not None:
+    if (expires := options.get("expires", expires)) is not None:
         is_time = isinstance(expires, datetime)
         options["expires"] = _aware(expires if is_time else timezone.now() + _duration(expires))
     router.NewJob(b"", **options).check()

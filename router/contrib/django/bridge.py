@@ -28,6 +28,7 @@ from router.tasks.attempts import AnyTask, Attempts, format_traceback
 LOG = logging.getLogger("router.tasks")
 FOR_ALL_TASKS = "retries", "backoff", "timeout"
 OPTIONS = "name", "connect", "databases", "queues", "tasks", *FOR_ALL_TASKS
+FOR_ONE_TASK = *FOR_ALL_TASKS, "expires", "cron", "every", "timezone"
 LOST_WORKERS = 3  # after which a task with no retries is run again
 
 defined: dict[str, Any] = {}  # Django's tasks by their paths, and by the digests of those
@@ -60,7 +61,8 @@ def discover() -> None:
 class DjangoApp(App):
     def __init__(self, backend: Any) -> None:
         self._backend, self.options = backend, backend.options
-        super().__init__(self.options.get("name", "django"), **self.options.get("connect", {}))
+        name = "django" if backend.alias == "default" else f"django-{backend.alias}"
+        super().__init__(self.options.get("name", name), **self.options.get("connect", {}))
         self.outbox = Outbox(backend.alias, self.link, self.options.get("databases", ["default"]))
         self.attempts = _Attempts(self.find, self._terms)
 
@@ -156,7 +158,7 @@ class DjangoApp(App):
     def _note_failure(self, result: Any, error: BaseException) -> None:
         task, attempt = self.tasks[result.task.module_path], current_job().attempt
         results.update(result, status=results.Status.READY)
-        if not isinstance(error, Snooze):
+        if not (isinstance(error, Snooze) or current_job().is_handed_back):
             lines = format_traceback(error)
             result.errors.append(
                 base.TaskError(exception_class_path=results.class_path(error), traceback=lines)

@@ -11,7 +11,7 @@ from router.core.queues.groups.journal import Journal
 from router.core.scheduler import Verb, run
 from router.store import scans
 from router.store.records import BEHIND, NEW, STEP, Job
-from router.wire.errors import BadValue, Code, Refusal
+from router.wire.errors import BadValue
 from router.wire.options import JobOptions
 
 AT_ONCE = 128
@@ -102,7 +102,7 @@ class Steps:
         query = partial(scans.waiting_for, batches=batches, most=MAX_LINKS)
         if (graph := (yield from self._journal.ask(query))) is None:
             why = f"over {MAX_LINKS:,} batches wait for this step's, one through another"
-            raise Refusal(Code.LIMIT, f"{why}; publish the earlier steps first")
+            raise BadValue(f"{why}; publish the earlier steps first")
         return graph
 
 

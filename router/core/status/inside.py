@@ -17,7 +17,7 @@ from router.core.queues.schedules import Schedule
 from router.core.scheduler import Verb
 from router.core.status.diagnostics import Facts, Pace, conditions_of
 from router.core.status.jobs import as_text, outline
-from router.core.status.query import paging, words_of
+from router.core.status.query import paging, read_number, words_of
 from router.core.status.subscriptions import measure
 from router.store.reads import Scan
 from router.store.records import DEAD, lane_of
@@ -53,7 +53,7 @@ def describe_group(broker: Broker, group: Group) -> Facts:
 
 def count_deaths(group: Group, place: str) -> Verb[Facts]:
     """For each cause, its dead letters and the reason of the last."""
-    scan = Scan(group.id, lane_of(DEAD), (0, int(place or -1)), LETTER_BYTES)
+    scan = Scan(group.id, lane_of(DEAD), (0, read_number(place or "0")), LETTER_BYTES)
     page = yield from group.journal.scan(scan, with_bodies=False)
     causes: dict[bytes, tuple[int, bytes]] = {}
     for reason, count in Counter(letter.reason for letter in page.jobs).items():
@@ -68,8 +68,9 @@ def count_deaths(group: Group, place: str) -> Verb[Facts]:
 
 def count_partitions(group: Group, place: str) -> Verb[Facts]:
     """The unfinished jobs of the largest, and of those at either end, which may have more."""
-    lane, turn, name = (place or "0 0 ").split(" ", 2)
-    query = methodcaller("count_partitions", group.id, (name.encode(), int(lane), int(turn)))
+    lane, turn, name, *_ = *(place or "0 0").split(" ", 2), "", ""
+    after = name.encode(), read_number(lane), read_number(turn)
+    query = methodcaller("count_partitions", group.id, after)
     rows = yield from group.journal.ask(query, needs_fold=not place)
     counts = Counter[str]()
     for partition, _, _, jobs in rows:

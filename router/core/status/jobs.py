@@ -10,6 +10,7 @@ from router.core.queues.keys import Copy
 from router.core.queues.verbs import groups, lookups
 from router.core.scheduler import Verb
 from router.core.status.diagnostics import Facts
+from router.core.status.query import read_number
 from router.store import scans
 from router.store.reads import Reads
 from router.store.records import (
@@ -80,7 +81,8 @@ def describe_batch(broker: Broker, name: bytes) -> Verb[Facts]:
         return scans.tally(reads, name), scans.steps(reads, name, scans.FIRST_STEP, 32 * 1024)
 
     tally, (found, following) = yield from broker.engine.journal.ask(query)
-    steps = [it for it in lookups.as_copies(broker.engine, found) if it.job.state in (EARLY, STEP)]
+    copies = lookups.as_copies(broker.engine, found)
+    steps = list({it.job.id: it for it in copies if it.job.state in (EARLY, STEP)}.values())
     return {
         **tally.counts(),
         "steps": [outline(broker, each) for each in steps[:MOST_STEPS]],
@@ -88,8 +90,9 @@ def describe_batch(broker: Broker, name: bytes) -> Verb[Facts]:
     }
 
 
-def list_batch(broker: Broker, name: bytes, after: int) -> Verb[Facts]:
+def list_batch(broker: Broker, name: bytes, place: str) -> Verb[Facts]:
     """One step through its jobs."""
+    after = read_number(place or "0")
 
     def query(reads: Reads) -> tuple[list[Job], int]:
         start = after or scans.tally(reads, name).first - 1

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from router.wire.limits import MAX_NUMBER
 from router.wire.text import searchable
 
 MAX_ROWS = 200
@@ -29,6 +30,13 @@ def paging(matching: int, page: int, rows: int) -> tuple[dict[str, int], slice]:
     return {"matching": matching, "page": page, "pages": pages}, slice(
         (page - 1) * rows, page * rows
     )
+
+
+def read_number(place: str) -> int:
+    """A part of the place that a step through the store gave. Raises ValueError."""
+    if not (place.isdecimal() and len(place) <= 19 and int(place) <= MAX_NUMBER):
+        raise ValueError("the place is not one that the server gave")
+    return int(place)
 
 
 def words_of(filter: str) -> list[str]:

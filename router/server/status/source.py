@@ -94,7 +94,7 @@ class StatusSource:
         return self._ask(jobs.describe_batch(self._leader().broker, name.encode()))
 
     def batch_jobs(self, name: str, place: str) -> Facts:
-        return self._ask(jobs.list_batch(self._leader().broker, name.encode(), int(place or 0)))
+        return self._ask(jobs.list_batch(self._leader().broker, name.encode(), place))
 
     def schedules(self, filter: str = "", page: int = 1, rows: int = 100) -> Facts:
         broker, states = self._leader().broker, None

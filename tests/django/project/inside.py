@@ -200,6 +200,8 @@ def test_several_relays_publish_each_row_once_and_in_order(outbox, router_client
         ({"QUEUES": ["default", "a.b"]}, "E004"),
         ({"OPTIONS": {"queues": {"other": {}}}}, "E005"),
         ({"OPTIONS": {"queues": {"mail": {"keep": 5}}}}, "E006"),
+        ({"OPTIONS": {"queues": {"mail": {"keep": "1d"}}}}, "E006"),
+        ({"OPTIONS": {"tasks": {"shop.tasks.record": {"retry": 1}}}}, "E007"),
         ({"OPTIONS": {"tasks": {"shop.tasks.no_task": {}}}}, "E007"),
         ({"OPTIONS": {"tasks": {"shop.tasks.missing": {}}}}, "E007"),
     ],
@@ -207,6 +209,15 @@ def test_several_relays_publish_each_row_once_and_in_order(outbox, router_client
 def test_the_system_checks(settings, changes, id):
     settings.TASKS = {"default": settings.TASKS["default"] | changes}
     assert [each.id for each in checks.run_checks()] == [f"slot_router.{id}"] * bool(id)
+
+
+def test_another_backend_has_queues_and_options_of_its_own(settings, router_client):
+    other = settings.TASKS["default"] | {
+        "OPTIONS": {"tasks": {"shop.tasks.record": {"expires": 60}}}
+    }
+    settings.TASKS = settings.TASKS | {"other": other}
+    job = router_client.job(record.using(backend="other").enqueue(1).id)
+    assert (job.group, round(job.expires_at - job.published_at, -1)) == ("django-other", 60)
 
 
 def test_the_migration_is_that_of_the_model():

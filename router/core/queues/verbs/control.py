@@ -51,7 +51,7 @@ def cancel(engine: Engine, wanted: Wanted, choose: Choose, running: bool) -> Ver
 def cancel_batch(
     engine: Engine, name: bytes, choose: Choose, running: bool
 ) -> Verb[tuple[bool, int]]:
-    """Return whether it has taken all that was unfinished, and how many copies of jobs that is.
+    """Return whether there was one and none of it is left, and how many copies it has taken.
 
     A batch's steps go before its jobs, or they would be let go. So do the steps of those steps.
     """
@@ -79,7 +79,8 @@ def cancel_batch(
             if any(job.state < DEAD for job in stopped):
                 yield from _stored(engine, stopped)
     yield from engine.journal.stored(Kept.ENDINGS)
-    return is_whole, count
+    is_known = count or (yield from engine.journal.ask(partial(scans.tally, batch=name))).total
+    return is_whole and bool(is_known), count
 
 
 def retry(
@@ -114,7 +115,8 @@ def _publish_again(
     if job is None or (job.body and not job.message):
         why = "its payload is not remembered; a group does that if its policy has keep_payloads"
         raise Refusal(Code.UNKNOWN_JOB, f"the job has ended, and {why}")
-    options = JobOptions(job.has_headers, job.priority, partition=job.partition, batch=job.batch)
+    options = JobOptions(job.has_headers, job.priority, partition=job.partition)
+    options = options._replace(batch=job.batch, after=job.after)
     request = Publish(job.queue, (len(job.message),), memoryview(job.message), [options])
     results = list[Result]()
     engine.publishing.publish(request, results.append)

@@ -7,6 +7,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from router.contrib.django.backend import RouterBackend
 from router.contrib.django.interface import tasks
+from router.tasks.app import MAX_AT_ONCE
 from router.tasks.supervisor import supervise
 from router.units import parse_duration
 
@@ -28,8 +29,10 @@ class Command(BaseCommand):
             tasks.task_backends[backend], RouterBackend
         ):
             raise CommandError(f"TASKS[{backend!r}] is not a router.contrib.django.RouterBackend")
-        if not (1 <= concurrency <= 4_096 and processes >= 1):
-            raise CommandError("--concurrency must be 1 to 4,096, and --processes at least 1")
+        if not (1 <= concurrency <= MAX_AT_ONCE and processes >= 1):
+            raise CommandError(
+                f"--concurrency must be 1 to {MAX_AT_ONCE:,}, and --processes 1 or more"
+            )
         os.environ["ROUTER_TASK_BACKEND"] = backend
         terms = queues, concurrency, processes, grace, self.stderr.write
         self.stderr.style_func = None
