@@ -44,6 +44,7 @@ TRIALS = (
     "django",
     "celery",
     "lowest",
+    "tests",
 )
 FUZZERS = "soak.fuzz.server_parser", "soak.damage.stored_rows", "soak.fuzz.client_parser"
 
@@ -80,6 +81,7 @@ def main(names, seed, steps, examples, minutes):
         "django": [frameworks.newest_django],
         "celery": [frameworks.celerys_own_tests],
         "lowest": [frameworks.lowest_versions],
+        "tests": [frameworks.slowest_tests],
     }
     print(f"seed {seed}")
     for name in names or TRIALS:

@@ -4,6 +4,7 @@ Each trial installs what it needs into a temporary environment of its own.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -81,7 +82,7 @@ def lowest_versions():
     kombu = extras["celery"][0].replace("celery>=", "kombu==")  # they are released in step
     with TemporaryDirectory() as name:
         venv = _install(Path(name), *lowest, kombu, *_pinned(*OUR_TESTS_NEED), "pip")
-        outcomes = _pytest("lowest", venv, ROOT, "tests/contrib", CI="true")
+        outcomes = _pytest("lowest", venv, ROOT, "tests/contrib", "-m", "", CI="true")
     assert set(outcomes.values()) == {"passed"}, _tally(outcomes)
     return _tally(outcomes)
 
@@ -100,6 +101,15 @@ def newest_django():
         outcomes = _pytest("django", venv, ROOT, *tests, CI="true")
     assert set(outcomes.values()) == {"passed"}, _tally(outcomes)
     return _tally(outcomes)
+
+
+def slowest_tests():
+    command = sys.executable, "-m", "pytest", "-q", "-m", "soak", "-n", "2"
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment(CI="true"), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return {"passed": int(re.findall(r"(\d+) passed", done.stdout)[-1])}
 
 
 def _compare(ours, theirs):

@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def a_light_crew(monkeypatch):
-    monkeypatch.setattr(crew, "PAUSE", 0.015)
+    monkeypatch.setattr(crew, "PAUSE", 0.03)
 
 
 @pytest.fixture(autouse=True)

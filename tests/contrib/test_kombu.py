@@ -28,7 +28,7 @@ class TestFailover(common.BaseFailover): pass
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.long
+@pytest.mark.soak
 def test_kombus_own_tests_pass(serve, spawn, tmp_path):
     download = "-m", "pip", "download", "--no-deps", "--no-binary", "kombu", "--no-cache-dir"
     done = subprocess.run(

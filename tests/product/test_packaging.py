@@ -70,7 +70,7 @@ def test_the_containers_limits_fit_its_settings():
 
 
 @pytest.mark.timeout(170)
-@pytest.mark.long
+@pytest.mark.soak
 def test_the_dockerfiles_own_commands_work(context, tmp_path, spawn):
     port, admin = free_port(), free_port()
 
@@ -156,6 +156,7 @@ EVERY_DEPENDENCY = """
 
 
 @pytest.mark.timeout(170)
+@pytest.mark.soak
 def test_it_works_with_the_lowest_versions_that_it_allows(context, tmp_path):
     allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     lowest, inside = [need.replace(">=", "==") for need in allowed], tmp_path / "venv/bin/python"
@@ -172,10 +173,3 @@ def test_a_users_own_admin_module_is_left_alone(tmp_path, spawn):
             print(admin.OWNER, urllib.request.urlopen(f"http://{server.admin_addr}/").status)
     """
     assert spawn(python(source), cwd=tmp_path).finish() == (0, b"the user 200\n", "")
-
-
-def test_a_type_checker_sees_a_misspelt_name(tmp_path, spawn):
-    source = "import router; router.conect(); router.start_server(':0').addr"
-    command = [BIN / "mypy", "--cache-dir", tmp_path, "--follow-imports=silent", "-c", source]
-    code, output, _ = spawn(command, cwd=tmp_path, env={"MYPYPATH": str(ROOT)}).finish(patience=80)
-    assert (code, output.count(b"error:"), b'no attribute "conect"' in output) == (1, 1, True)

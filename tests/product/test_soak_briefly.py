@@ -38,16 +38,16 @@ TELLING_SEEDS = {
     "Group._put_back": (12,),
     "Group._give_back_all": (1,),
     "Publishing._publish": (0, 1, 3),
-    "Backlog._keep_uncommitted": (61,),
+    "Backlog._keep_uncommitted": (25,),
     "Lane.add": (32,),
     "Backlog.move": (9,),
     "Store._commit_what_fits": (9,),
     "Edit.replace": (1,),
     "Group.awaits_reclaims": (7,),
-    "Keys.plan": (117,),
-    "Group.stop_job": (2, 21),
+    "Keys.plan": (142,),
+    "Group.stop_job": (2, 68),
     "Partitions.count": (3,),
-    "Partitions._admit": (1, 144),
+    "Partitions._admit": (1, 348),
     "Limits.allow_one": (3,),
     "Limits.__init__": (99,),
     "Account.may_use": (34,),
@@ -58,6 +58,7 @@ TELLING_SEEDS = {
     "_has_ended": (3,),
     "Steps.start_over": (164,),
     "Log._merge": (3,),
+    "Log._put": (2,),
     "Paces.due": (122,),
     "Publishing._plan_links": (12,),
 }
@@ -118,7 +119,12 @@ def test_the_simulation_finds_no_fault(seeds):
         (settling.rewrite, "journal.take_numbers()", "job.number", "nobody had acked"),
         # Stopping, expiry, and the places that a worker holds.
         (Group.stop_job, "stop(job, reason)", "job", "after it was stopped"),
-        (Gate.count_passing, "job.expires_at <= wall", "False", "after it had expired"),
+        (
+            Gate.count_passing,
+            "job.expires_at <= self._scheduler.wall",
+            "False",
+            "after it had expired",
+        ),
         (Gate.count_passing, "in self.held or", "in () or", "of a key are held at once"),
         (Gate._go_back, "lane.rewind(first)", "pass", "did not drain"),
         (Partitions._admit, "self.lingering.get(name, 0)", "0", "place was given away"),
@@ -163,7 +169,7 @@ def test_nobody_notices_a_restart():
     assert restarts.restarts(4, long_job=3)["jobs that each ran once"] > 100
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_jobs_flow_again_after_a_crash_on_a_slow_disk_with_thousands_of_acks_owed():
     figures = restarts.crashes_with_acks_owed(1, long_job=3)
     assert figures["jobs that each ran once"] > crew.FLOOD
@@ -188,6 +194,7 @@ def test_with_everything_full_memory_is_within_the_documented_sum():
     assert figures["MiB resident"] < 96  # the documented sum allows for far more jobs in flight
 
 
+@pytest.mark.soak
 def test_a_backlog_may_be_larger_than_the_memory_allowed():
     assert memory.large_backlog(200 * 10**6)["MB stored"] >= 200
 

@@ -29,7 +29,7 @@ def ready(server):
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.long
+@pytest.mark.soak
 def test_no_publish_fails_and_no_job_is_lost_or_repeated_through_one_of_each_fault():
     faults = ["freeze", *failover.FAULTS]
     figures = failover.failover(faults, long_job=3)

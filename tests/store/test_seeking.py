@@ -29,6 +29,7 @@ def steps_among(embed, count, folder):
     """How many instructions SQLite runs for each query."""
     with embed(store=folder, groups=["q=g"]) as server, router.connect(server.addr) as client:
         jobs = (router.NewJob("", f"key {n}", partition=str(n // 3)) for n in range(count))
+        client.declare_group("q", "g", partition_rate="1/s")
         client.publish_many("q", jobs)
         until(lambda: client.groups()[0].waiting == count // 3)  # each partition's first
         id = bytes.fromhex(client.job(queue="q", key=f"key {count // 2}").id)

@@ -57,6 +57,7 @@ def free_port():
 
 def environment(**extra):
     ours = {name: value for name, value in os.environ.items() if not name.startswith("ROUTER_")}
+    ours["PYTEST_ADDOPTS"] = "-p no:schemathesis -p no:hypothesispytest"  # which are slow to load
     return ours | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | extra
 
 

@@ -300,6 +300,7 @@ def test_it(_, router_client):
 
 TYPED = """
 from typing import assert_type
+import router
 from router.tasks import App
 
 app = App("shop")
@@ -315,6 +316,8 @@ async def main() -> None:
     assert_type(await (await awaited.aenqueue("a")).aresult(), int)
     assert_type((plain(1), await awaited("a")), tuple[list[str], int])
     assert_type(awaited.call("id").result(), int)
+    assert_type(router.start_server(":0").addr, str)
+    router.conect()  # wrong
     plain.enqueue("1")  # wrong
     plain.using(key="k").enqueue(1, nmae="a")  # wrong
     plain.using(kye="k")  # wrong

@@ -15,7 +15,7 @@ FILE, LOG = "store.db", "store.db-wal"
 PAGE_BYTES = 8_192
 MAX_RESERVE = 16 * 2**20
 REFILL_SECONDS = 1.0  # between tries, once the reserve has been given up
-CHUNK_BYTES = 2**20
+CHUNK_BYTES, DRAWN_BYTES = 2**20, 2**16
 
 _MARK = struct.Struct(">qqq")  # with its checksum
 
@@ -85,13 +85,13 @@ class Folder:
                 os.truncate(self.path / "reserve", 0)
 
     def give_up_reserve(self, file_size: int) -> None:
-        """The file and its log take what they need of it at once, before another program does."""
-        os.ftruncate(self._reserve, 0)
+        """The file and its log first take what they need of it."""
         self._refill_at = time.monotonic() + REFILL_SECONDS
         with suppress(OSError):
-            _lengthen(self._file, file_size)
+            self._draw_on_reserve(self._file, file_size)
             with (self.path / LOG).open("r+b") as log:
-                _lengthen(log.fileno(), self.least_log)
+                self._draw_on_reserve(log.fileno(), self.least_log)
+        os.ftruncate(self._reserve, 0)
 
     def read_mark(self) -> Mark | None:
         with suppress(OSError, struct.error):
@@ -126,6 +126,14 @@ class Folder:
 
     def _reserved(self) -> int:
         return os.fstat(self._reserve).st_size
+
+    def _draw_on_reserve(self, descriptor: int, size: int) -> None:
+        """A little at a time, since another program may take whatever is freed."""
+        for left in range(self._reserved(), 0, -DRAWN_BYTES):
+            with suppress(OSError):
+                return _lengthen(descriptor, size)
+            os.ftruncate(self._reserve, max(0, left - DRAWN_BYTES))
+        return _lengthen(descriptor, size)
 
     def _fill_reserve(self, size: int) -> None:
         """A quota shows only when a write fails. So after a failure, it tries for twice as much."""
