@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from tests.cli.test_routerctl import records
-from tests.support.processes import one_line, until
+from tests.support.processes import one_line, until, without_progress
 
 GROUP = "images.resize.*", "thumbnailers"
 QUEUE = "images.resize.large"
@@ -43,7 +43,7 @@ def on_terminal(ctl, monkeypatch):
         with open(terminal, "rb", buffering=0) as screen, suppress(OSError):
             while more := screen.read(4_096):
                 shown += more
-        text = re.sub(r"\x1b\[[\d;]*m", "", shown.decode())
+        text = re.sub(r"\x1b\[[\d;]*m", "", without_progress(shown.decode()))
         return process.wait(30), re.sub(r"\d+ s ago", "0 s ago", text).splitlines()
 
     return run

@@ -28,12 +28,12 @@ def at(*ports):
     return SimpleNamespace(port=",".join(map(str, ports)))
 
 
-def drain(jobs):
-    """What a subscription has now, with "gap" where it raises."""
+def drain(jobs, expected=0):
+    """What a subscription has once so many have come, with "gap" where it raises."""
     seen = []
     while True:
         try:
-            seen.append(jobs.receive(0.2).payload.decode())
+            seen.append(jobs.receive(30 if len(seen) < expected else 0.2).payload.decode())
         except router.ConnectionLost:
             seen.append("gap")
         except TimeoutError:
@@ -48,7 +48,7 @@ def test_a_publish_that_is_cut_at_any_byte_is_stored_once(server, proxy, connect
     for n, (direction, count) in enumerate(cuts):
         proxy.cut_after(direction, count)
         publisher.publish("q", f"{n:03}")
-    assert drain(jobs) == [f"{n:03}" for n in range(len(cuts))]
+    assert drain(jobs, len(cuts)) == [f"{n:03}" for n in range(len(cuts))]
     assert proxy.cuts >= len(cuts) - 1
 
 
@@ -70,7 +70,7 @@ def test_an_outage_longer_than_the_timeout_says_what_became_of_each(serve, conne
     with pytest.raises(router.Unreachable, match="this one was not sent"):
         client.publish("q", "behind it", timeout=1)
     server.send_signal(signal.SIGCONT)
-    assert drain(connect(server).subscribe("q", group="g", window=9)) == ["sent"]
+    assert drain(connect(server).subscribe("q", group="g", window=9), 1) == ["sent"]
 
 
 def test_a_publish_is_not_resent_to_another_store(serve, connect, background):
@@ -118,7 +118,7 @@ def test_a_paused_server_is_not_given_up(serve, connect, monkeypatch):
     time.sleep(1)
     server.send_signal(signal.SIGCONT)
     client.publish("q", "x", timeout=30)
-    assert (drain(plain), client.id) == (["x"], id)
+    assert (drain(plain, 1), client.id) == (["x"], id)
 
 
 @pytest.mark.parametrize("settle", ["while offline", "afterwards"])
@@ -133,7 +133,7 @@ def test_a_lone_workers_ack_counts_and_the_job_does_not_come_again(server, proxy
             job.ack()
     until(lambda: worker.id != old)
     job.ack()
-    assert drain(jobs) == ["next"]
+    assert drain(jobs, 1) == ["next"]
     assert watcher.stats()["subscriptions"]["backlog"] == 1
 
 
@@ -183,7 +183,7 @@ def test_each_gap_is_told_where_it_is(server, proxy, connect, lossy):
             (b"c", 2),
         ]
     else:
-        assert (drain(jobs), jobs.gaps) == (["a", "gap", "b", "gap", "c"], 2)
+        assert (drain(jobs, 5), jobs.gaps) == (["a", "gap", "b", "gap", "c"], 2)
 
 
 @pytest.mark.parametrize("lossy", [False, True])

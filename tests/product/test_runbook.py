@@ -128,7 +128,7 @@ def test_the_disk_fills(spawn, connect, follow, small_disk, tmp_path):  # noqa: 
     assert lines[1].startswith("The store's disk is full")
     assert any(line.startswith(f"Store {tmp_path / 'store'}") for line in lines)
 
-    assert [line for line in step() if not line.endswith("so far")] == [
+    assert step() == [
         f"purged {accepted - 1} jobs",
         "purged 1 of 1 dead letter",
         f"deleted it, and discarded {accepted} messages",

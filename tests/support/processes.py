@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import select
 import shutil
 import signal
@@ -65,6 +66,11 @@ def python(source, *arguments):
     return [sys.executable, "-c", textwrap.dedent(source), *arguments]
 
 
+def without_progress(text):
+    """Leave out how far a command has got, which it says only if the machine is slow."""
+    return re.sub(r"(?m)^\w+ [\d,]+( [a-z ]+)? so far\r?\n", "", text)
+
+
 class Process(subprocess.Popen):
     """A child with unbuffered pipes, so that reading one line takes no more than that line."""
 
@@ -84,7 +90,7 @@ class Process(subprocess.Popen):
     def finish(self, input=None, patience=PATIENCE):
         """Wait for the end, and return the exit code, the output and the errors."""
         output, errors = self.communicate(input, patience)
-        return self.returncode, output, (errors or b"").decode()
+        return self.returncode, output, without_progress((errors or b"").decode())
 
     def resident(self):
         return psutil.Process(self.pid).memory_info().rss
