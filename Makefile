@@ -11,7 +11,7 @@ run: $(VENV)/.installed
 # The tests start a thousand processes, which must not each compile the package.
 test: $(VENV)/.installed-dev
 	@$(BIN)/python -m compileall -q router admin soak tests/support tests/contrib/tasks.py
-	$(BIN)/python -m pytest -n 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 6 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -114,10 +114,8 @@ def _room(refusing: Facts, is_short_of_disk: bool, store: Facts) -> str:
     used = format_size(store["used_bytes"])
     if is_short_of_disk:
         free = format_size(store["disk_free_bytes"])
-        limit, remedy = (
-            f"The store's disk is the limit: it has {free} free",
-            "free some of the disk",
-        )
+        limit = f"The store's disk is the limit: it has {free} free"
+        remedy = "free some of the disk"
     else:
         size = format_size(store["limit_bytes"])
         limit, remedy = f"--store-size is the limit: {used} of {size} is used", "raise it"

@@ -41,9 +41,8 @@ def _look_up(call: Call, wanted: Wanted, wait: float = 0.0, group: bytes | None 
 
 
 def _reserve(call: Call, jobs: list[Facts]) -> None:
-    if not call.line.reserve(
-        sum(len(it[name] or b"") for it in jobs for name in ("payload", "result"))
-    ):
+    size = sum(len(it[name] or b"") for it in jobs for name in ("payload", "result"))
+    if not call.line.reserve(size):
         raise ApiError("busy", "the memory for bodies is in use")
 
 
@@ -92,10 +91,8 @@ def purge(
     call: Call, pattern: bytes, group: bytes, queue: bytes = b"", partition: bytes = b""
 ) -> Any:
     """Drop the jobs that wait or are delayed."""
-    found, wanted = (
-        call.engine.find_group((pattern, group)),
-        Filter(JobState.WAITING, queue, partition),
-    )
+    found = call.engine.find_group((pattern, group))
+    wanted = Filter(JobState.WAITING, queue, partition)
     total, cursor = call.run(groups.purge(call.engine, found, wanted, False, b""))
     while cursor:
         count, cursor = call.run(groups.purge(call.engine, found, wanted, False, cursor))

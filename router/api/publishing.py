@@ -93,9 +93,8 @@ def _publish_all(call: Call, queue: bytes, messages: list[Message]) -> Iterator[
     """The engine takes a frame's worth at a time. Give each id, and whether it is a duplicate."""
     start, sizes = 0, [len(data) + len(options.key) for options, data in messages]
     while start < len(messages):
-        options, datas = zip(
-            *messages[start : start + (fitting(sizes[start:], MAX_BUNDLE_BYTES) or 1)], strict=True
-        )
+        count = fitting(sizes[start:], MAX_BUNDLE_BYTES) or 1
+        options, datas = zip(*messages[start : start + count], strict=True)
         has_options = any(each is not NO_OPTIONS for each in options)
         request = Publish(
             queue, tuple(map(len, datas)), memoryview(b"".join(datas)), options * has_options

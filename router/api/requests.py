@@ -82,17 +82,14 @@ class _Reader:
         elif type == frames.PART.type and self._large and self._large.add(body[1:]):
             self._handle(self._large.body)
         elif type in (frames.RETURN.type, frames.RETURN_WITH.type):
-            self._end(
-                unpack_message(frames.RETURN.unpack(body)[1], type == frames.RETURN_WITH.type)[1]
-            )
+            _, message = frames.RETURN.unpack(body)
+            self._end(unpack_message(message, type == frames.RETURN_WITH.type)[1])
         elif type == frames.FAILED.type:
-            self._end(
-                ApiError("remote_error", frames.FAILED.unpack(body)[1].decode(errors="replace"))
-            )
+            _, why = frames.FAILED.unpack(body)
+            self._end(ApiError("remote_error", why.decode(errors="replace")))
         elif type == frames.ENDED.type:
             self._end(ApiError("no_reply", "the service has left, or has declined"))
-        elif (
-            type == frames.ANSWER.type
-            and (answer := frames.ANSWER.unpack(body))[1] != Status.ACCEPTED
-        ):
-            self._end(ApiError.of_answer(answer[1], answer[2], bytes(answer[3]).decode()))
+        elif type == frames.ANSWER.type:
+            _, status, count, detail = frames.ANSWER.unpack(body)
+            if status != Status.ACCEPTED:
+                self._end(ApiError.of_answer(status, count, bytes(detail).decode()))

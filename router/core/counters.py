@@ -114,7 +114,7 @@ class Counters:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.accepted = 0  # messages, direct and published
-        self.busy = 0  # answers, each for one message or the rest of one batch
+        self.busy = 0  # answers, each for one message or the rest of one bundle
         self.unavailable = 0  # likewise
         self.refused = 0  # questions that broke a rule or a limit
         self.forbidden = 0  # frames whose account lacked a grant

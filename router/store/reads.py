@@ -1,4 +1,4 @@
-"""The store's queries. Each reads a bounded amount through an index, and lays the log over that."""
+"""The store's queries. Each reads a bounded amount through an index. Most lay the log over that."""
 
 import math
 from bisect import bisect_left

@@ -1,6 +1,6 @@
 """What the engine and the store give each other, as plain data.
 
-Records are packed as arrays, so a field that is added at the end of one needs no migration.
+Job and Changes are packed as arrays, so a field that is added at their end needs no migration.
 """
 
 import math

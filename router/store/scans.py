@@ -152,9 +152,8 @@ def _has_ended(reads: Reads, batch: bytes) -> bool:
     rows = list(reads.database.execute(statement, (batch, 1)))
     if rows and rows[0][1] <= len(logged):
         rows = list(reads.database.execute(statement, (batch, len(logged) + 1)))
-    return sum(count for _, count in rows) <= len(logged) and not reads.in_rows(
-        id for id, _ in rows
-    )
+    may_have_ended = sum(count for _, count in rows) <= len(logged)
+    return may_have_ended and not reads.in_rows(id for id, _ in rows)
 
 
 def _page(

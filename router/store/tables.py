@@ -173,12 +173,8 @@ class Edit:
             count, size = totals.lanes.pop(row.lane, (0, 0))
             if (count := count + sign * row.count) > 0:
                 totals.lanes[row.lane] = count, max(0, size + sign * row.size)
-        if (
-            row.batch
-            and not row.is_extra
-            and isinstance(row.batch, bytes)
-            and row.lane <= DEAD_LANE
-        ):
+        has_batch = row.batch and isinstance(row.batch, bytes)  # damage can change its type
+        if has_batch and not row.is_extra and row.lane <= DEAD_LANE:
             self.tallies[row.batch].count(state_of(row.lane), sign * row.count)
         return totals
 

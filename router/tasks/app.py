@@ -143,9 +143,8 @@ class App:
         if unknown := options.keys() - QueueOptions.__optional_keys__:
             known = ", ".join(QueueOptions.__annotations__)
             raise TypeError(f"a queue has no {min(unknown)}; it has {known}")
-        if not (
-            type(most := options.get("worker_concurrency", 1)) is int and 0 < most <= MAX_AT_ONCE
-        ):
+        most = options.get("worker_concurrency", 1)
+        if not (type(most) is int and 0 < most <= MAX_AT_ONCE):
             raise ValueError(f"worker_concurrency is {most!r}; it must be 1 to {MAX_AT_ONCE:,}")
         self.queues[check_word("queue", name)] = options
 

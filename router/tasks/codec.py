@@ -31,10 +31,8 @@ class Codec:
 
     def pack(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> bytes:
         """Raises TypeError for a call that a worker could not make as it was meant."""
-        arguments, decoder = (
-            dict(zip(self._positional, positional, strict=False), **named),
-            self._arguments,
-        )
+        arguments = dict(zip(self._positional, positional, strict=False), **named)
+        decoder = self._arguments
         try:
             if len(arguments) != len(positional) + len(named):
                 self._signature.bind(*positional, **named)
@@ -133,11 +131,9 @@ def _is_json(value: object) -> bool:
         return all(type(key) is str and _is_json(each) for key, each in value.items())
     if isinstance(value, list | tuple):
         return all(map(_is_json, value))
-    return (
-        math.isfinite(value)
-        if type(value) is float
-        else type(value) in (str, int, bool, type(None))
-    )
+    if type(value) is float:
+        return math.isfinite(value)
+    return type(value) in (str, int, bool, type(None))
 
 
 _encode = json.Encoder(enc_hook=_write_model).encode

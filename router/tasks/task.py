@@ -44,10 +44,8 @@ class Task(Generic[P, R, T]):
         self.name: str = name or function.__name__
         for word in self.name.split("."):
             check_word("task", word)
-        self.codec, self.is_async = (
-            Codec(self.name, function),
-            inspect.iscoroutinefunction(function),
-        )
+        self.codec = Codec(self.name, function)
+        self.is_async = inspect.iscoroutinefunction(function)
         self.may_be_async = inspect.iscoroutinefunction(inspect.unwrap(function))  # under a wrapper
         steps = backoff if isinstance(backoff, Sequence) else [backoff]
         self.retries, self.backoff = retries, [to_seconds("a backoff", it, DAY) for it in steps]
@@ -187,10 +185,8 @@ class Call(Generic[T]):
 
     async def acancel(self, *, running: bool = False) -> bool:
         """As `cancel`."""
-        client = await self._link.aclient()
-        return bool(self._id or await self.ainfo()) and await client.cancel(
-            self._id, running=running
-        )
+        client, is_known = await self._link.aclient(), bool(self._id or await self.ainfo())
+        return is_known and await client.cancel(self._id, running=running)
 
     def result(self, timeout: router.Duration | None = None) -> T:
         """Wait for what the task returns. Raises JobFailed, UnknownJob or TimeoutError."""

@@ -89,10 +89,8 @@ class Worker:
                 self._loop.add_signal_handler(number, self._stop, grace)
             stack.callback(asyncio.create_task(self._watch()).cancel)
             working = map(self._work, self._members, self._queues.values())
-            if errors := [
-                it for it in await asyncio.gather(*working, return_exceptions=True) if it
-            ]:
-                raise errors[0]
+            for failure in filter(None, await asyncio.gather(*working, return_exceptions=True)):
+                raise failure
 
     async def _join(self, client: aio.Client, deploys: bool) -> bool:
         """Return False if the router went away in the middle."""

@@ -29,14 +29,6 @@ class Reason(IntEnum):
     STANDBY = 6
 
 
-class Resend(IntEnum):
-    """Whether a publish has been sent before, with no answer."""
-
-    NO = 0
-    SAME_RUN = 1
-    AFTER_RESTART = 2
-
-
 class Mode(IntFlag):
     """How a subscriber joins."""
 

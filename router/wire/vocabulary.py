@@ -55,3 +55,11 @@ def read_state(text: str) -> JobState:
     if word not in tuple(JobState):
         raise BadValue(f"there is no state {text!r:.60}; the states are {', '.join(JobState)}")
     return JobState(word)
+
+
+class Resend(IntEnum):
+    """Whether a publish has been sent before, with no answer."""
+
+    NO = 0
+    SAME_RUN = 1
+    AFTER_RESTART = 2

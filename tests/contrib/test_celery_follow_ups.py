@@ -107,3 +107,20 @@ def test_the_loop_waits_neither_for_a_full_monitor_nor_for_the_router(
         return any(result.id.encode() in job.payload for job in errbacks)
 
     until(lambda: all(map(is_mourned, results)))
+
+
+def test_a_task_is_acked_only_after_what_the_loop_publishes_for_it(
+    server, app, celery_worker, trace, connect, tmp_path
+):
+    client, errback = connect(server), app.signature("mourn", queue="full")
+    client.declare_group("celery.queue.full", "full")
+    fill(client, "celery.queue.full", follow_up=True)
+    app.tasks["run_until"].apply_async(trace.gated("t"), time_limit=1, link_error=errback)
+    celery_worker("prefork", 1)
+    until(lambda: "Hard time limit" in (tmp_path / "worker.log").read_text())
+    assert app.tasks["measure"].delay(1).get(30) == 2  # whose own Ack is not held up
+    until(lambda: group(client, QUEUE).in_flight == 1)
+    assert group(client, QUEUE).dead == 0
+    client.purge("celery.queue.full", "full")
+    until(lambda: group(client, QUEUE).dead == 1)
+    assert group(client, "celery.queue.full").waiting

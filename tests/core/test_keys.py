@@ -4,9 +4,8 @@ import pytest
 
 from router import NewJob
 from router.wire import frames
-from router.wire.frames import Resend
 from router.wire.options import Ids
-from router.wire.vocabulary import Status, Sweep
+from router.wire.vocabulary import Resend, Status, Sweep
 from soak.invariants import check_store, unfinished
 from tests.core.rig import Rig, payloads
 from tests.support import questions

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from router.wire import frames
-from router.wire.frames import Mode, Resend, split_frame
-from router.wire.vocabulary import Status
+from router.wire.frames import Mode, split_frame
+from router.wire.vocabulary import Resend, Status
 from tests.core.rig import Rig, payloads
 from tests.support import questions, raw
 

@@ -6,8 +6,8 @@ from router.core.queues import receipts
 from router.store.records import Changes, Transaction
 from router.store.rows import encode
 from router.wire import frames
-from router.wire.frames import Mode, Resend
-from router.wire.vocabulary import Status, Verdict
+from router.wire.frames import Mode
+from router.wire.vocabulary import Resend, Status, Verdict
 from tests.core.rig import Rig, ack_frame, payloads, verdict_frame
 from tests.support import questions, raw
 

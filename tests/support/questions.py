@@ -4,9 +4,9 @@ from itertools import count
 
 from router.client.sending.sends import NewJob, WithOptions, job_encoder
 from router.wire import frames
-from router.wire.frames import Resend
 from router.wire.headers import pack_headers
 from router.wire.options import NO_OPTIONS
+from router.wire.vocabulary import Resend
 from tests.support.raw import pack_bundle
 
 _serials = count(1)

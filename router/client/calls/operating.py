@@ -72,11 +72,10 @@ class Operating(Local):
         return self._peers()
 
     def _peers(self) -> Procedure[list[Peer]]:
-        found: list[Peer] = []
-        while page := (
-            yield from self._ask(read_peers, frames.PEERS, found[-1].id.slot + 1 if found else 0)
-        ):
+        found, slot = list[Peer](), 0
+        while page := (yield from self._ask(read_peers, frames.PEERS, slot)):
             found += page
+            slot = found[-1].id.slot + 1
         return found
 
     @call

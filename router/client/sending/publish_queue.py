@@ -9,10 +9,9 @@ from router.client.sending.send_queue import Active, SendQueue
 from router.client.sending.sends import JobId, Send, WithOptions
 from router.wire import frames
 from router.wire.errors import Code
-from router.wire.frames import Resend
 from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES
 from router.wire.options import NO_OPTIONS, Ids
-from router.wire.vocabulary import Status
+from router.wire.vocabulary import Resend, Status
 
 _NO_OPTIONS, _ACCEPTED = NO_OPTIONS.pack(), Status.ACCEPTED
 

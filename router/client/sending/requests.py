@@ -66,10 +66,8 @@ class Requests:
     def start(self, layout: frames.Layout, to: bytes, message: bytes, timeout: float) -> Request:
         request, tag = Request([message], timeout), next(self._channel.tags)
         request.label, request.tag, request.since = to.decode(), tag, self._channel.now
-        request.head, request.on_failure = (
-            layout.pack(tag, to, b"", more=len(message)),
-            self._failed,
-        )
+        request.head = layout.pack(tag, to, b"", more=len(message))
+        request.on_failure = self._failed
         if len(self._active) < MAX_CALLS and not self._waiting:
             self._send(request)
         else:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
@@ -203,6 +204,8 @@ class Channel(StdChannel):  # type: ignore[misc]
     def close(self) -> None:
         """What is unsettled goes back. That costs a retry only of a task that had started."""
         if connection := self.connection:
+            if self._feeds:  # or a task whose Ack is still waiting would go back too
+                self._topology.retrying.finish()
             with suppress(router.Closed):
                 for message in filter(Message.has_started, list(self._unacked.values())):
                     message.job.nack(reason=STOPPED)
@@ -319,7 +322,10 @@ class Channel(StdChannel):  # type: ignore[misc]
         if message.is_running and not message.dropped:
             self._running.append(message)
             self._fit_windows()  # first, or the Ack would bring a job that has to wait
-        self._topology.retrying.after(message.settle)
+        settle: Callable[[], None] = message.settle
+        for retrying in (self._topology.retrying, *message.acked_after):
+            settle = partial(retrying.after, settle)
+        settle()
 
     def _reject(self, message: Message) -> None:
         unknown = is_unknown(name := message.headers.get("task")) and f"NotRegistered: {name!r}"

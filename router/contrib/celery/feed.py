@@ -59,7 +59,7 @@ class Feed:
 
     def rest(self) -> None:
         """If jobs are waiting here, give them back, and get no more until the next `take`."""
-        with self._lock:
+        with self._lock, self._unless_deleted:
             if self._is_open and (self._is_resting or not self._window):
                 self._jobs.resize(0)  # again, which says that this worker is busy and not gone
             elif self._window and (job := self.take()):

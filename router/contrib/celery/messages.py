@@ -114,6 +114,7 @@ class Message(kombu.Message):  # type: ignore[misc]
         self.routing_key: str = facts["delivery_info"]["routing_key"]
         self.job, self.queue = job, queue
         self.request: Any = None  # Celery's, once a worker has received it as a task
+        self.acked_after: list[Any] = []  # each RetryPolicy by which the loop publishes for it
         self.acks_early = self.is_running = False  # the second is kept only under a rate
         self.dropped: str | None = None  # why it will never start
         self.failure: str | None = None

@@ -13,7 +13,7 @@ from router.contrib import keys
 from router.contrib.celery import messages, sending
 from router.contrib.celery.background import EventPublisher, RetryPolicy
 from router.contrib.celery.topology import Topology
-from router.contrib.celery.worker import Parent, is_in_loop, is_in_task, parent_of
+from router.contrib.celery.worker import Parent, held_for, is_in_loop, is_in_task, parent_of
 from router.contrib.follow_ups import AS_FOLLOW_UP, persist
 from router.contrib.keys import Naming
 from router.contrib.names import MAX_PRIORITY, priority
@@ -46,19 +46,16 @@ class Publisher:
                 self._topology.declare_again(queue)
                 send(optional=False)
 
+        for held in held_for(headers):
+            held.acked_after.append(self._retrying)
         follow_up = partial(self._follow_up, publish, headers, payload)
         return self._retrying.run(follow_up if is_follow_up else publish)
 
     def report_failure(self, message: messages.Message, why: str) -> None:
         """It goes ahead of the backlog, and only to the queue that the task was taken from."""
         job, queue = message.job, self._topology.names.own_binding(message.queue).pattern
-        task = (
-            queue,
-            messages.report(why, message.traceback, job.payload),
-            job.key,
-            job.id,
-            job.headers,
-        )
+        payload = messages.report(why, message.traceback, job.payload)
+        task = queue, payload, job.key, job.id, job.headers
         terms = {"priority": MAX_PRIORITY, **AS_FOLLOW_UP}
         self._retrying.later(partial(keys.publish_successor, self._client, *task, **terms))
 
@@ -68,11 +65,10 @@ class Publisher:
         def settle() -> None:
             if not (found := self._client.job(job.id, group=group)):
                 return job.ack()
+            report, task = messages.read_report(job.payload)
             if why := messages.unreported_failure(found):
-                return job.reject(
-                    why, traceback=messages.read_report(job.payload)[0].partition("\0")[2]
-                )
-            return job.release(payload=messages.read_report(job.payload)[1])
+                return job.reject(why, traceback=report.partition("\0")[2])
+            return job.release(payload=task)
 
         self._retrying.later(settle)
 

@@ -64,6 +64,12 @@ def parent_of(task_id: str, queue: str) -> Parent | None:
     return Parent(request, task.acks_late, **held)
 
 
+def held_for(headers: dict[str, Any]) -> list[Message]:
+    """The task whose retry or errback the loop is publishing, if it is."""
+    ids = (headers.get("id"), headers.get("parent_id")) if is_in_loop() else ()
+    return [message for id in ids if (message := _held.get(str(id)))]
+
+
 def needs_acks_late(what: str) -> str:
     return f"{what}, so it must be acked when it ends: set task_acks_late = True"
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from django.apps import apps
-from django.db import DatabaseError, connections
+from django.db import Error, connections
 from django.utils import timezone
 
 import router
@@ -82,7 +82,7 @@ class Outbox:
                 try:
                     self.relay()
                     problem = ""
-                except (router.RouterError, DatabaseError) as error:
+                except (router.RouterError, Error) as error:
                     if str(error) != problem:
                         LOG.warning("the outbox has to wait: %s", problem := str(error))
                     connections.close_all()
@@ -100,7 +100,7 @@ class Outbox:
         if (name := names.pop(self._backend, None)) and time.monotonic() >= self._rests_until:
             try:
                 self._publish(database, self.rows(database).filter(transaction=name), set())
-            except (router.RouterError, DatabaseError) as error:
+            except (router.RouterError, Error) as error:
                 self._rests_until = time.monotonic() + REST_SECONDS
                 LOG.warning("tasks stay in the outbox, for a worker to publish: %s", error)
 

@@ -29,9 +29,8 @@ def pack(result: Any, id: str | None = None) -> str:
         "priority": task.priority,
         "run_after": task.run_after and task.run_after.isoformat(),
     }
-    given = {"args": result.args, "kwargs": result.kwargs} | {
-        name: it for name, it in more.items() if it
-    }
+    given = {"args": result.args, "kwargs": result.kwargs}
+    given |= {name: it for name, it in more.items() if it}
     return json.dumps(given, allow_nan=False, separators=(",", ":"))
 
 
@@ -61,23 +60,12 @@ def read_result(task: Any, id: str, enqueued_at: float, payload: dict[str, Any])
 def add_progress(result: Any, job: router.JobInfo) -> Any:
     """The router knows when the last attempt began, and when the earlier ones ended."""
     failures = job.failures or []
-    errors = [
-        base.TaskError(
-            exception_class_path=_class_of(it.reason or ""),
-            traceback=it.traceback or it.reason or "",
-        )
-        for it in failures
-    ]
+    causes = [(_class_of(it.reason or ""), it.traceback or it.reason) for it in failures]
     if job.state == "cancelled":
-        errors.append(
-            base.TaskError(exception_class_path="router.JobCancelled", traceback=job.reason or "")
-        )
-    elif job.state == "dead" and not errors:  # its failures are no longer remembered
-        errors.append(
-            base.TaskError(
-                exception_class_path=_class_of(job.reason or ""), traceback=job.reason or ""
-            )
-        )
+        causes.append(("router.JobCancelled", job.reason))
+    elif job.state == "dead" and not causes:  # its failures are no longer remembered
+        causes.append((_class_of(job.reason or ""), job.reason))
+    errors = [base.TaskError(exception_class_path=it, traceback=text or "") for it, text in causes]
     workers = {each.attempt: each.worker for each in failures}
     attempts = job.attempt - (job.state not in ("in_flight", "done", "dead"))
     first = min(filter(None, (job.started_at, *(each.at for each in failures))), default=None)

@@ -116,10 +116,6 @@ class Output:
     def buffer_room(self, granted: bool) -> int:
         return self.limit - self.end - (0 if granted else self.buffer_waiters.reserved)
 
-    def has_room_for_first(self, size: int) -> bool:
-        """For the one who is first among the `buffer_waiters`."""
-        return self.limit - self.end >= size
-
     def credit_room(self, granted: bool) -> int:
         return self.credit - (0 if granted else self.credit_waiters.reserved)
 

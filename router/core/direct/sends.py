@@ -1,7 +1,7 @@
 """The hot loop: routing the base protocol's Send frames.
 
 It is dense on purpose. An object and a call for each frame would make it several times slower.
-For the same reason it writes the fields of Output and Connection itself, as no other code does.
+For the same reason it writes the fields of Output and Connection itself.
 """
 
 import struct

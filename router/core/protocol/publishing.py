@@ -12,7 +12,6 @@ from router.core.scheduler import Verb, reporting
 from router.wire import frames
 from router.wire.bundles import Bundle, check_message
 from router.wire.errors import BadValue, Malformed, Refusal
-from router.wire.frames import Resend
 from router.wire.limits import MAX_BUNDLE, MAX_BUNDLE_BYTES, MAX_NUMBER
 from router.wire.options import HANDLE, Handle, JobOptions
 
@@ -56,12 +55,7 @@ def publish(
         request = Publish(queue, (len(message),), message, options[:1], grants=grants)
         return reporting(settling.rewrite(engine, source, handle, request), then)
     name = source.client_id, stream
-    if not (
-        resend
-        and engine.publishing.recall(
-            name, number, queue, sent_after, resend == Resend.AFTER_RESTART, then
-        )
-    ):
+    if not (resend and engine.publishing.recall(name, number, queue, sent_after, resend, then)):
         request = Publish(
             queue, bundle.lengths, bundle.payloads, options, False, False, grants, name, number
         )
@@ -86,10 +80,8 @@ def recall_large(engine: Engine, access: Access, source: Connection, start: memo
         return False
     access.check(source, frames.PUBLISH.type, *fields)
     then = partial(answer_result, source, tag, NO_GRANTS)
-    is_restarted = resend == Resend.AFTER_RESTART
-    return engine.publishing.recall(
-        (source.client_id, stream), number, queue, sent_after, is_restarted, then
-    )
+    name = source.client_id, stream
+    return engine.publishing.recall(name, number, queue, sent_after, resend, then)
 
 
 def answer_result(source: Connection, tag: int, grants: Grants, result: Result) -> None:

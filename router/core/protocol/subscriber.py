@@ -106,8 +106,8 @@ class Subscriber(Receiver):
             output.deliver(head, payloads)
             return True
         self.stop_waiting()
-        fits = partial(output.has_room_for_first, need)
-        self._waiter = output.buffer_waiters.join(need, fits, self._on_room)
+        waiters = output.buffer_waiters
+        self._waiter = waiters.join(need, lambda: output.buffer_room(True) >= need, self._on_room)
         return False
 
     def stop_job(self, number: int, is_cancelled: bool) -> None:

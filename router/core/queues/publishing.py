@@ -30,7 +30,7 @@ from router.store.records import DELAYED, EARLY, INLINE_BYTES, JOB_BYTES, NEW, J
 from router.wire.errors import Refusal
 from router.wire.limits import MAX_PAYLOAD
 from router.wire.options import Ids, JobOptions
-from router.wire.vocabulary import Status
+from router.wire.vocabulary import Resend, Status
 
 LOG_EVERY = 100_000
 
@@ -72,13 +72,7 @@ class Publishing:
             self._publish(request, route)
 
     def recall(
-        self,
-        stream: Stream,
-        serial: int,
-        queue: bytes,
-        sent_after: int,
-        is_restarted: bool,
-        then: Then,
+        self, stream: Stream, serial: int, queue: bytes, sent_after: int, resend: int, then: Then
     ) -> bool:
         """For a publish that is sent again: give `then` its first result, or that this is unknown.
 
@@ -91,7 +85,7 @@ class Publishing:
             then(Result(_ACCEPTED, receipt.accepted, ids=receipt.ids or bytes(16)))
         elif sent_after <= self.receipts.horizon:
             then(Result(Status.UNKNOWN, why="its receipt may have expired"))
-        elif is_restarted and not self._routes[queue].groups:
+        elif resend == Resend.AFTER_RESTART and not self._routes[queue].groups:
             why = "the server has restarted, and keeps no record of a queue that has no group"
             then(Result(Status.UNKNOWN, why=why))
         else:

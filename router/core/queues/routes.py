@@ -48,11 +48,9 @@ class _Node(Generic[T]):
 
     def absorb_only_child(self) -> None:
         (child,) = self.children.values()
-        self.edge, self.children, self.items = (
-            self.edge + b"." + child.edge,
-            child.children,
-            child.items,
-        )
+        self.edge = self.edge + b"." + child.edge
+        self.children = child.children
+        self.items = child.items
 
 
 class PatternIndex(Generic[T]):

@@ -110,7 +110,7 @@ class Schedules:
             return Result(Status.ACCEPTED)
         growth = len(packed) - (len(old.row.definition) if old else 0)
         if not old:
-            count = len(self.by_key) + len(self._being_set - self.by_key.keys()) + 1
+            count = len(self.by_key) + sum(it not in self.by_key for it in self._being_set) + 1
             self._shares.check(account, count, lambda: len(self._sizes_of(account)))
         if growth > 0:
             total = self._bytes + growth

@@ -47,15 +47,10 @@ def group_name(subscription: Subscription) -> str | None:
 
 def is_full(broker: Broker, subscription: Subscription) -> bool:
     """Whether it lacks room for what it last refused, or has only just made that."""
-    at, _, need = subscription.last_busy or (
-        -RECENT_SECONDS,
-        b"",
-        JOB_BYTES if isinstance(subscription, Group) else 2,
-    )
     is_group = isinstance(subscription, Group)
-    has_room = (
-        subscription.room(Demand(is_group, 1, need if need > MAX_BUNDLE_BYTES else 0)) >= need
-    )
+    at, _, need = subscription.last_busy or (-RECENT_SECONDS, b"", JOB_BYTES if is_group else 2)
+    demand = Demand(is_group, 1, need if need > MAX_BUNDLE_BYTES else 0)
+    has_room = subscription.room(demand) >= need
     return not has_room or (broker.scheduler.now - at < RECENT_SECONDS and len(subscription) > 0)
 
 

@@ -27,9 +27,8 @@ def paging(matching: int, page: int, rows: int) -> tuple[dict[str, int], slice]:
     rows = max(0, min(rows, MAX_ROWS))
     pages = max(1, -(-matching // rows)) if rows else 1
     page = max(1, min(page, pages))
-    return {"matching": matching, "page": page, "pages": pages}, slice(
-        (page - 1) * rows, page * rows
-    )
+    wanted = slice((page - 1) * rows, page * rows)
+    return {"matching": matching, "page": page, "pages": pages}, wanted
 
 
 def read_number(place: str) -> int:

@@ -9,7 +9,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.core import checks
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import InterfaceError, connection, transaction
 from django.utils import timezone
 from shop import models
 from shop.tasks import count, fail, flaky, record
@@ -222,3 +222,15 @@ def test_another_backend_has_queues_and_options_of_its_own(settings, router_clie
 
 def test_the_migration_is_that_of_the_model():
     call_command("makemigrations", "slot_router", "--check", "--dry-run")
+
+
+def test_a_relay_outlasts_a_connection_that_its_driver_has_closed(outbox, monkeypatch):
+    def relay():
+        if tries.pop(0):
+            raise InterfaceError("connection already closed")
+        has_gone_on.set()
+
+    tries, has_gone_on = [True] + [False] * 99, threading.Event()
+    monkeypatch.setattr(outbox, "relay", relay)
+    with outbox.relaying():
+        assert has_gone_on.wait(30)

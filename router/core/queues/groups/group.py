@@ -139,10 +139,8 @@ class Group(Subscription):
     def resize(self, member: Member, window: int) -> None:
         """A client that has come back has reclaimed what it holds. The rest never reached it."""
         for old in list(self.absent) if member in self.members else ():
-            if (old.client.client_id, old.consumer.tag) == (
-                member.client.client_id,
-                member.consumer.tag,
-            ):
+            is_same_client = old.client.client_id == member.client.client_id
+            if is_same_client and old.consumer.tag == member.consumer.tag:
                 self._give_back_all(old, is_broken=False)
         if not (window or member.window):  # its client says that it is busy with other work
             self.note_take()
@@ -613,10 +611,8 @@ class Group(Subscription):
         return bool(self.row.paused)
 
     def is_attended(self) -> bool:
-        has_takers = (
-            self.backlog.counts[LENT] or self._scheduler.now - self._taken_at < TAKER_SECONDS
-        )
-        return bool(has_takers) or super().is_attended()
+        has_taken = self._scheduler.now - self._taken_at < TAKER_SECONDS
+        return has_taken or bool(self.backlog.counts[LENT]) or super().is_attended()
 
     def may_be_reclaimed(self) -> bool:
         """Whether a worker that keeps a connection may be running one of its jobs."""

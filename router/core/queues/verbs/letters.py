@@ -112,10 +112,8 @@ def requeue(engine: Engine, member: Member | None, number: int, grants: Grants) 
 def send_home(engine: Engine, letter: Job, grants: Grants, moved: list[Job]) -> Result:
     """A group that was made again will do. A letter that goes to such a one is added to `moved`."""
     origin, letters, admission = origin_of(letter), engine.dead_letters, engine.publishing.admission
-    home = engine.groups.get((origin.pattern, origin.group)) or engine.subscriptions.get(
-        origin.subscription
-    )
-    if home is None:
+    namesake = engine.groups.get((origin.pattern, origin.group))
+    if (home := namesake or engine.subscriptions.get(origin.subscription)) is None:
         return admission.unavailable("it is gone")
     request = Publish(
         letter.queue, (len(letter.message),), memoryview(letter.message), grants=grants
@@ -124,11 +122,10 @@ def send_home(engine: Engine, letter: Job, grants: Grants, moved: list[Job]) -> 
         Route((home,), (), ()) if isinstance(home, Group) else Route((), (cast(Plain, home),), ())
     )
     try:  # in its own group, it has its room already
-        room = (
-            admission.refuse_commit()
-            if home.id == letter.group
-            else admission.admit(request, request.lengths, route)
-        )
+        if home.id == letter.group:
+            room: int | Result | None = admission.refuse_commit()
+        else:
+            room = admission.admit(request, request.lengths, route)
     except Refusal as refusal:
         return Result.refused(refusal)
     if isinstance(room, Result):

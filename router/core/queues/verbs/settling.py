@@ -54,11 +54,8 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
         if job.state == BEHIND:  # its turn may have come meanwhile
             backlog.partitions.touch(job.partition)
     group.wake()
-    jobs = [
-        job
-        for job in jobs
-        if job.number in numbers and (job.state <= DEAD or job.state == CANCELLED)
-    ]
+    jobs = [job for job in jobs if job.number in numbers]
+    jobs = [job for job in jobs if job.state <= DEAD or job.state == CANCELLED]
     return [] if group.closed else list(map(group.current, jobs))
 
 
@@ -103,9 +100,8 @@ def settle(
         for job in jobs:
             if not group.lease_of(number) and _refund(group, job, client, attempt):
                 group.judge(job, verdict, delay, reason, traceback)
-    if (member := group.backlog.holders.get(number)) and _has_attempt(
-        member, member.unacked[number].job, client, attempt
-    ):
+    member = group.backlog.holders.get(number)
+    if member and _has_attempt(member, member.unacked[number].job, client, attempt):
         group.settle(member, number, verdict, delay, reason, traceback)
 
 

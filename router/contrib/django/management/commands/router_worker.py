@@ -25,9 +25,8 @@ class Command(BaseCommand):
     def handle(
         self, backend: str, queues: str, concurrency: int, processes: int, grace: float, **_: Any
     ) -> None:
-        if backend not in tasks.task_backends or not isinstance(
-            tasks.task_backends[backend], RouterBackend
-        ):
+        backends = tasks.task_backends
+        if backend not in backends or not isinstance(backends[backend], RouterBackend):
             raise CommandError(f"TASKS[{backend!r}] is not a router.contrib.django.RouterBackend")
         if not (1 <= concurrency <= MAX_AT_ONCE and processes >= 1):
             raise CommandError(
