@@ -13,6 +13,7 @@ from router.tasks.link import Link
 from router.tasks.running import CurrentJob, Snooze, current
 
 MOMENT = 0.25  # seconds for which a job that is held back may be about to go
+MOST_LOOKS = 20  # for a job that waits and does not come, as under a rate
 
 Await = Callable[[Coroutine[Any, Any, Any]], Any]  # runs a coroutine to its end
 
@@ -70,12 +71,19 @@ def _jobs(link: Link, stack: ExitStack, delayed: bool) -> Iterator[router.Job]:
     def groups() -> list[router.GroupInfo]:
         return [it for it in client.groups() if it.group == link.name and not it.paused]
 
+    def has_due(group: router.GroupInfo) -> bool:
+        """Its counts lack a job that has just fallen due, and its list a step that is let go."""
+        listed = client.find_jobs(group.pattern, group.group, state="waiting", limit=1)
+        return bool(listed or group.waiting or group.held_back)
+
     def take_due() -> router.Job | None:
-        """A group's counts lag behind a job that has just fallen due, but its list does not."""
-        for group in sorted(groups(), key=lambda it: not it.waiting):
-            due = client.find_jobs(group.pattern, group.group, state="waiting", limit=1)
-            if any(due) and (job := take(group.pattern)):
-                return job
+        """Each look waits for a commit, and a step is let go within two of its batch's end."""
+        for look in range(MOST_LOOKS):
+            for group in filter(has_due, sorted(groups(), key=lambda it: not it.waiting)):
+                if job := take(group.pattern):
+                    return job
+            if look and not any(group.waiting for group in groups()):
+                break
         return None
 
     def take_delayed() -> router.Job | None:

@@ -16,6 +16,7 @@ import pydantic
 import pytest
 
 import router
+from router.store.store import Store
 from router.tasks import App, Snooze, attempts, current_job
 from router.wire.names import hash_token
 from tests.support.processes import ROOT, python
@@ -175,6 +176,17 @@ def test_drain_runs_what_tasks_enqueue_and_the_steps_after_them(app):
     assert square.using(batch="b", partition="p").enqueue_many({"n": n} for n in range(3)) == 3
     call = total.using(after="b").enqueue()
     assert (app.drain(), call.result()) == (5, 14)
+
+
+def test_drain_waits_for_a_step_that_a_slow_store_has_yet_to_let_go(app, monkeypatch):
+    @app.task
+    def part() -> None:
+        run = Store.run
+        monkeypatch.setattr(Store, "run", lambda *given: time.sleep(0.3) or run(*given))
+
+    part.using(batch="b").enqueue()
+    app.task(lambda: None, name="step", queue="steps").using(after="b").enqueue()
+    assert app.drain() == 2
 
 
 def test_drain_raises_the_first_exception_and_can_run_what_is_delayed(app):
