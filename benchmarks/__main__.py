@@ -12,7 +12,16 @@ import psutil
 from benchmarks import chart, servers
 from benchmarks.rows import US, WORKLOADS
 
-CHARTED = ("pairs", "scatter", "large", "fleet", "bulk-jobs", "single-jobs", "celery", "request")
+CHARTED = (
+    "tasks",
+    "async-tasks",
+    "celery",
+    "bulk-jobs",
+    "single-jobs",
+    "fleet",
+    "request",
+    "pairs",
+)
 MOST_STOLEN = 0.1  # of the processor time, above which a round is repeated
 TRIES = 5
 
@@ -53,12 +62,14 @@ def main(names, rounds, seconds, chart_file):
             medians = {who: median(sample[who] for sample in samples) for who in samples[0]}
             print(line(row, medians), flush=True)
             if name in CHARTED:
-                charted.append((row.title, medians))
+                charted.append((CHARTED.index(name), row.title, medians))
     print(
         f"\nThe host took {mean(stolen):.1%} of the processor, and in one round {max(stolen):.1%}."
     )
     if chart_file:
-        chart_file.write_text(chart.draw(charted))
+        chart_file.write_text(
+            chart.draw([each[1:] for each in sorted(charted, key=lambda each: each[0])])
+        )
 
 
 def quietly(workload, seconds):

@@ -36,6 +36,7 @@ from tests.support.processes import free_port
 
 US = "Slot Router"
 REDIS, RABBIT, TABLE = "Redis Streams", "RabbitMQ", "a table"
+TASK_PEERS = "Dramatiq", "Huey", "Taskiq"
 SLOW_SYNC = 0.002  # seconds added to every fsync
 RAW = {
     US: (servers.slot_router, SlotRouter()),
@@ -444,9 +445,7 @@ def celery(seconds):
     return [figures]
 
 
-def _tasks(title, function, rows=0, library="router", bounds=(1.25, 2)):
-    peers = "Dramatiq", "Huey", "Taskiq"
-
+def _tasks(title, function, rows=0, library="router", bounds=(1.25, 2), peers=TASK_PEERS):
     def measure(seconds):
         count, together, worked = int(seconds * (1_000 if rows else 5_000)), {}, {}
         for name in (US, *peers):
@@ -669,6 +668,9 @@ WORKLOADS = {
     "async-tasks": _tasks("Async tasks", "awaited"),
     "large-tasks": _tasks("Plain tasks with 50 kB of arguments", "plain", rows=500),
     "django-tasks": _tasks("Django's tasks", "plain", library="django", bounds=(None, None)),
+    "dramatiq": _tasks(
+        "Dramatiq's tasks", "plain", 0, "dramatiq-router", (None, None), ("Dramatiq",)
+    ),
     "celery": Workload(celery, [Row("Empty Celery tasks", "/s", [Target(1.1, ("Redis",))])]),
     "large-jobs": large_jobs,
     "writes": Workload(

@@ -48,11 +48,14 @@ elif library == "django":
 
     call, app = tasks.task(function).enqueue, tasks.default_task_backend.app.load()
 
-elif library == "dramatiq":
+elif library in ("dramatiq", "dramatiq-router"):
     import dramatiq
     from dramatiq.brokers.redis import RedisBroker
 
-    dramatiq.set_broker(broker := RedisBroker(port=port))
+    from router.contrib.dramatiq import RouterBroker
+
+    broker = RedisBroker(port=port) if library == "dramatiq" else RouterBroker(port)
+    dramatiq.set_broker(broker)
     if function is awaited:
         broker.add_middleware(dramatiq.middleware.AsyncIO())
     call = dramatiq.actor(function).send

@@ -11,10 +11,12 @@ from tests.support.processes import ROOT, Process, python, until
 
 MODULE, AT_ONCE = "benchmarks.task_apps", 16
 OURS = "routerctl", "worker", MODULE, "--concurrency", AT_ONCE
+DRAMATIQ = sys.executable, "-m", "dramatiq", MODULE, "-p", 1, "-t", AT_ONCE
 WORKERS = {
     "router": OURS,
     "django": OURS,
-    "dramatiq": (sys.executable, "-m", "dramatiq", MODULE, "-p", 1, "-t", AT_ONCE),
+    "dramatiq": DRAMATIQ,
+    "dramatiq-router": DRAMATIQ,
     "huey": ("huey_consumer", f"{MODULE}.huey", "-w", AT_ONCE, "-q"),
     "taskiq": (
         *("taskiq", "worker", f"{MODULE}:broker", "--workers", 1, "--log-level", "ERROR"),
