@@ -72,9 +72,10 @@ def test_dramatiq(server, work, trace, cleanup):
     cleanup.callback((broker := dramatiq_broker(address)).close)
     stumble, run = broker.get_actor("stumble"), broker.get_actor("run_until")
     stumble.send_with_options(args=trace.gated("old"), key="text")
-    run.send_with_options(args=trace.quick("fetched"), key="doomed")
     work(*WORKER, "--threads", 1, DRAMATIQ_ON=address)
-    until(lambda: trace.started() and broker.find("doomed").state == "in_flight")
+    until(trace.started)  # Dramatiq 1 runs what it has fetched in any order
+    run.send_with_options(args=trace.quick("fetched"), key="doomed")
+    until(lambda: broker.find("doomed").state == "in_flight")
     run.send_with_options(args=trace.quick("new"), key="text", replace=True)
     assert (broker.cancel("doomed"), broker.cancel("doomed", running=True)) == (False, True)
     trace.gate.touch()
