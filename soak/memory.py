@@ -28,7 +28,7 @@ MIB = 2**20
 def documented_sum(slots, queue_memory):
     """The row "The process" in docs/reference/server.md."""
     outside = 64 * MIB + slots * 400 * 1024 + 256 * MIB + 0.03 * queue_memory
-    outside += max(4 * MIB, queue_memory / 8) + 96 * MIB + 96 * MIB + 64 * MIB
+    outside += max(4 * MIB, queue_memory / 8) + (96 + 96 + 16 + 64) * MIB
     outside += max(17 * MIB, queue_memory / 4)
     return region_bytes(slots, queue_memory) + outside
 

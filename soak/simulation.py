@@ -140,10 +140,17 @@ class World:
         check_broker(self.broker, self.server_run)
         self.rules.check_leases(self.broker.engine.groups.values(), self.now)
 
+    def so_long_as(self, is_unanswered):
+        for _ in range(3_000):
+            if not is_unanswered():
+                return
+            yield
+        raise AssertionError("a call over HTTP is never answered")
+
     def purge_on_a_full_disk(self):
         """With no room at all and nobody at work, an operator can still empty the store."""
         operator, disk, engine = self.clients[0], self.store.disk, self.broker.engine
-        while self.web.calls:
+        for _ in self.so_long_as(lambda: self.web.calls):
             disk.is_full = disk.is_stalled = False
             disk.resize(10**6)
             self.step(self.connect_and_commit)
@@ -357,10 +364,12 @@ class World:
 
     def answer_takes(self):
         """A take that a crash leaves unanswered costs its jobs an attempt."""
-        while self.only_restarts and self.web.is_taking():
+        for _ in self.so_long_as(lambda: self.only_restarts and self.web.is_taking()):
             self.step(self.commit, None)
             self.step(self.run_tasks, 1_000)
+            # A take waits for what a tick starts, so ticks must not come with every commit's end.
             self.broker.tick(self.now, EPOCH + self.now)
+            self.step(self.run_tasks, 1_000)
 
     def crash_server(self, _):
         self.answer_takes()
