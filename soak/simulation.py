@@ -79,6 +79,8 @@ class World:
             accounts=accounts("spare") if self.has_accounts else None,
         )
         self.transaction = self.outcome = None
+        # A start folds all of the log, and only the first tidying holds that to its share.
+        self.history_at_start = sum(each.history for each in stored.totals.values())
         self.server_run = Run(self.broker)
         # So small that what groups have read ahead is often dropped.
         self.broker.engine.commons.heads.limit = self.rng.choice((2_000, 100_000, 2**22))
@@ -330,9 +332,9 @@ class World:
             self.rules.forgets_batches |= transaction.history_limit < 50_000
             is_kept = self.outcome.kept >= Kept.ENDINGS or self.store.disk.is_stalled
             assert is_kept, "finishing a job needed room"
-            is_within = (
-                self.outcome.history <= self.settings.store_size // 8 or self.outcome.is_untidy
-            )
+            self.history_at_start *= not transaction.tidy
+            share = max(self.settings.store_size // 8, self.history_at_start)
+            is_within = self.outcome.history <= share or self.outcome.is_untidy
             assert is_within, "history has passed its share"
         elif journal.ready:
             self.transaction = journal.begin()

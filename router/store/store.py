@@ -47,6 +47,7 @@ COMMIT_BYTES = 32 * 1024  # about what a commit writes beside its jobs
 MEASURE_BYTES = 2**20  # the disk is asked for its free space after this much has been written
 BATCH_SECONDS = 86_400  # for which one that has ended is remembered
 TIDIED_GROUPS = 16  # in one step
+MAX_ROW_ID = 2**63 - 2**48  # at a start. Only damage gives a higher one
 LOST_COMMITS = "its last commits were lost, so Accepted jobs may be gone and acked ones may repeat"
 
 _APPEND = "INSERT INTO log VALUES (?, ?, ?, ?)"
@@ -151,7 +152,9 @@ class Store:
     def _read_tables(self) -> None:
         database = self._database
         self._id = sql.value(database, "SELECT id FROM store")
-        self._row_ids = count(1 + (sql.value(database, "SELECT max(id) FROM jobs") or 0))
+        if (last := sql.value(database, "SELECT max(id) FROM jobs") or 0) > MAX_ROW_ID:
+            raise Damaged(f"row {last} of its table `jobs` leaves no id for new rows")
+        self._row_ids = count(1 + last)
         self._groups = {row[0]: GroupRow(*row) for row in self._all_of(GROUPS)}
         self._totals = {id: Totals() for id in (PLAIN_LETTERS, ORPHANS, *self._groups)}
         self._totals |= {row[0]: read_totals(row) for row in self._all_of(TOTALS)}

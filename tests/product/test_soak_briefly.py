@@ -13,7 +13,7 @@ test_fuzz_the_clients_parser = fuzz.client_parser
 test_fuzz_the_stored_rows = damage.stored_rows
 
 
-@pytest.mark.parametrize("seeds", [(0, 1, 2, 3), (112, 113, 114, 115), (1_638, 2_214)])
+@pytest.mark.parametrize("seeds", [(0, 1, 2, 3), (112, 113, 114, 115), (1_638, 2_214, 419_402_212)])
 def test_the_simulation_finds_no_fault(seeds):
     assert sum(map(simulate, seeds)) > len(seeds) * STEPS
 
