@@ -8,7 +8,7 @@ from router.wire.errors import Code
 from router.wire.frames import Mode
 from router.wire.vocabulary import Status
 from soak.invariants import check_store, unfinished
-from tests.core.rig import Rig, payloads
+from tests.core.rig import Rig, ack_frame, payloads
 from tests.support import questions
 
 pytestmark = pytest.mark.usefixtures("each_engine")
@@ -273,3 +273,15 @@ def test_retry_publishes_a_finished_job_anew_if_its_group_keeps_payloads(rig, pa
     assert join(rig).work_off() == [payload]
     rig.sleep(3)
     assert not check_store(rig.store)
+
+
+@pytest.mark.parametrize("terms", [{"partition": "p"}, {"key": "k", "replace": True}])
+def test_an_ack_that_comes_while_its_reclaim_awaits_the_store_frees_the_jobs_places(rig, terms):
+    peer, worker = rig.client(), join(rig, id=7)
+    (id,), (job,) = peer.publish_jobs(b"q", NewJob("a", **terms)), worker.jobs()
+    rig.restart()
+    peer, worker = rig.client(), join(rig, id=7)
+    worker.write(frames.RECLAIM.pack(worker.subscriber, job.number, 1, 1) + ack_frame(job))
+    peer.publish_jobs(b"q", NewJob("b", **terms))
+    rig.sleep(3)
+    assert (peer.state(id), stops(worker), payloads(worker.jobs())) == ("done", [], [b"b"])

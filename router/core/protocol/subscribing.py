@@ -116,9 +116,8 @@ class Subscribing:
     ) -> Verb[None] | None:
         numbers, group = _numbers(first, count), self._groups.get(identity)
         if group is not None and (others := group.ack_own(numbers, source, result)):
-            return self._seek(
-                source, settling.ack_late(self._engine, group, others, source.label, result)
-            )
+            late = settling.ack_late(self._engine, group, others, source, result)
+            return self._seek(source, late)
         return None
 
     def ack_result(

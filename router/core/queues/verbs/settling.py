@@ -60,13 +60,14 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
 
 
 def ack_late(
-    engine: Engine, group: Group, numbers: Sequence[int], worker: bytes, result: bytes
+    engine: Engine, group: Group, numbers: Sequence[int], client: Program, result: bytes
 ) -> Verb[None]:
+    """Its client may hold them by the time they are found, if its Reclaim came just before."""
     engine.journal.held += len(result)
-    jobs = yield from find(group, numbers)
+    jobs = {job.number: job for job in (yield from find(group, numbers))}
     engine.journal.held -= len(result)
-    for job in jobs:
-        ack(engine, group, job, worker, result)
+    for number in group.ack_own(list(jobs), client, result):
+        ack(engine, group, jobs[number], client.label, result)
 
 
 def ack(engine: Engine, group: Group, job: Job, worker: bytes, result: bytes) -> None:
