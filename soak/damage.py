@@ -67,6 +67,7 @@ def flipped(value, bit):
 
 
 @example("jobs", 0, 0, 2**63 - 1, 0)  # a row's id
+@example("jobs", 1, 0, -1, 0)
 @example("jobs", 384, 10, 1e300, 0)  # a count
 @given(
     st.sampled_from(TABLES),

@@ -164,7 +164,7 @@ class World:
         for _ in range(1_000):
             self.step(self.connect_and_commit)
             if not operator.procedures and operator.is_back():
-                if not (self.has_jobs() or engine.journal.error):
+                if not (self.has_jobs() or engine.journal.error or engine.journal.dirty):
                     break
                 operator.perform(operator.calls.unschedule(SCHEDULED, "it"))
                 operator.perform(operator.calls.purge_dead_letters())

@@ -1,5 +1,6 @@
 """All that a store holds, read out of one format or place and written into another."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -76,7 +77,7 @@ class Tables:
         outline = f"SELECT {size} {after} ORDER BY {key} LIMIT {PAGE_ROWS}"
         page = f"SELECT {table.columns} {after} ORDER BY {key} LIMIT ?"
         places = [list(table.types).index(name) for name in key.split(", ")]
-        last: Row = (-1,) if key == "id" else (b"", 0)[: len(places)]
+        last: Row = (-math.inf,) if key == "id" else (b"", 0)[: len(places)]
         while True:
             with self._database.reading():
                 wanted, room = PAGE_ROWS, PAGE_BYTES
