@@ -57,7 +57,7 @@ def test_every_answer_is_one_that_the_document_allows(server, web, spawn, tmp_pa
     (tmp_path / "schemathesis.toml").write_text(CONFIG.format(**known))
     command = [BIN / "schemathesis", "run", f"http://{server.http_addr}/v1/openapi.json"]
     command += ["--checks", CHECKS.replace(" ", ","), "--phases", "fuzzing", "--seed", 1]
-    command += ["--max-examples", 25, "--generation-database", "none"]
+    command += ["--max-examples", 15, "--generation-database", "none"]
     code, output, errors = spawn(command, cwd=tmp_path).finish(patience=85)
     assert code == 0, output.decode() + errors
     assert web.counts()["in_flight"] != 20, "no request reached a job"

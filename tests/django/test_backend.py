@@ -47,6 +47,7 @@ def test_the_worker_renews_connections_and_runs_only_tasks(
     assert worker.wait(30) == 0
 
 
+@pytest.mark.soak
 def test_transactions_while_processes_are_killed(tmp_path):
     figures = transactions.on(tmp_path, None, count=80, seed=1)
     assert figures["committed"] > 40 and figures["kills"] >= 3

@@ -39,10 +39,12 @@ def test_a_machine_that_vanishes_is_dropped_and_a_client_that_does_not_read_is_n
     assert vanishing.vanishing(quick=True)["s until it was dropped"] >= 0.5
 
 
+@pytest.mark.soak
 def test_reconnections_leave_nothing_behind():
     assert chaos.reconnections(3_000)["bytes grown"] < 2**19
 
 
+@pytest.mark.soak
 def test_queue_names_cost_no_memory():
     assert memory.many_names(50_000)["bytes grown"] < 2**19
 
@@ -57,6 +59,7 @@ def test_a_backlog_may_be_larger_than_the_memory_allowed():
     assert memory.large_backlog(200 * 10**6)["MB stored"] >= 200
 
 
+@pytest.mark.soak
 def test_a_start_does_not_read_the_backlog():
     assert memory.long_backlog(100_000)["MB resident"] < 50
 
@@ -65,6 +68,7 @@ def test_no_call_fails_while_replicas_are_restarted_in_turn():
     assert replicas.restart_replicas(4)["answered"] > 100
 
 
+@pytest.mark.soak
 def test_a_frozen_replica_fails_at_most_its_share_of_the_calls_in_flight():
     assert replicas.freeze_a_replica()["NoReply"] >= 1
 
