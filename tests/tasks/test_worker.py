@@ -184,6 +184,7 @@ def test_lifespan_and_around_wrap_each_process_and_each_job(shop):
 
 def test_a_rolling_deploy_brings_a_new_task_and_cuts_no_job_short(shop):
     supervisor = shop.hire("--processes", 2, "--grace", "0.1s")
+    until(lambda: shop.client.groups()[0].members == 2)  # or the second could load later code
     slow, early = shop.enqueue("gated", '{"name": "slow"}'), shop.enqueue("new")
     until(lambda: shop.notes() and shop.client.job(early).due_at)
     shop.write("def broken(:")
