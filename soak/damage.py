@@ -66,8 +66,8 @@ def flipped(value, bit):
     return value ^ 1 << bit % 63 if isinstance(value, int) else None
 
 
-@example("jobs", 0, 0, 2**63 - 1, 0)  # a row's id
-@example("jobs", 1, 0, -1, 0)
+@example("jobs", 0, 0, 2**63 - 1, 0)  # the highest row id
+@example("jobs", 1, 0, -1, 0)  # a negative row id
 @example("jobs", 384, 10, 1e300, 0)  # a count
 @given(
     st.sampled_from(TABLES),

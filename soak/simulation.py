@@ -79,7 +79,7 @@ class World:
             accounts=accounts("spare") if self.has_accounts else None,
         )
         self.transaction = self.outcome = None
-        # A start folds all of the log, and only the first tidying holds that to its share.
+        # A start folds the whole log, so history may be over its share until the first tidying.
         self.history_at_start = sum(each.history for each in stored.totals.values())
         self.server_run = Run(self.broker)
         # So small that what groups have read ahead is often dropped.
@@ -142,7 +142,8 @@ class World:
         check_broker(self.broker, self.server_run)
         self.rules.check_leases(self.broker.engine.groups.values(), self.now)
 
-    def so_long_as(self, is_unanswered):
+    def while_unanswered(self, is_unanswered):
+        """A `while` loop that fails where it would go on for ever."""
         for _ in range(3_000):
             if not is_unanswered():
                 return
@@ -152,7 +153,7 @@ class World:
     def purge_on_a_full_disk(self):
         """With no room at all and nobody at work, an operator can still empty the store."""
         operator, disk, engine = self.clients[0], self.store.disk, self.broker.engine
-        for _ in self.so_long_as(lambda: self.web.calls):
+        for _ in self.while_unanswered(lambda: self.web.calls):
             disk.is_full = disk.is_stalled = False
             disk.resize(10**6)
             self.step(self.connect_and_commit)
@@ -332,7 +333,8 @@ class World:
             self.rules.forgets_batches |= transaction.history_limit < 50_000
             is_kept = self.outcome.kept >= Kept.ENDINGS or self.store.disk.is_stalled
             assert is_kept, "finishing a job needed room"
-            self.history_at_start *= not transaction.tidy
+            if transaction.tidy:
+                self.history_at_start = 0
             share = max(self.settings.store_size // 8, self.history_at_start)
             is_within = self.outcome.history <= share or self.outcome.is_untidy
             assert is_within, "history has passed its share"
@@ -366,11 +368,11 @@ class World:
 
     def answer_takes(self):
         """A take that a crash leaves unanswered costs its jobs an attempt."""
-        for _ in self.so_long_as(lambda: self.only_restarts and self.web.is_taking()):
+        for _ in self.while_unanswered(lambda: self.only_restarts and self.web.is_taking()):
             self.step(self.commit, None)
             self.step(self.run_tasks, 1_000)
-            # A take waits for what a tick starts, so ticks must not come with every commit's end.
             self.broker.tick(self.now, EPOCH + self.now)
+            # Run the tick's tasks now. A take that finds them pending waits for another commit.
             self.step(self.run_tasks, 1_000)
 
     def crash_server(self, _):

@@ -47,7 +47,7 @@ COMMIT_BYTES = 32 * 1024  # about what a commit writes beside its jobs
 MEASURE_BYTES = 2**20  # the disk is asked for its free space after this much has been written
 BATCH_SECONDS = 86_400  # for which one that has ended is remembered
 TIDIED_GROUPS = 16  # in one step
-MAX_ROW_ID = 2**63 - 2**48  # at a start. Only damage gives a higher one
+MAX_ROW_ID = 2**63 - 2**48  # a start takes a higher one for damage
 LOST_COMMITS = "its last commits were lost, so Accepted jobs may be gone and acked ones may repeat"
 
 _APPEND = "INSERT INTO log VALUES (?, ?, ?, ?)"

@@ -62,7 +62,7 @@ def find(group: Group, numbers: Sequence[int]) -> Verb[list[Job]]:
 def ack_late(
     engine: Engine, group: Group, numbers: Sequence[int], client: Program, result: bytes
 ) -> Verb[None]:
-    """Its client may hold them by the time they are found, if its Reclaim came just before."""
+    """Ack jobs that `client` did not hold. A Reclaim may give it some while they are sought."""
     engine.journal.held += len(result)
     jobs = {job.number: job for job in (yield from find(group, numbers))}
     engine.journal.held -= len(result)
